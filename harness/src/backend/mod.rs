@@ -1,0 +1,157 @@
+//! What a device must do to be checked. Backends know nothing of judging.
+
+mod options;
+
+mod setup;
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::progress::Progress;
+use crate::sampling::Sampling;
+use crate::trace::{Padding, Scores};
+
+pub use options::{Batching, Options};
+pub use setup::{Kind, Setup};
+
+/// A device, or a stack that drives one.
+pub trait Backend {
+    /// Known once the backend is built; `versions` and `facts` may grow as sessions open.
+    fn describe(&self) -> Description;
+
+    /// Compiles and loads for one shape. One session is open at a time; dropping it frees the device.
+    fn open(&mut self, shape: &Shape, progress: &dyn Progress) -> Outcome<Box<dyn Session + '_>>;
+}
+
+/// A loaded model with `batch` cache slots, following the driver's schedule.
+///
+/// Slots are ascending in every call, and outputs come back in the order asked.
+pub trait Session {
+    fn capabilities(&self) -> Capabilities;
+
+    /// Prefills rows into free slots and gives their step 0.
+    fn admit(&mut self, rows: &[Admission]) -> Outcome<Vec<Output>>;
+
+    /// Decodes one token in every live slot.
+    fn step(&mut self, feeds: &[Feed]) -> Outcome<Vec<Output>>;
+
+    /// Frees slots, and gives the text that the device made for each, if it makes any.
+    fn release(&mut self, slots: &[usize]) -> Outcome<Vec<Option<String>>>;
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Description {
+    /// As given to `--backend`.
+    pub name: String,
+    /// Packages, runtime and driver.
+    pub versions: BTreeMap<String, String>,
+    /// Whatever else changes numerics, such as `instance_type`, `stack`, `tp` and `device`.
+    pub facts: BTreeMap<String, String>,
+}
+
+/// What a session is compiled for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shape {
+    pub batch: usize,
+    pub longest_prompt: usize,
+    /// The longest prompt-plus-steps of any row.
+    pub longest_row: usize,
+    /// Rerun for `layers`: every output should carry hidden states.
+    pub hidden_states: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Capabilities {
+    /// A step can be fed any token, through the real decode path.
+    pub forcing: bool,
+    /// Rows can be admitted and released while others decode. Without it, rows are admitted
+    /// together into an empty batch and released together.
+    pub continuous: bool,
+    /// Fewer rows than slots can be live.
+    pub partial_batch: bool,
+    /// A row really runs in the slot that it was given.
+    pub known_slots: bool,
+    /// The device picks tokens itself, and honours each row's sampling settings.
+    pub sampler: bool,
+    pub hidden_states: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Admission {
+    pub slot: usize,
+    pub prompt: Vec<u32>,
+    /// The most outputs that will be asked of the row, step 0 included. End-of-text does not stop it.
+    pub steps: usize,
+    pub sampling: Sampling,
+    /// The driver will choose this row's tokens.
+    pub forced: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Feed {
+    pub slot: usize,
+    /// The forced token, or in a free row the one last picked.
+    pub token: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Output {
+    pub scores: Scores,
+    /// The device's own pick. Without one, the driver picks from `scores`.
+    pub token: Option<u32>,
+    /// The device ended the row instead of giving this step; the other fields are unused.
+    pub ended: bool,
+    /// With step 0: how the prompt was padded, if that is known.
+    pub padding: Option<Padding>,
+    /// If the shape asked: the residual stream at this step's position, after each layer's
+    /// attention and after its MLP, flattened from `[layers, 2, hidden]`.
+    pub hidden_states: Option<Vec<f32>>,
+}
+
+pub type Outcome<T> = Result<T, Failure>;
+
+/// A failure at one batch size is a result: the other batch sizes still run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub message: String,
+    pub remedy: Option<String>,
+    /// The last lines of the vendor's log.
+    pub log_tail: Option<String>,
+    /// The whole log, relative to the run's folder.
+    pub log: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum FailureKind {
+    Missing,
+    Compile,
+    Crash,
+    Hang,
+    OutOfMemory,
+    /// The backend answered, but not as the protocol says.
+    Protocol,
+    /// The user pressed Ctrl-C; never stored.
+    Interrupted,
+}
+
+impl Failure {
+    pub fn new(kind: FailureKind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string(), remedy: None, log_tail: None, log: None }
+    }
+}
+
+impl From<crate::error::Error> for Failure {
+    fn from(error: crate::error::Error) -> Self {
+        let kind = match error {
+            crate::error::Error::Interrupted => FailureKind::Interrupted,
+            _ => FailureKind::Crash,
+        };
+        Self { remedy: error.remedy().map(str::to_owned), ..Self::new(kind, &error) }
+    }
+}

@@ -1,0 +1,56 @@
+//! A scenario's `[backend]` table, and the flags that override it.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, clap::Args)]
+#[serde(default, deny_unknown_fields)]
+#[group(id = "backend-options")]
+#[command(next_help_heading = "Backend options")]
+pub struct Options {
+    /// sim: a fault to plant, as KIND or KIND:key=value,... (see `logitdiff faults`)
+    #[arg(long, value_name = "FAULT")]
+    pub inject: Option<String>,
+
+    /// The Python that runs the worker [default: the first python3 on PATH]
+    #[arg(long, value_name = "PATH")]
+    pub python: Option<PathBuf>,
+
+    /// openai: the server's address, with or without /v1
+    #[arg(long)]
+    pub url: Option<String>,
+
+    /// The sequence length to compile for [default: what the scenario needs]
+    #[arg(long, value_name = "N")]
+    pub seq_len: Option<usize>,
+
+    /// The lengths that prompts are padded to
+    #[arg(skip)]
+    pub buckets: Option<Vec<usize>>,
+
+    /// How rows share the batch [default: the backend's own]
+    #[arg(long, value_enum)]
+    pub batching: Option<Batching>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Batching {
+    Static,
+    Continuous,
+}
+
+impl Options {
+    /// These options, with `base` filling in what they leave unset.
+    pub fn or(self, base: Self) -> Self {
+        Self {
+            inject: self.inject.or(base.inject),
+            python: self.python.or(base.python),
+            url: self.url.or(base.url),
+            seq_len: self.seq_len.or(base.seq_len),
+            buckets: self.buckets.or(base.buckets),
+            batching: self.batching.or(base.batching),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Results go to standard output; progress and errors go to standard error.
+
+use std::io::{IsTerminal, Write};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+
+use crate::error::Error;
+use crate::escape;
+use crate::progress::Progress;
+
+const PLAIN_LINE_EVERY: Duration = Duration::from_secs(15);
+
+/// A closed pipe, as from `| head`, must not change the exit code.
+pub fn print(text: &str) {
+    let _ = std::io::stdout().write_all(text.as_bytes());
+}
+
+fn print_aside(line: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", escape::terminal_block(line));
+}
+
+pub fn print_error(error: &Error) {
+    print_aside(&format!("error: {error}"));
+    if let Some(remedy) = error.remedy() {
+        print_aside(&format!("  help: {remedy}"));
+    }
+}
+
+/// A bar on a terminal, and plain lines elsewhere.
+#[derive(Default)]
+pub struct Console {
+    task: Mutex<Option<Task>>,
+}
+
+struct Task {
+    name: String,
+    bar: ProgressBar,
+    last_line: Instant,
+}
+
+impl Console {
+    fn task(&self) -> std::sync::MutexGuard<'_, Option<Task>> {
+        self.task.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}
+
+impl Progress for Console {
+    fn begin(&self, task: &str, total: u64) {
+        self.end();
+        let name = escape::terminal_line(task);
+        let bar = ProgressBar::new(total).with_message(name.clone());
+        if std::io::stderr().is_terminal() && !bar.is_hidden() {
+            let template = match total {
+                0 => "{spinner} {msg} ({elapsed})",
+                _ => "{msg} {wide_bar} {percent:>3}%, {eta} left",
+            };
+            if let Ok(style) = ProgressStyle::with_template(template) {
+                bar.set_style(style);
+            }
+            bar.enable_steady_tick(Duration::from_millis(200));
+        } else {
+            print_aside(&name);
+        }
+        *self.task() = Some(Task { name, bar, last_line: Instant::now() });
+    }
+
+    fn advance(&self, units: u64) {
+        let Some(task) = &mut *self.task() else { return };
+        task.bar.inc(units);
+        if task.bar.is_hidden() && task.last_line.elapsed() >= PLAIN_LINE_EVERY {
+            task.last_line = Instant::now();
+            let (done, total) = (task.bar.position(), task.bar.length().unwrap_or(0));
+            if done > 0 && done < total {
+                let left = task.bar.elapsed().mul_f64((total - done) as f64 / done as f64);
+                let percent = done * 100 / total;
+                print_aside(&format!(
+                    "{}: {percent}%, about {} left",
+                    task.name,
+                    HumanDuration(left)
+                ));
+            }
+        }
+    }
+
+    fn note(&self, message: &str) {
+        match &*self.task() {
+            Some(task) => task.bar.suspend(|| print_aside(message)),
+            None => print_aside(message),
+        }
+    }
+
+    fn end(&self) {
+        if let Some(task) = self.task().take() {
+            task.bar.finish_and_clear();
+        }
+    }
+}
+
+impl Drop for Console {
+    fn drop(&mut self) {
+        self.end();
+    }
+}

@@ -1,0 +1,63 @@
+//! The command line: the only part that prints or picks an exit code.
+
+mod console;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::error::{Error, Result};
+
+#[derive(Parser)]
+#[command(name = "logitdiff", version, about, after_help = EXIT_CODES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXIT_CODES: &str = "Exit codes: 0 pass, 1 the backend is wrong, 2 bad usage or input, \
+    3 the backend is missing or broke, 4 too little was compared";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Exit {
+    Pass = 0,
+    Fail = 1,
+    Usage = 2,
+    Error = 3,
+    Inconclusive = 4,
+    Interrupted = 130,
+}
+
+/// Runs the `logitdiff` command with this process's arguments.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    crate::interrupt::install();
+    let exit = dispatch(cli.command).unwrap_or_else(|error| {
+        console::print_error(&error);
+        match error {
+            Error::Input { .. } => Exit::Usage,
+            Error::Backend { .. } => Exit::Error,
+            Error::Inconclusive { .. } => Exit::Inconclusive,
+            Error::Interrupted => Exit::Interrupted,
+        }
+    });
+    ExitCode::from(exit as u8)
+}
+
+fn dispatch(command: Command) -> Result<Exit> {
+    match command {
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            let mut cli = <Cli as clap::CommandFactory>::command();
+            clap_complete::generate(shell, &mut cli, "logitdiff", &mut script);
+            console::print(&String::from_utf8_lossy(&script));
+            Ok(Exit::Pass)
+        }
+    }
+}

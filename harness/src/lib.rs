@@ -1,0 +1,28 @@
+//! Finds where an LLM on an accelerator goes wrong, by comparing its logits with a CPU reference.
+//!
+//! The stable interface is the command line with its exit codes and JSON, so this library
+//! exposes only its entry point.
+
+mod backend;
+
+mod cli;
+
+mod error;
+
+mod escape;
+
+mod files;
+
+mod interrupt;
+
+mod precision;
+
+mod progress;
+
+mod sampling;
+
+mod trace;
+
+mod verdict;
+
+pub use cli::main;

@@ -1,0 +1,94 @@
+//! What a device did in one pass at one batch size: its rows, and their scores on disk.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::sampling::Sampling;
+
+pub struct Trace {
+    pub rows: Vec<Row>,
+    pub scores: Box<dyn ScoreSource>,
+}
+
+/// Scores are read one step at a time, so a trace can be larger than memory.
+pub trait ScoreSource: Send + Sync {
+    fn read(&self, row: usize, step: usize) -> Result<Scores>;
+}
+
+/// What a step's token was picked from. Adding a constant changes nothing, so
+/// log-probabilities serve as logits.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Scores {
+    /// One value for each id; columns past the model's vocabulary are ignored.
+    Full(Vec<f32>),
+    /// The values of some ids, usually the best few.
+    Top(Vec<(u32, f32)>),
+    #[default]
+    Absent,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Pass {
+    /// The device was fed fixed tokens.
+    Forced,
+    /// The device was fed its own picks.
+    Free,
+}
+
+/// One request, from admission to release.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Row {
+    pub workload: String,
+    pub batch: usize,
+    pub pass: Pass,
+    pub slot: usize,
+    /// False where the backend chooses slots itself, and `slot` only numbers the requests in flight.
+    pub slot_known: bool,
+    /// The prompt's name.
+    pub prompt: String,
+    /// Without padding.
+    pub prompt_tokens: Vec<u32>,
+    /// `tokens[s]` was picked from step `s`.
+    pub tokens: Vec<u32>,
+    /// In a forced row, `forced[s]` was fed after step `s` in place of `tokens[s]`.
+    pub forced: Option<Vec<u32>>,
+    pub sampling: Sampling,
+    pub padding: Option<Padding>,
+    /// How many decode calls the batch had made before this row's prefill.
+    pub admitted_at: usize,
+    /// An earlier row used this slot since the model was loaded.
+    pub reused_slot: bool,
+    /// The device ended the row before the steps that were asked for.
+    pub ended_early: bool,
+    /// The text that the device made of `tokens`.
+    pub text: Option<String>,
+}
+
+impl Row {
+    pub fn steps(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// The tokens that followed the prompt into the device.
+    pub fn fed(&self) -> &[u32] {
+        let chosen = self.forced.as_deref().unwrap_or(&self.tokens);
+        &chosen[..self.steps().saturating_sub(1).min(chosen.len())]
+    }
+
+    /// All the tokens that the device saw.
+    pub fn context(&self) -> Vec<u32> {
+        [&self.prompt_tokens[..], self.fed()].concat()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Padding {
+    pub left: usize,
+    pub right: usize,
+    /// The id that fills the padding.
+    pub token: u32,
+}

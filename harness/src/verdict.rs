@@ -1,0 +1,67 @@
+//! The answer, in the shape that users script against. Add fields; never rename one.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::trace::Pass;
+
+/// Ordered so that the larger of two verdicts is the verdict of both together.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Pass,
+    Inconclusive,
+    Error,
+    Fail,
+}
+
+/// One fault, with all the rows that it hit.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Finding {
+    pub summary: String,
+    /// A kind from `logitdiff faults`, or null where none was confirmed.
+    pub cause: Option<String>,
+    /// The measurements behind the finding and its cause, in sentences.
+    #[serde(default)]
+    pub evidence: Vec<String>,
+    /// What to try next.
+    #[serde(default)]
+    pub advice: Option<String>,
+    pub rows: Vec<FlaggedRow>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct FlaggedRow {
+    pub batch: usize,
+    pub slot: usize,
+    pub prompt: String,
+    /// The onset. Step 0 is the prefill's logits.
+    pub step: usize,
+    /// The unpadded prompt length plus `step`.
+    pub position: usize,
+    pub symptom: Option<Symptom>,
+    #[serde(default)]
+    pub workload: Option<String>,
+    #[serde(default)]
+    pub pass: Option<Pass>,
+    /// The index of the row among the run's measured rows.
+    #[serde(default)]
+    pub row: Option<usize>,
+    /// The error from the onset on, as a multiple of what rounding alone costs.
+    #[serde(default)]
+    pub ratio: Option<f32>,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum Symptom {
+    Repetition,
+    Gibberish,
+    NonFinite,
+    EarlyStop,
+    Empty,
+}

@@ -1,0 +1,1 @@
+//! Runs the real binary, on seeded tiny models. One test binary keeps link time down.
