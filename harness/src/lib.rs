@@ -13,6 +13,8 @@ mod escape;
 
 mod files;
 
+mod input;
+
 mod interrupt;
 
 mod precision;
