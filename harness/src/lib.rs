@@ -21,6 +21,8 @@ mod precision;
 
 mod progress;
 
+mod releases;
+
 mod sampling;
 
 mod trace;

@@ -2,6 +2,8 @@
 
 mod console;
 
+mod releases;
+
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -20,6 +22,8 @@ const EXIT_CODES: &str = "Exit codes: 0 pass, 1 the backend is wrong, 2 bad usag
 
 #[derive(Subcommand)]
 enum Command {
+    /// List the Neuron SDK releases, with their package versions
+    Releases(releases::Args),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -52,6 +56,7 @@ pub fn main() -> ExitCode {
 
 fn dispatch(command: Command) -> Result<Exit> {
     match command {
+        Command::Releases(args) => releases::run(&args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             let mut cli = <Cli as clap::CommandFactory>::command();
