@@ -5,6 +5,8 @@
 
 mod backend;
 
+mod child;
+
 mod cli;
 
 mod error;

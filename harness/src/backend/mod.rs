@@ -4,6 +4,8 @@ mod options;
 
 mod setup;
 
+pub mod worker;
+
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;

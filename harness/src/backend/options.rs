@@ -17,6 +17,30 @@ pub struct Options {
     #[arg(long, value_name = "PATH")]
     pub python: Option<PathBuf>,
 
+    /// transformers: the torch device, such as cuda:1 or mps [default: cpu]
+    #[arg(long)]
+    pub device: Option<String>,
+
+    /// transformers: the attention kernel [default: the model's own]
+    #[arg(long, value_enum)]
+    pub attention: Option<Attention>,
+
+    /// exec: the worker to run, with any prefix such as `ssh HOST`
+    #[arg(long)]
+    pub command: Option<String>,
+
+    /// exec: passed to the worker as it is
+    #[arg(skip)]
+    pub worker: Option<serde_json::Map<String, serde_json::Value>>,
+
+    /// The silence that counts as a hang [default: 300; 60 at launch, 1800 while loading]
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
+    pub timeout: Option<u64>,
+
+    /// The same, while compiling [default: 21600]
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
+    pub compile_timeout: Option<u64>,
+
     /// openai: the server's address, with or without /v1
     #[arg(long)]
     pub url: Option<String>,
@@ -41,12 +65,27 @@ pub enum Batching {
     Continuous,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Attention {
+    Eager,
+    Sdpa,
+}
+
 impl Options {
+    pub const DEFAULT_TIMEOUT: u64 = 300;
+
     /// These options, with `base` filling in what they leave unset.
     pub fn or(self, base: Self) -> Self {
         Self {
             inject: self.inject.or(base.inject),
             python: self.python.or(base.python),
+            device: self.device.or(base.device),
+            attention: self.attention.or(base.attention),
+            command: self.command.or(base.command),
+            worker: self.worker.or(base.worker),
+            timeout: self.timeout.or(base.timeout),
+            compile_timeout: self.compile_timeout.or(base.compile_timeout),
             url: self.url.or(base.url),
             seq_len: self.seq_len.or(base.seq_len),
             buckets: self.buckets.or(base.buckets),

@@ -1,0 +1,69 @@
+//! The Python workers, embedded in the binary and unpacked to the cache.
+
+use std::path::{Path, PathBuf};
+
+use crate::error::Result;
+use crate::files;
+
+macro_rules! embed {
+    ($($path:literal,)*) => {
+        &[$(($path, include_str!(concat!("../../../workers/", $path))),)*]
+    };
+}
+
+const FILES: &[(&str, &str)] = embed![
+    "launch.py",
+    "logitdiff_worker/__init__.py",
+    "logitdiff_worker/engine.py",
+    "logitdiff_worker/server.py",
+    "logitdiff_worker/wire.py",
+];
+
+/// The script that runs a module of the bundle.
+pub fn launcher() -> Result<PathBuf> {
+    let mut hasher = blake3::Hasher::new();
+    for (name, text) in FILES {
+        hasher.update(name.as_bytes()).update(text.as_bytes());
+    }
+    let dir = files::cache_dir().join("workers").join(&hasher.finalize().to_hex()[..16]);
+    unpack(&dir)?;
+    Ok(dir.join("launch.py"))
+}
+
+/// Each file is checked and replaced atomically, so concurrent runs and damaged copies are safe.
+fn unpack(dir: &Path) -> Result<()> {
+    for (name, text) in FILES {
+        let path = dir.join(name);
+        if !std::fs::read(&path).is_ok_and(|found| found == text.as_bytes()) {
+            files::write(&path, text.as_bytes())?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_module_is_embedded() {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("workers");
+        let mut pending = vec![root.join("logitdiff_worker")];
+        while let Some(path) = pending.pop() {
+            if path.is_dir() {
+                pending.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+            } else if path.extension().is_some_and(|extension| extension == "py") {
+                assert!(FILES.iter().any(|(name, _)| root.join(name) == path), "{path:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_damaged_copy_is_repaired() {
+        let dir = tempfile::tempdir().unwrap();
+        let (name, text) = FILES[0];
+        std::fs::write(dir.path().join(name), "cut").unwrap();
+        unpack(dir.path()).unwrap();
+        assert_eq!(std::fs::read_to_string(dir.path().join(name)).unwrap(), text);
+    }
+}

@@ -1,0 +1,156 @@
+//! Backends that run in a child process and speak the worker protocol.
+
+mod bundle;
+mod launch;
+mod log;
+mod process;
+mod wire;
+
+use serde_json::json;
+
+pub use launch::Launch;
+
+use self::log::Log;
+use self::process::Process;
+use self::wire::{Described, Message, PROTOCOL, Request};
+use super::{
+    Admission, Backend, Capabilities, Description, Failure, FailureKind, Feed, Outcome, Output,
+    Session, Setup, Shape,
+};
+use crate::error::{Error, Result};
+use crate::progress::{Progress, Silent};
+
+pub fn transformers(setup: &Setup) -> Result<Box<dyn Backend>> {
+    let options = &setup.options;
+    let mut launch = Launch::python("transformers", "logitdiff_worker.hf", options)?;
+    launch.options.extend([
+        ("device".into(), json!(options.device)),
+        ("attention".into(), json!(options.attention)),
+        ("batching".into(), json!(options.batching)),
+        ("buckets".into(), json!(options.buckets)),
+    ]);
+    Ok(Box::new(Worker::start(launch, setup)?))
+}
+
+pub fn exec(setup: &Setup) -> Result<Box<dyn Backend>> {
+    Ok(Box::new(Worker::start(Launch::exec(&setup.options)?, setup)?))
+}
+
+/// Each session is a new process, so that a crash or a held device ends with it.
+pub struct Worker {
+    /// A change applies from the next session on.
+    pub launch: Launch,
+    /// What the worker has said of itself so far.
+    pub described: Described,
+    setup: Setup,
+}
+
+impl Worker {
+    /// Runs the worker once without a session, to learn its versions and that it can run.
+    pub fn start(launch: Launch, setup: &Setup) -> Result<Self> {
+        let mut setup = setup.clone();
+        setup.model_dir = std::path::absolute(&setup.model_dir).unwrap_or(setup.model_dir);
+        let mut worker = Self { launch, described: Described::default(), setup };
+        let process = worker.spawn("start").map_err(|failure| worker.unusable(failure))?;
+        worker.described = process.described.clone();
+        Ok(worker)
+    }
+
+    fn spawn(&self, log: &str) -> Outcome<Process> {
+        let Self { launch, setup, .. } = self;
+        let log = Log::open(&setup.run_dir, &format!("{}-{log}", launch.name))?;
+        let mut process = Process::spawn(launch, &setup.options, log)?;
+        let start = Request::Start {
+            protocol: PROTOCOL,
+            model: &setup.model,
+            revision: setup.revision.as_deref(),
+            model_dir: &setup.model_dir,
+            vocabulary: setup.vocabulary,
+            context: setup.context,
+            dtype: setup.recipe.dtype,
+            options: &launch.options,
+        };
+        match process.call(&start, &Silent)?.message {
+            Message::Started { protocol: PROTOCOL } => Ok(process),
+            Message::Started { protocol } => Err(process.violation(&format!(
+                "speaks protocol {protocol}, and this logitdiff speaks {PROTOCOL}"
+            ))),
+            _ => Err(process.violation("did not answer `start` with `started`")),
+        }
+    }
+
+    fn unusable(&self, failure: Failure) -> Error {
+        let Failure { kind, mut message, remedy, log_tail, log } = failure;
+        if kind == FailureKind::Interrupted {
+            return Error::Interrupted;
+        }
+        // A worker that says what is missing has said it all.
+        let explained = kind == FailureKind::Missing && remedy.is_some();
+        if let (Some(tail), Some(log), false) = (log_tail, log, explained) {
+            message += &format!("\nThe end of {}:\n{tail}", self.setup.run_dir.join(log).display());
+        }
+        let check = || format!("check that {} is the right program", self.launch.program.display());
+        Error::backend(message, remedy.unwrap_or_else(check))
+    }
+}
+
+impl Backend for Worker {
+    fn describe(&self) -> Description {
+        let Described { versions, facts, .. } = self.described.clone();
+        Description { name: self.launch.name.clone(), versions, facts }
+    }
+
+    fn open(&mut self, shape: &Shape, progress: &dyn Progress) -> Outcome<Box<dyn Session + '_>> {
+        let mut process = self.spawn(&format!("batch-{}", shape.batch))?;
+        let reply = process.call(&Request::Open(shape), progress);
+        self.described = process.described.clone();
+        let Message::Opened { capabilities } = reply?.message else {
+            return Err(process.violation("did not answer `open` with `opened`"));
+        };
+        Ok(Box::new(WorkerSession { process, capabilities, vocabulary: self.setup.vocabulary }))
+    }
+}
+
+struct WorkerSession {
+    process: Process,
+    capabilities: Capabilities,
+    vocabulary: usize,
+}
+
+impl WorkerSession {
+    fn outputs(&mut self, request: &Request, count: usize) -> Outcome<Vec<Output>> {
+        let frame = self.process.call(request, &Silent)?;
+        let outputs = match frame.message {
+            Message::Outputs { rows } if rows.len() == count => {
+                wire::outputs(rows, &frame.payload, self.vocabulary)
+            }
+            Message::Outputs { rows } => Err(format!("sent {} rows for {count}", rows.len())),
+            _ => Err(format!("did not answer `{}` with `outputs`", request.name())),
+        };
+        outputs.map_err(|what| self.process.violation(&what))
+    }
+}
+
+impl Session for WorkerSession {
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    fn admit(&mut self, rows: &[Admission]) -> Outcome<Vec<Output>> {
+        self.outputs(&Request::Admit { rows }, rows.len())
+    }
+
+    fn step(&mut self, feeds: &[Feed]) -> Outcome<Vec<Output>> {
+        self.outputs(&Request::Step { feeds }, feeds.len())
+    }
+
+    fn release(&mut self, slots: &[usize]) -> Outcome<Vec<Option<String>>> {
+        match self.process.call(&Request::Release { slots }, &Silent)?.message {
+            Message::Released { texts: None } => Ok(vec![None; slots.len()]),
+            Message::Released { texts: Some(texts) } if texts.len() == slots.len() => Ok(texts),
+            _ => {
+                Err(self.process.violation("did not answer `release` with one text for each slot"))
+            }
+        }
+    }
+}
