@@ -31,7 +31,7 @@ class Channel:
         sys.stdout.flush()
         sys.stdout = sys.stderr
 
-    def send(self, kind: str, payload: Sequence[bytes] = (), **fields: Any) -> None:
+    def send(self, kind: str, payload: Sequence[bytes] = (), /, **fields: Any) -> None:
         size = sum(map(len, payload))
         header = json.dumps({"type": kind, **fields, "bytes": size}, default=str)
         with self._lock:
