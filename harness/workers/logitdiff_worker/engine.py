@@ -123,6 +123,9 @@ class Reporter(Protocol):
         A failure inside "compile" is reported as a compile failure.
         """
 
+    def heartbeat(self) -> None:
+        """Says that slow work has moved on, which restarts the time limit. Cheap to call often."""
+
     def note(self, message: str) -> None:
         """A line that stays on the user's screen."""
 

@@ -10,6 +10,7 @@ import re
 import signal
 import sys
 import threading
+import time
 import traceback
 from contextlib import contextmanager
 from dataclasses import asdict, fields
@@ -30,6 +31,7 @@ from .engine import (
 )
 from .wire import PROTOCOL, Channel, encode
 
+SECONDS_BETWEEN_HEARTBEATS = 0.5
 OUT_OF_MEMORY = re.compile(
     r"out ?of ?memory|can(no|')t allocate memory|not enough memory|bad_alloc"
     r"|failed to allocate|resource_exhausted",
@@ -96,6 +98,7 @@ class _Server:
         self.make_engine = make_engine
         self.current_phase = "run"
         self.phase_message = ""
+        self.last_heartbeat = time.monotonic()
 
     @contextmanager
     def phase(self, name: str, message: str) -> Iterator[None]:
@@ -108,6 +111,11 @@ class _Server:
     def _enter(self, name: str, message: str) -> None:
         self.current_phase, self.phase_message = name, message
         self.channel.send("phase", phase=name, message=message)
+
+    def heartbeat(self) -> None:
+        if time.monotonic() - self.last_heartbeat > SECONDS_BETWEEN_HEARTBEATS:
+            self.last_heartbeat = time.monotonic()
+            self.channel.send("phase", phase=self.current_phase)
 
     def note(self, message: str) -> None:
         self.channel.send("note", message=message)

@@ -15,6 +15,9 @@ const FILES: &[(&str, &str)] = embed![
     "launch.py",
     "logitdiff_worker/__init__.py",
     "logitdiff_worker/engine.py",
+    "logitdiff_worker/hf.py",
+    "logitdiff_worker/hf_cache.py",
+    "logitdiff_worker/hf_session.py",
     "logitdiff_worker/server.py",
     "logitdiff_worker/wire.py",
 ];

@@ -27,7 +27,6 @@ pub fn transformers(setup: &Setup) -> Result<Box<dyn Backend>> {
         ("device".into(), json!(options.device)),
         ("attention".into(), json!(options.attention)),
         ("batching".into(), json!(options.batching)),
-        ("buckets".into(), json!(options.buckets)),
     ]);
     Ok(Box::new(Worker::start(launch, setup)?))
 }

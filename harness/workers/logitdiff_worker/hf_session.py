@@ -1,0 +1,181 @@
+"""Batched decoding with a transformers model."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+import transformers
+
+from . import (
+    Admission,
+    Capabilities,
+    Description,
+    Failure,
+    Feed,
+    Output,
+    Padding,
+    Reporter,
+    Sampling,
+    Session,
+    Setup,
+    Shape,
+)
+from .hf_cache import SlotCache
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+PAD = 0
+# The first of these that a block has takes the residual stream just after attention.
+NORMS_BEFORE_MLP = ("pre_feedforward_layernorm", "post_attention_layernorm", "ln_2")
+
+
+def load(setup: Setup, reporter: Reporter) -> Any:
+    device = _device(setup.options.get("device") or "cpu")
+    release = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+    arguments = {"dtype" if release >= (4, 56) else "torch_dtype": DTYPES[setup.dtype]}
+    if setup.options.get("attention"):
+        arguments["attn_implementation"] = setup.options["attention"]
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(setup.model_dir, **arguments)
+    facts = {"device": str(device), "attention": model.config._attn_implementation}
+    if device.type == "cuda":
+        facts["device_name"] = torch.cuda.get_device_name(device)
+    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+    reporter.describe(Description(versions, facts))
+    return model.to(device).eval()
+
+
+def _device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise Failure(
+            "missing",
+            f"torch cannot use the device {name!r}: {reason}",
+            "choose another --device, or install a build of torch that supports it",
+        ) from error
+    return device
+
+
+class Sampler:
+    """One row's settings, applied by transformers' own warpers."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self.generator = torch.Generator().manual_seed(sampling.seed)
+        self.warpers = []
+        if not sampling.greedy:
+            self.warpers.append(transformers.TemperatureLogitsWarper(float(sampling.temperature)))
+            if sampling.top_k > 0:
+                self.warpers.append(transformers.TopKLogitsWarper(sampling.top_k))
+            if sampling.top_p < 1:
+                self.warpers.append(transformers.TopPLogitsWarper(sampling.top_p))
+
+    def pick(self, logits: torch.Tensor) -> int:
+        if self.warpers:
+            scores = logits.float()[None]
+            for warper in self.warpers:
+                scores = warper(None, scores)
+            chances = scores[0].softmax(-1)
+            # Non-finite logits are for the judge to report, and would make `multinomial` raise.
+            if chances.isfinite().all():
+                return int(torch.multinomial(chances, 1, generator=self.generator))
+        return int(logits.argmax())
+
+
+class TransformersSession(Session):
+    def __init__(self, model: Any, shape: Shape, reporter: Reporter, continuous: bool) -> None:
+        self.model = model
+        self.continuous = continuous
+        self.slots = SlotCache(shape.batch)
+        self.samplers: dict[int, Sampler] = {}
+        self.residuals: list[torch.Tensor] = []
+        accepted = inspect.signature(model.forward).parameters
+        self.last_only = {k: 1 for k in ("logits_to_keep", "num_logits_to_keep") if k in accepted}
+
+        blocks = getattr(model.base_model, "layers", None) or getattr(model.base_model, "h", [])
+        norms = [
+            next((getattr(block, name) for name in NORMS_BEFORE_MLP if hasattr(block, name)), None)
+            for block in blocks
+        ]
+        self.has_hidden_states = bool(norms) and None not in norms
+        for block, norm in zip(blocks, norms):
+            # A long prefill that keeps finishing layers is slow, not hung.
+            block.register_forward_hook(lambda *_: reporter.heartbeat())
+            if shape.hidden_states and self.has_hidden_states and norm is not None:
+                norm.register_forward_pre_hook(lambda _, inputs: self._keep(inputs))
+                block.register_forward_hook(lambda _, __, output: self._keep(output))
+
+    def _keep(self, values: Any) -> None:
+        stream = values if isinstance(values, torch.Tensor) else values[0]
+        self.residuals.append(stream[:, -1].to("cpu", copy=True))
+
+    def capabilities(self) -> Capabilities:
+        return Capabilities(
+            forcing=True,
+            continuous=self.continuous,
+            partial_batch=True,
+            known_slots=True,
+            sampler=True,
+            hidden_states=self.has_hidden_states,
+        )
+
+    @torch.no_grad()
+    def admit(self, rows: list[Admission]) -> list[Output]:
+        lengths = {row.slot: len(row.prompt) for row in rows}
+        width = max(lengths.values())
+        tokens = [[PAD] * (width - len(row.prompt)) + row.prompt for row in rows]
+        # Given no config, this cache keeps whole rows and leaves sliding windows to the mask.
+        takes_cache = getattr(self.model, "_supports_cache_class", True)
+        empty = transformers.DynamicCache() if takes_cache else None
+        cache, outputs = self._forward(tokens, list(lengths.values()), empty)
+        self.slots.admit(cache, lengths)
+        for row, output in zip(rows, outputs):
+            self.samplers[row.slot] = Sampler(row.sampling)
+            output.padding = Padding(width - len(row.prompt), 0, PAD)
+            output.token = self.samplers[row.slot].pick(output.logits)
+        return outputs
+
+    @torch.no_grad()
+    def step(self, feeds: list[Feed]) -> list[Output]:
+        fed = {feed.slot: feed.token for feed in feeds}
+        if fed.keys() != self.slots.lengths.keys():
+            raise Failure("protocol", f"fed slots {list(fed)}, not {sorted(self.slots.lengths)}")
+        # An idle slot decodes padding that sees only itself.
+        every_slot = range(self.slots.batch)
+        tokens = [[fed.get(slot, PAD)] for slot in every_slot]
+        lengths = [self.slots.lengths.get(slot, 0) + 1 for slot in every_slot]
+        cache, outputs = self._forward(tokens, lengths, self.slots.cache)
+        self.slots.advance(cache)
+        for slot in fed:
+            outputs[slot].token = self.samplers[slot].pick(outputs[slot].logits)
+        return [outputs[slot] for slot in fed]
+
+    def release(self, slots: list[int]) -> list[str | None]:
+        self.slots.release(slots)
+        return super().release(slots)
+
+    def _forward(
+        self, tokens: list[list[int]], lengths: list[int], cache: Any
+    ) -> tuple[Any, list[Output]]:
+        """`lengths` counts each row's real tokens, both cached and new."""
+        width = max(lengths)
+        positions = torch.arange(width) - (width - torch.tensor(lengths))[:, None]
+        device = self.model.device
+        self.residuals.clear()
+        result = self.model(
+            input_ids=torch.tensor(tokens, device=device),
+            attention_mask=(positions >= 0).long().to(device),
+            position_ids=positions[:, -len(tokens[0]) :].clamp(min=0).to(device),
+            past_key_values=cache,
+            use_cache=True,
+            return_dict=True,
+            **self.last_only,
+        )
+        outputs = [Output(logits) for logits in result.logits[:, -1].cpu()]
+        if self.residuals:
+            for output, states in zip(outputs, torch.stack(self.residuals, dim=1)):
+                output.hidden_states = states
+        return result.past_key_values, outputs

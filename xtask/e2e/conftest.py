@@ -1,0 +1,117 @@
+"""Fixtures for every end-to-end test. `tools` installs other environments and programs."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import tools
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A test that cannot run is skipped with its reason, except in CI, where it fails."""
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(tools.Unavailable):
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), item.location[1], str(call.excinfo.value))
+    if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"this test must run in CI: {report.longrepr[2]}"
+    return report
+
+
+@dataclass
+class Result:
+    code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+    def expect(self, code):
+        assert self.code == code, f"exit {self.code}\n{self.stderr[-4000:]}\n{self.stdout[:4000]}"
+        return self
+
+
+@dataclass
+class Runner:
+    """Runs the binary in `cwd`, where `python3` is the Python that runs the tests."""
+
+    binary: Path
+    cwd: Path
+    cache: Path
+
+    def start(self, *args, env=None):
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        environment = {
+            # Models stay in the user's Hub cache, while logitdiff's own cache starts empty.
+            "HF_HOME": user_cache / "huggingface",
+            **os.environ,
+            "PATH": path,
+            "XDG_CACHE_HOME": self.cache,
+            **(env or {}),
+        }
+        return subprocess.Popen(
+            [self.binary, *map(str, args)],
+            cwd=self.cwd,
+            env={name: str(value) for name, value in environment.items()},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def __call__(self, *args, env=None, timeout=1800):
+        with self.start(*args, env=env) as process:
+            try:
+                stdout, stderr = process.communicate(timeout=timeout)
+            finally:
+                process.kill()
+        return Result(process.returncode, stdout, stderr)
+
+
+@pytest.fixture(scope="session")
+def binary():
+    default = tools.ROOT / "target" / "release" / "logitdiff"
+    path = Path(os.environ.get("LOGITDIFF_BIN", default)).resolve()
+    assert path.exists(), f"{path} is not built: run these tests with `cargo xtask e2e`"
+    return path
+
+
+@pytest.fixture(scope="session")
+def cache_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def logitdiff(binary, tmp_path, cache_dir):
+    """`logitdiff("run", ..., "--json").expect(0).json`, in the test's `tmp_path`."""
+    return Runner(binary, tmp_path, cache_dir)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(binary, tmp_path_factory, cache_dir):
+    """`tiny_model("gpt2")` is a folder with a seeded random model, shared between tests."""
+
+    @functools.cache
+    def make(family="llama", seed=0):
+        folder = tmp_path_factory.mktemp(f"{family}-{seed}-")
+        run = Runner(binary, folder, cache_dir)
+        run("tiny-model", folder / "model", "--family", family, "--seed", seed).expect(0)
+        return folder / "model"
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def venv():
+    """`venv("old", ["torch", "transformers==4.44.2"])` is that environment's Python."""
+    return tools.venv
