@@ -5,6 +5,8 @@
 
 mod backend;
 
+mod bisect;
+
 mod child;
 
 mod cli;

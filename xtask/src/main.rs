@@ -2,6 +2,8 @@
 
 mod e2e;
 
+mod releases;
+
 mod setup;
 
 mod shell;
@@ -14,6 +16,9 @@ enum Task {
     /// Run the tests that need Python, real models or servers, installing what they need
     E2e(e2e::Args),
 
+    /// Make the built-in table of Neuron SDK releases again, from AWS's manifest
+    Releases(releases::Args),
+
     /// Install the Python tools under target/e2e
     Setup,
 }
@@ -21,6 +26,8 @@ enum Task {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::E2e(args) => e2e::run(&args),
+
+        Task::Releases(args) => releases::run(&args),
 
         Task::Setup => setup::python().map(drop),
     }

@@ -1,5 +1,7 @@
 //! The command line: the only part that prints or picks an exit code.
 
+mod bisect;
+
 mod console;
 
 mod releases;
@@ -22,6 +24,9 @@ const EXIT_CODES: &str = "Exit codes: 0 pass, 1 the backend is wrong, 2 bad usag
 
 #[derive(Subcommand)]
 enum Command {
+    /// Find the SDK release or package version with which a failure began
+    #[command(after_help = bisect::EXAMPLES)]
+    Bisect(Box<bisect::Args>),
     /// List the Neuron SDK releases, with their package versions
     Releases(releases::Args),
     /// Print a completion script for a shell
@@ -56,6 +61,7 @@ pub fn main() -> ExitCode {
 
 fn dispatch(command: Command) -> Result<Exit> {
     match command {
+        Command::Bisect(args) => bisect::run(&args),
         Command::Releases(args) => releases::run(&args),
         Command::Completions { shell } => {
             let mut script = Vec::new();

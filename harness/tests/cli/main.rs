@@ -1,1 +1,3 @@
 //! Runs the real binary, on seeded tiny models. One test binary keeps link time down.
+
+mod bisect;

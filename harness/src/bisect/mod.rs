@@ -1,0 +1,104 @@
+//! Finds the version, and then the package, with which a test's result changes.
+
+mod answer;
+mod environment;
+mod probe;
+mod process;
+pub mod published;
+mod reading;
+pub mod sdk;
+mod search;
+mod session;
+mod store;
+mod swap;
+mod template;
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+pub use answer::{Preview, Status};
+pub use environment::{Indexes, Spec, require_uv, requirement_name};
+pub use reading::Hunt;
+pub use session::run;
+
+/// Everything that decides a search. Only the same plan can resume one.
+#[derive(Debug, Serialize)]
+pub struct Plan {
+    /// Oldest first.
+    pub candidates: Vec<Candidate>,
+    pub test: Test,
+    pub setup: Option<String>,
+    /// A command that runs the rest of its line in a version's container.
+    pub container: Option<String>,
+    pub indexes: Indexes,
+    pub find: Find,
+    pub hunt: Hunt,
+    pub repeat: usize,
+    #[serde(skip)]
+    pub follow: Follow,
+    /// Seconds for a set-up or a test.
+    #[serde(skip)]
+    pub timeout: Option<u64>,
+    #[serde(skip)]
+    pub swap: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Candidate {
+    pub version: String,
+    pub environment: Option<Spec>,
+    /// The system packages that belong with it, which are never installed.
+    pub system: BTreeMap<String, String>,
+    /// Why it is skipped without a probe.
+    pub untestable: Option<String>,
+}
+
+impl Candidate {
+    pub fn plain(version: &str) -> Self {
+        Self { version: version.to_owned(), ..Self::default() }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub enum Test {
+    /// The user's shell command.
+    Command(String),
+    /// `logitdiff run` on a scenario file with this text, and with these further arguments.
+    Scenario { text: String, arguments: Vec<String> },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Find {
+    /// The oldest version is good and the newest is bad
+    #[default]
+    Regression,
+    /// The oldest version is bad and the newest is good
+    Fix,
+}
+
+/// Which failing verdicts are bad.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Follow {
+    AnyFailure,
+    /// Only those with the bad end's finding at this index, or else with its first new one.
+    Finding(Option<usize>),
+}
+
+impl Plan {
+    fn is_sdk(&self) -> bool {
+        self.candidates.iter().any(|candidate| !candidate.system.is_empty())
+    }
+
+    /// The set-up or the container can make two probes differ in more than their environments.
+    fn changes_system(&self) -> bool {
+        self.setup.is_some() || self.container.is_some()
+    }
+
+    fn notes(&self) -> Vec<String> {
+        let fixed = "The Neuron driver and runtime stay as installed on this machine, whatever the \
+            release. To change them too, pass --setup or --container.";
+        (self.is_sdk() && !self.changes_system()).then(|| fixed.to_owned()).into_iter().collect()
+    }
+}

@@ -1,0 +1,227 @@
+//! Turns `bisect`'s arguments into a plan.
+
+use std::collections::HashSet;
+
+use super::Args;
+use crate::bisect::{self, Candidate, Find, Follow, Indexes, Plan, Spec, Test, published, sdk};
+use crate::error::{Error, Result};
+use crate::progress::Progress;
+use crate::releases::{self, version};
+
+/// What the scenario, or the lack of one, says of the environments.
+struct Subject {
+    test: Test,
+    /// A bare list of versions names Neuron SDK releases.
+    is_neuron: bool,
+    stack: Option<sdk::Stack>,
+    /// What the backend needs beside the package under search.
+    needs: &'static [&'static str],
+    python: Option<String>,
+}
+
+pub fn plan(args: &Args, progress: &dyn Progress) -> Result<Plan> {
+    let subject = subject(args)?;
+    let given = &args.environments;
+    let (listed, find) = listed(args)?;
+    let mut indexes = Indexes {
+        default: given.index_url.clone(),
+        extra: given.extra_index_url.clone(),
+        find_links: given.find_links.clone(),
+    };
+    let mut candidates = if let Some(package) = &args.package {
+        package_candidates(package, listed, &subject, &indexes, progress)?
+    } else if subject.is_neuron || given.manifest.is_some() || matches!(listed, Listed::Ends(_)) {
+        if indexes.default.is_none() && indexes.extra.is_empty() {
+            indexes.extra.push(sdk::INDEX.into());
+        }
+        sdk_candidates(args, listed, &subject)?
+    } else if given.with.is_empty() && indexes.arguments().is_empty() {
+        listed.versions().iter().map(|version| Candidate::plain(version)).collect()
+    } else {
+        return Err(Error::input(
+            "--with and the index options are for environments, and this search builds none",
+            "name the package that the versions belong to with --package",
+        ));
+    };
+    for candidate in &mut candidates {
+        let spec = candidate.environment.take().filter(|_| args.container.is_none());
+        candidate.environment = spec.map(|spec| {
+            let python = subject.python.clone().unwrap_or(spec.python);
+            Spec { python, ..spec }.with(&given.with)
+        });
+    }
+    let follows = matches!(subject.test, Test::Scenario { .. }) && !args.any_failure;
+    let follow = match args.finding {
+        Some(number) => Follow::Finding(Some(usize::from(number) - 1)),
+        None if follows || args.same_finding => Follow::Finding(None),
+        None => Follow::AnyFailure,
+    };
+    let plan = Plan {
+        candidates,
+        test: subject.test,
+        setup: args.setup.clone(),
+        container: args.container.clone(),
+        indexes,
+        find,
+        hunt: args.hunt,
+        repeat: args.repeat.into(),
+        follow,
+        timeout: args.probe_timeout,
+        swap: !given.no_swap,
+    };
+    check(&plan).map(|()| plan)
+}
+
+fn subject(args: &Args) -> Result<Subject> {
+    let test = Test::Command(args.test.clone().unwrap_or_default());
+    Ok(Subject { test, is_neuron: false, stack: None, needs: &[], python: None })
+}
+
+/// Refuses a search whose answer could only mislead.
+fn check(plan: &Plan) -> Result<()> {
+    let builds = plan.candidates.iter().any(|candidate| candidate.environment.is_some());
+    match &plan.test {
+        Test::Command(test) if test.trim().is_empty() => {
+            Err(Error::input("--test is empty", "give a command that exits with 0 or 1"))
+        }
+        Test::Command(test)
+            if plan.follow != Follow::AnyFailure
+                && !test.contains("{out}")
+                && !test.contains("LOGITDIFF_OUT") =>
+        {
+            Err(Error::input(
+                "following one finding needs each probe's report",
+                "have --test save its run with `--out {out}`",
+            ))
+        }
+        Test::Scenario { .. } if !builds && plan.setup.is_none() && plan.container.is_none() => {
+            Err(Error::input(
+                "nothing would change from one version to the next",
+                "say how to switch versions with --package, --setup or --container, or give a --test",
+            ))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Oldest first.
+enum Listed {
+    Ends([String; 2]),
+    All(Vec<String>),
+}
+
+impl Listed {
+    fn versions(&self) -> &[String] {
+        match self {
+            Self::Ends(ends) => ends,
+            Self::All(all) => all,
+        }
+    }
+}
+
+fn listed(args: &Args) -> Result<(Listed, Find)> {
+    let versions = args.versions.iter().flat_map(|entry| entry.lines()).map(str::trim);
+    let mut versions: Vec<String> = versions.filter(|it| !it.is_empty()).map(Into::into).collect();
+    let mut seen = HashSet::new();
+    if let Some(twice) = versions.iter().find(|version| !seen.insert(*version)) {
+        return Err(Error::input(format!("--versions has {twice:?} twice"), "list each one once"));
+    }
+    let (Some(good), Some(bad)) = (&args.good, &args.bad) else {
+        if versions.len() < 2 {
+            return Err(Error::input(
+                "a search needs at least two versions",
+                "give --versions a good and a bad one, with commas between",
+            ));
+        }
+        return Ok((Listed::All(versions), args.find.unwrap_or_default()));
+    };
+    let order = if args.versions.is_empty() {
+        version::compare(good, bad)
+    } else {
+        let place = |end: &String| {
+            versions.iter().position(|version| version == end).ok_or_else(|| {
+                Error::input(format!("{end:?} is not in --versions"), "spell it as it is there")
+            })
+        };
+        let (good, bad) = (place(good)?, place(bad)?);
+        versions = versions[good.min(bad)..=good.max(bad)].to_vec();
+        good.cmp(&bad)
+    };
+    let (ends, find) = match order {
+        std::cmp::Ordering::Less => ([good, bad], Find::Regression),
+        std::cmp::Ordering::Greater => ([bad, good], Find::Fix),
+        std::cmp::Ordering::Equal => {
+            return Err(Error::input(
+                format!("--good {good:?} and --bad {bad:?} are not two versions"),
+                "give two version numbers, or list names in order with --versions",
+            ));
+        }
+    };
+    if args.find.is_some_and(|asked| asked != find) {
+        return Err(Error::input(
+            "--find disagrees with the order of --good and --bad",
+            "drop --find, or swap the two",
+        ));
+    }
+    let listed = if versions.is_empty() {
+        Listed::Ends(ends.map(String::clone))
+    } else {
+        Listed::All(versions)
+    };
+    Ok((listed, find))
+}
+
+fn sdk_candidates(args: &Args, listed: Listed, subject: &Subject) -> Result<Vec<Candidate>> {
+    let known = releases::load(args.environments.manifest.as_deref())?;
+    let chosen = match &listed {
+        Listed::Ends([oldest, newest]) => sdk::range(&known, [oldest, newest])?.to_vec(),
+        Listed::All(names) => {
+            let release = |name: &String| Ok(known[sdk::position(&known, name)?].clone());
+            names.iter().map(release).collect::<Result<_>>()?
+        }
+    };
+    let stack = subject.stack.map_or_else(|| sdk::common_stack(&chosen), Ok)?;
+    Ok(sdk::candidates(&chosen, stack))
+}
+
+fn package_candidates(
+    package: &str,
+    listed: Listed,
+    subject: &Subject,
+    indexes: &Indexes,
+    progress: &dyn Progress,
+) -> Result<Vec<Candidate>> {
+    let name = bisect::requirement_name(package);
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.+!".contains(c);
+    if !name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        || package.contains(['=', '<', '>', ' '])
+    {
+        return Err(Error::input(
+            format!("{package:?} is not the name of a package"),
+            "give only the name, and the versions with --good and --bad",
+        ));
+    }
+    let is_version = |it: &&String| !version::numbers(it).is_empty() && it.chars().all(is_plain);
+    if let Some(odd) = listed.versions().iter().find(|it| !is_version(it)) {
+        return Err(Error::input(
+            format!("{odd:?} is not a version of a package"),
+            "spell it as pip does, such as 4.41.2",
+        ));
+    }
+    let python = subject.python.as_deref().unwrap_or("python3");
+    let versions = match listed {
+        Listed::All(versions) => versions,
+        Listed::Ends([oldest, newest]) => {
+            bisect::require_uv()?;
+            published::between(&name, [&oldest, &newest], python, indexes, progress)?
+        }
+    };
+    let candidate = |version: &String| {
+        let mut requirements = vec![format!("{package}=={version}")];
+        requirements
+            .extend(subject.needs.iter().filter(|&&need| need != name).map(|&need| need.into()));
+        let spec = Spec { python: python.into(), requirements, ..Spec::default() };
+        Candidate { environment: Some(spec), ..Candidate::plain(version) }
+    };
+    Ok(versions.iter().map(candidate).collect())
+}
