@@ -11,15 +11,21 @@ mod child;
 
 mod cli;
 
+mod decoder;
+
 mod error;
 
 mod escape;
 
 mod files;
 
+mod http;
+
 mod input;
 
 mod interrupt;
+
+mod model;
 
 mod precision;
 

@@ -37,16 +37,73 @@ impl Dtype {
     pub fn round(self, value: f32) -> f32 {
         match self {
             Self::F32 => value,
-            Self::F16 => half::f16::from_f32(value).to_f32(),
-            Self::Bf16 => half::bf16::from_f32(value).to_f32(),
+            Self::F16 => round_f16(value),
+            Self::Bf16 => round_bf16(value),
         }
     }
 
     pub fn round_all(self, values: &mut [f32]) {
         if self != Self::F32 {
-            values.iter_mut().for_each(|value| *value = self.round(*value));
+            self.vectorised(
+                #[inline(always)]
+                |dtype| {
+                    for value in values {
+                        *value = dtype.round(*value);
+                    }
+                },
+            );
         }
     }
+
+    /// Runs `work` compiled for this format and for the CPU's widest vectors. For that, the
+    /// closure must be `#[inline(always)]`.
+    #[inline(always)]
+    pub fn vectorised<R>(self, work: impl FnOnce(Self) -> R) -> R {
+        pulp::Arch::new().dispatch(
+            #[inline(always)]
+            || match self {
+                Self::F32 => work(Self::F32),
+                Self::F16 => work(Self::F16),
+                Self::Bf16 => work(Self::Bf16),
+            },
+        )
+    }
+
+    /// In bytes.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+        }
+    }
+
+    /// Appends the values in this format, little-endian.
+    pub fn encode(self, values: &[f32], bytes: &mut Vec<u8>) {
+        let values = values.iter().copied();
+        match self {
+            Self::F32 => bytes.extend(values.flat_map(f32::to_le_bytes)),
+            Self::F16 => bytes.extend(values.flat_map(|x| half::f16::from_f32(x).to_le_bytes())),
+            Self::Bf16 => bytes.extend(values.flat_map(|x| half::bf16::from_f32(x).to_le_bytes())),
+        }
+    }
+}
+
+// These two equal `half`'s conversions there and back, but vectorise.
+
+#[inline(always)]
+fn round_bf16(value: f32) -> f32 {
+    let bits = value.to_bits();
+    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) & 0xffff_0000;
+    if value.is_nan() { value } else { f32::from_bits(rounded) }
+}
+
+#[inline(always)]
+fn round_f16(value: f32) -> f32 {
+    // Adding a power of two 13 places above the value pushes its spare bits out of an f32.
+    let exponent = (value.to_bits() >> 23 & 0xff).clamp(127 - 14, 127 + 16);
+    let shift = f32::from_bits((exponent + 13) << 23);
+    let rounded = (value.abs() + shift) - shift;
+    (if rounded > 65504.0 { f32::INFINITY } else { rounded }).copysign(value)
 }
 
 impl fmt::Display for Dtype {
@@ -91,9 +148,23 @@ impl Quant {
 
     /// Rounds a group that shares one scale, set by its largest magnitude.
     pub fn round_scaled(self, values: &mut [f32]) {
-        let scale = values.iter().fold(0f32, |max, value| max.max(value.abs())) / self.largest();
+        self.round_with_scale(values, self.scale(values));
+    }
+
+    pub fn scale(self, values: &[f32]) -> f32 {
+        values.iter().fold(0f32, |max, value| max.max(value.abs())) / self.largest()
+    }
+
+    pub fn round_with_scale(self, values: &mut [f32], scale: f32) {
         if scale > 0.0 {
-            values.iter_mut().for_each(|value| *value = self.round(*value / scale) * scale);
+            pulp::Arch::new().dispatch(
+                #[inline(always)]
+                || {
+                    for value in values {
+                        *value = self.round(*value / scale) * scale;
+                    }
+                },
+            );
         }
     }
 }
@@ -124,5 +195,24 @@ impl Recipe {
 
     pub const fn plain(dtype: Dtype) -> Self {
         Self { dtype, weights: None, cache: None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_equals_the_half_crate() {
+        // Every tie of both formats, with its neighbours.
+        let ties = (0..1u32 << 20).map(|high| high << 12);
+        for bits in ties.flat_map(|tie| [tie.wrapping_sub(1), tie, tie + 1]) {
+            let x = f32::from_bits(bits);
+            let f16 = (Dtype::F16.round(x), half::f16::from_f32(x).to_f32());
+            let bf16 = (Dtype::Bf16.round(x), half::bf16::from_f32(x).to_f32());
+            for (ours, theirs) in [f16, bf16] {
+                assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && x.is_nan(), "{x}");
+            }
+        }
     }
 }

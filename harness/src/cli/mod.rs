@@ -4,7 +4,11 @@ mod bisect;
 
 mod console;
 
+mod logits;
+
 mod releases;
+
+mod tiny_model;
 
 use std::process::ExitCode;
 
@@ -29,6 +33,11 @@ enum Command {
     Bisect(Box<bisect::Args>),
     /// List the Neuron SDK releases, with their package versions
     Releases(releases::Args),
+    /// Write the reference's or the twin's logits at every position of some prompts
+    Logits(logits::Args),
+    /// Write a seeded random model for tests
+    #[command(hide = true)]
+    TinyModel(tiny_model::Args),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -63,6 +72,8 @@ fn dispatch(command: Command) -> Result<Exit> {
     match command {
         Command::Bisect(args) => bisect::run(&args),
         Command::Releases(args) => releases::run(&args),
+        Command::Logits(args) => logits::run(&args),
+        Command::TinyModel(args) => tiny_model::run(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             let mut cli = <Cli as clap::CommandFactory>::command();

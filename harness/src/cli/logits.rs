@@ -1,0 +1,132 @@
+//! `logitdiff logits`: the reference's or the twin's logits at every position, as safetensors.
+
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use ndarray::Axis;
+use serde::Deserialize;
+use serde_json::{Map, json};
+
+use super::Exit;
+use super::console::Console;
+use crate::decoder::{Decoder, Scored, Sequence, memory};
+use crate::error::{Error, Result};
+use crate::model::{Message, Model};
+use crate::precision::{Dtype, Recipe};
+use crate::progress::Progress;
+use crate::{files, input, interrupt};
+
+/// Logits that are in memory at one time.
+const BLOCK_VALUES: usize = 8 << 20;
+const LARGEST_PROMPT_FILE: u64 = 256 << 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A Hub id or a folder
+    #[arg(long, value_name = "HUB_ID|DIR")]
+    model: String,
+    /// The Hub branch, tag or commit
+    #[arg(long)]
+    revision: Option<String>,
+    /// A JSON list of prompts, each a text, a list of token ids or a list of chat messages
+    #[arg(long, value_name = "FILE")]
+    prompts: PathBuf,
+    /// f32 gives the reference, and the others its twin
+    #[arg(long, default_value = "f32")]
+    dtype: Dtype,
+    /// Gets `input_ids.N` and `logits.N` [tokens, vocabulary] for prompt N, counted from 0
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// The most memory to use besides mapped files, such as 1500MB or 8GiB
+    #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
+    max_memory: Option<u64>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a prompt is not a text, a list of token ids or a list of messages")]
+enum Prompt {
+    Text(String),
+    Ids(Vec<u32>),
+    Chat(Vec<Message>),
+}
+
+pub fn run(args: &Args) -> Result<Exit> {
+    let console = Console::default();
+    let prompts = read_prompts(&args.prompts)?;
+    let model = Model::load(&args.model, args.revision.as_deref(), &console)?;
+    let prompts = prompts.into_iter().map(|prompt| encode(&model, prompt));
+    let prompts = prompts.collect::<Result<Vec<_>>>()?;
+    let rows: Vec<_> =
+        prompts.iter().map(|tokens| Sequence { tokens, prompt_len: tokens.len() }).collect();
+    let tokens = prompts.iter().map(Vec::len).sum::<usize>();
+    let decoder = Decoder::new(&model, Recipe::plain(args.dtype)).with_memory(args.max_memory);
+    let mut staged = files::stage(&args.out)?;
+    console.begin("Scoring", tokens as u64);
+    let scored = decoder.score_whole(&rows, &console)?;
+    console.begin("Writing logits", tokens as u64);
+    let mut file = BufWriter::new(&mut staged);
+    let failed = |e| Error::file("write", &args.out, &e);
+    file.write_all(&header_and_ids(&prompts, model.config.vocabulary)).map_err(failed)?;
+    for Scored { hidden, .. } in &scored {
+        for block in
+            hidden.axis_chunks_iter(Axis(0), BLOCK_VALUES.div_ceil(model.config.vocabulary))
+        {
+            interrupt::check()?;
+            let mut bytes = Vec::new();
+            Dtype::F32.encode(decoder.logits(block)?.as_slice().unwrap_or_default(), &mut bytes);
+            file.write_all(&bytes).map_err(failed)?;
+            console.advance(block.nrows() as u64);
+        }
+    }
+    file.flush().map_err(failed)?;
+    drop(file);
+    files::commit(staged, &args.out)?;
+    Ok(Exit::Pass)
+}
+
+fn read_prompts(path: &Path) -> Result<Vec<Prompt>> {
+    let unusable = |why: String| {
+        Error::input(
+            format!("cannot use the prompts in {}: {why}", path.display()),
+            r#"write a JSON list, such as ["Some text", [1, 2, 3]]"#,
+        )
+    };
+    match serde_json::from_str::<Vec<Prompt>>(&input::read_text(path, LARGEST_PROMPT_FILE)?) {
+        Ok(prompts) if prompts.is_empty() => Err(unusable("there are none".into())),
+        parsed => parsed.map_err(|e| unusable(e.to_string())),
+    }
+}
+
+fn encode(model: &Model, prompt: Prompt) -> Result<Vec<u32>> {
+    match (prompt, &model.tokenizer) {
+        (Prompt::Ids(ids), _) => Ok(ids),
+        (Prompt::Text(text), Some(tokenizer)) => tokenizer.encode(&text, true),
+        (Prompt::Chat(messages), Some(tokenizer)) => tokenizer.encode_chat(&messages),
+        (_, None) => Err(Error::input(
+            format!("{} has no tokenizer.json", model.name),
+            "give the prompts as token ids",
+        )),
+    }
+}
+
+/// Written by hand because the safetensors crate wants each tensor whole in memory.
+fn header_and_ids(prompts: &[Vec<u32>], vocabulary: usize) -> Vec<u8> {
+    let mut header = Map::new();
+    header.insert("__metadata__".into(), json!({"schema": "1"}));
+    let mut end = 0;
+    let mut add = |name: String, dtype: &str, size: usize, shape: &[usize]| {
+        let start = end;
+        end += size * shape.iter().product::<usize>();
+        header.insert(name, json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]}));
+    };
+    for (index, prompt) in prompts.iter().enumerate() {
+        add(format!("input_ids.{index}"), "I64", 8, &[prompt.len()]);
+    }
+    for (index, prompt) in prompts.iter().enumerate() {
+        add(format!("logits.{index}"), "F32", 4, &[prompt.len(), vocabulary]);
+    }
+    let mut json = serde_json::Value::Object(header).to_string().into_bytes();
+    json.resize(json.len().next_multiple_of(8), b' ');
+    let ids = prompts.iter().flatten().flat_map(|&id| i64::from(id).to_le_bytes());
+    (json.len() as u64).to_le_bytes().into_iter().chain(json).chain(ids).collect()
+}

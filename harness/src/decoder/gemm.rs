@@ -1,0 +1,275 @@
+//! Activations times mapped weights.
+//!
+//! Weights are widened a few rows at a time into the first-level cache and never rearranged.
+//! It is the activations, which are far smaller, that are packed into panels.
+
+use candle_core::{CpuStorage, CustomOp1, Layout, Shape};
+use ndarray::{ArrayViewMut2, Axis};
+use pulp::{Arch, Simd, WithSimd};
+
+use super::operand::Operand;
+use super::parallel;
+use super::tile::{self, Aligned, ROWS};
+use crate::precision::Dtype;
+
+/// A task's panels, `TOKENS` by at most `DEPTH`, stay in the second-level cache.
+const TOKENS: usize = 128;
+const DEPTH: usize = 640;
+const OUTPUTS: usize = 16 * ROWS;
+/// Up to this many tokens, plain dot products beat a half-empty panel.
+const FEW_TOKENS: usize = 12;
+
+/// The order in which a product's terms are added.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// Set by the weights' shape alone, so a token's result is the same in any company.
+    Fixed,
+    /// The fastest for the number of tokens, and never that of `Fixed`.
+    Adaptive,
+}
+
+/// `x W^T + bias`, rounded to `dtype`.
+pub struct Product<'a> {
+    pub weights: Operand,
+    pub bias: Option<&'a [f32]>,
+    pub dtype: Dtype,
+    pub order: Order,
+}
+
+impl Product<'_> {
+    pub fn apply(&self, input: &[f32]) -> Vec<f32> {
+        self.apply_on(Arch::new(), input)
+    }
+
+    fn apply_on(&self, arch: Arch, input: &[f32]) -> Vec<f32> {
+        let tokens = input.len() / self.weights.matrix.columns;
+        let mut output = vec![0.0; tokens * self.weights.matrix.rows];
+        if tokens > 0 {
+            arch.dispatch(Whole { product: self, input, output: &mut output });
+        }
+        output
+    }
+
+    #[inline(always)]
+    fn finish(&self, first_output: usize, sums: &mut [f32]) {
+        if let Some(bias) = self.bias {
+            for (sum, bias) in sums.iter_mut().zip(&bias[first_output..]) {
+                *sum += bias;
+            }
+        }
+        self.dtype.round_all(sums);
+    }
+}
+
+impl CustomOp1 for Product<'_> {
+    fn name(&self) -> &'static str {
+        "mapped-linear"
+    }
+
+    fn cpu_fwd(&self, x: &CpuStorage, layout: &Layout) -> candle_core::Result<(CpuStorage, Shape)> {
+        let (tokens, inputs) = layout.shape().dims2()?;
+        let matrix = &self.weights.matrix;
+        if inputs != matrix.columns {
+            candle_core::bail!("{inputs} inputs for a matrix that takes {}", matrix.columns);
+        }
+        let output = self.apply(super::ops::contiguous(x, layout)?);
+        Ok((CpuStorage::F32(output), (tokens, matrix.rows).into()))
+    }
+}
+
+struct Whole<'a> {
+    product: &'a Product<'a>,
+    input: &'a [f32],
+    output: &'a mut [f32],
+}
+
+impl WithSimd for Whole<'_> {
+    type Output = ();
+
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { product, input, output } = self;
+        let (outputs, depth) = (product.weights.matrix.rows, product.weights.matrix.columns);
+        let tokens = input.len() / depth;
+        let few = product.order == Order::Adaptive && tokens <= FEW_TOKENS;
+        let mut storage = Aligned::default();
+        let packed = if few {
+            pad_rows(input, depth, S::F32_LANES, &mut storage)
+        } else {
+            pack_panels(input, depth, tile::width::<S>(), &mut storage)
+        };
+        let Ok(mut output) = ArrayViewMut2::from_shape((tokens, outputs), output) else { return };
+        let mut bands: Vec<_> = output.axis_chunks_iter_mut(Axis(0), TOKENS).collect();
+        let tasks = bands.iter_mut().enumerate().flat_map(|(band, rows)| {
+            let input = &packed[band * TOKENS * depth..];
+            let blocks = rows.axis_chunks_iter_mut(Axis(1), OUTPUTS).enumerate();
+            blocks.map(move |(block, out)| Task { product, input, first: block * OUTPUTS, out })
+        });
+        // With few tokens, the time goes on fetching the weights.
+        parallel::for_each(tokens.max(8) * outputs * depth, tasks, |scratch, task| {
+            simd.vectorize(
+                #[inline(always)]
+                || if few { task.by_dots(simd, scratch) } else { task.by_panels(simd, scratch) },
+            );
+        });
+    }
+}
+
+fn pad_rows<'s>(input: &[f32], depth: usize, lanes: usize, storage: &'s mut Aligned) -> &'s [f32] {
+    let padded = depth.next_multiple_of(lanes);
+    let rows = storage.take(input.len() / depth * padded);
+    for (row, values) in rows.chunks_mut(padded).zip(input.chunks(depth)) {
+        row[..depth].copy_from_slice(values);
+    }
+    rows
+}
+
+/// Each `width` tokens become one [depth, width] panel.
+fn pack_panels<'s>(
+    input: &[f32],
+    depth: usize,
+    width: usize,
+    storage: &'s mut Aligned,
+) -> &'s [f32] {
+    /// Lines of a panel that are filled while they are in the first-level cache.
+    const LINES: usize = 128;
+    let panels = storage.take(input.len().next_multiple_of(width * depth));
+    parallel::for_each_row(panels, width * depth, |index, panel| {
+        let rows = input[index * width * depth..].chunks(depth).take(width);
+        for (part, lines) in panel.chunks_mut(LINES * width).enumerate() {
+            for (column, row) in rows.clone().enumerate() {
+                tile::set_column(lines, width, column, &row[part * LINES..]);
+            }
+        }
+    });
+    panels
+}
+
+/// A block of the output: up to `TOKENS` tokens by `OUTPUTS` outputs, from output `first`.
+struct Task<'a> {
+    product: &'a Product<'a>,
+    input: &'a [f32],
+    first: usize,
+    out: ArrayViewMut2<'a, f32>,
+}
+
+#[derive(Default)]
+struct Scratch {
+    weights: Aligned,
+    sums: Aligned,
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn by_panels<S: Simd>(mut self, simd: S, scratch: &mut Scratch) {
+        let (tokens, outputs) = self.out.dim();
+        let (width, operand) = (tile::width::<S>(), &self.product.weights);
+        let depth = operand.matrix.columns;
+        let parts = depth.div_ceil(DEPTH) + usize::from(self.product.order == Order::Adaptive);
+        let part = depth.div_ceil(parts).next_multiple_of(16);
+        let weights = scratch.weights.take(ROWS * DEPTH);
+        // One [OUTPUTS, width] block for each panel.
+        let sums = scratch.sums.take(OUTPUTS * TOKENS);
+        for start in (0..depth).step_by(part) {
+            let length = part.min(depth - start);
+            for group in (0..outputs).step_by(ROWS) {
+                for (row, line) in (group..outputs).zip(weights.chunks_exact_mut(DEPTH)) {
+                    operand.fill(self.first + row, start, &mut line[..length]);
+                }
+                for panel in 0..tokens.div_ceil(width) {
+                    let lines = &self.input[(panel * depth + start) * width..][..length * width];
+                    let tile = tile::product(simd, weights, DEPTH, lines);
+                    let block = &mut sums[(panel * OUTPUTS + group) * width..];
+                    tile::store(simd, tile, block, width, start > 0);
+                }
+            }
+        }
+        for (token, row) in self.out.rows_mut().into_iter().enumerate() {
+            let Some(row) = row.into_slice() else { continue };
+            let block = &sums[token / width * OUTPUTS * width..];
+            for (out, line) in row.iter_mut().zip(block.chunks_exact(width)) {
+                *out = line[token % width];
+            }
+            self.product.finish(self.first, row);
+        }
+    }
+
+    #[inline(always)]
+    fn by_dots<S: Simd>(mut self, simd: S, scratch: &mut Scratch) {
+        let (tokens, outputs) = self.out.dim();
+        let operand = &self.product.weights;
+        let depth = operand.matrix.columns;
+        let padded = depth.next_multiple_of(S::F32_LANES);
+        let weights = scratch.weights.take(ROWS * padded);
+        let sums = scratch.sums.take(OUTPUTS * FEW_TOKENS);
+        for group in (0..outputs).step_by(ROWS) {
+            for (row, line) in (group..outputs).zip(weights.chunks_exact_mut(padded)) {
+                operand.fill(self.first + row, 0, &mut line[..depth]);
+            }
+            for token in (0..tokens).step_by(2) {
+                let (input, sums) =
+                    (&self.input[token * padded..], &mut sums[token * OUTPUTS + group..]);
+                if token + 1 < tokens {
+                    let [first, second] = tile::dots::<S, ROWS, 2>(simd, weights, input, padded);
+                    sums[..ROWS].copy_from_slice(&first);
+                    sums[OUTPUTS..][..ROWS].copy_from_slice(&second);
+                } else {
+                    let [only] = tile::dots::<S, ROWS, 1>(simd, weights, input, padded);
+                    sums[..ROWS].copy_from_slice(&only);
+                }
+            }
+        }
+        for (row, sums) in self.out.rows_mut().into_iter().zip(sums.chunks(OUTPUTS)) {
+            let Some(row) = row.into_slice() else { continue };
+            row.copy_from_slice(&sums[..outputs]);
+            self.product.finish(self.first, row);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::{Device, Tensor};
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::model::Matrix;
+
+    fn noise(seed: usize) -> f32 {
+        ((seed as u32).wrapping_mul(2_654_435_761) >> 8) as f32 / 8_388_608.0 - 1.0
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 40, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+        })]
+
+        #[test]
+        fn equals_candles_matmul(
+            tokens in prop_oneof![1..14usize, 1..300usize],
+            outputs in 1..220usize,
+            depth in prop_oneof![1..40usize, 1..1400usize],
+            stored in prop::sample::select(&[Dtype::F32, Dtype::F16, Dtype::Bf16]),
+        ) {
+            let matrix = Matrix::collect(stored, [outputs, depth], |row, values| {
+                values.iter_mut().zip(row * depth..).for_each(|(value, i)| *value = noise(i * i));
+            });
+            let tensor = |values: Vec<f32>, rows| Tensor::from_vec(values, (rows, depth), &Device::Cpu);
+            let input: Vec<f32> = (0..tokens * depth).map(|i| noise(7 * i * i + 1)).collect();
+            let weights = tensor((0..outputs * depth).map(|i| stored.round(noise(i * i))).collect(), outputs)?;
+            let bias: Vec<f32> = (0..outputs).map(noise).collect();
+            let expected = tensor(input.clone(), tokens)?.matmul(&weights.t()?)?;
+            let expected = expected.broadcast_add(&Tensor::new(&bias[..], &Device::Cpu)?)?;
+            let expected = expected.flatten_all()?.to_vec1::<f32>()?;
+            for arch in [Arch::new(), Arch::Scalar] {
+                for order in [Order::Fixed, Order::Adaptive] {
+                    let weights = Operand::new(&matrix, Dtype::F32, None);
+                    let product = Product { weights, bias: Some(&bias), dtype: Dtype::F32, order };
+                    let ours = product.apply_on(arch, &input);
+                    prop_assert_eq!(ours.len(), expected.len());
+                    prop_assert!(ours.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 3e-4));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The one decoder behind the reference, the twin, the simulator and fault replay.
+
+mod experts;
+mod gemm;
+mod generate;
+mod head_space;
+pub mod kernels;
+mod layers;
+pub mod memory;
+mod operand;
+mod ops;
+mod packed;
+mod parallel;
+mod score;
+mod tile;
+
+use std::sync::Arc;
+
+use ndarray::{Array2, ArrayView2, ArrayViewMut2};
+
+#[allow(unused_imports)]
+pub use head_space::HeadSpace;
+#[allow(unused_imports)]
+pub use score::{Scored, Sequence};
+
+use crate::error::Result;
+use crate::model::Model;
+use crate::precision::{Dtype, Recipe};
+use gemm::Order;
+use memory::Budget;
+use operand::Prepared;
+
+/// The part of a layer that mixes tokens: RoPE, the cache and the softmax.
+pub trait Attention {
+    /// Gives [tokens, heads * head_dim], which the decoder then rounds.
+    fn attend(&mut self, layer: usize, qkv: Qkv) -> Result<Array2<f32>>;
+
+    /// Called after each block has been added to the stream.
+    fn residual(&mut self, _layer: usize, _block: Block, _stream: ArrayViewMut2<f32>) {}
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Block {
+    Attention,
+    Mlp,
+}
+
+/// One row a token, in standard layout, after any QK norm and before RoPE.
+pub struct Qkv {
+    pub q: Array2<f32>,
+    pub k: Array2<f32>,
+    pub v: Array2<f32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Rounding {
+    /// After every operation, as transformers' eager path does: the noisiest healthy device.
+    #[default]
+    Eager,
+    /// Once for each fused operation, with sums in another order.
+    Fused,
+}
+
+#[derive(Clone)]
+pub struct Decoder<'m> {
+    model: &'m Model,
+    recipe: Recipe,
+    rounding: Rounding,
+    order: Order,
+    budget: Budget,
+    prepared: Arc<Prepared>,
+}
+
+impl<'m> Decoder<'m> {
+    pub fn new(model: &'m Model, recipe: Recipe) -> Self {
+        let (rounding, order) = (Rounding::Eager, Order::Fixed);
+        Self { model, recipe, rounding, order, budget: Budget::new(None), prepared: Arc::default() }
+    }
+
+    pub fn with_rounding(self, rounding: Rounding) -> Self {
+        let order = if rounding == Rounding::Fused { Order::Adaptive } else { Order::Fixed };
+        Self { rounding, order, ..self }
+    }
+
+    /// `limit` is for the whole process, of which one decoder takes a part.
+    pub fn with_memory(self, limit: Option<u64>) -> Self {
+        Self { budget: Budget::new(limit), ..self }
+    }
+
+    /// Takes packed tokens through every layer and the final norm. `positions` index learned
+    /// position embeddings, and are clamped to their table.
+    pub fn forward(
+        &self,
+        tokens: &[u32],
+        positions: &[usize],
+        attention: &mut dyn Attention,
+    ) -> Result<Array2<f32>> {
+        Ok(self.run(tokens, positions, attention)?.hidden)
+    }
+
+    /// The output head, on final hidden states.
+    pub fn logits(&self, hidden: ArrayView2<f32>) -> Result<Array2<f32>> {
+        let config = &self.model.config;
+        if hidden.ncols() != config.hidden {
+            let why = format!("hidden states {} wide, not {}", hidden.ncols(), config.hidden);
+            return Err(candle_core::Error::msg(why).into());
+        }
+        let hidden = hidden.as_standard_layout();
+        let head = self.product(&self.model.weights.head, None, None);
+        let mut logits = head.apply(hidden.as_slice().unwrap_or_default());
+        if config.logit_scale != 1.0 {
+            logits.iter_mut().for_each(|logit| *logit *= config.logit_scale);
+            self.recipe.dtype.round_all(&mut logits);
+        }
+        ops::array(logits, config.vocabulary)
+    }
+
+    fn formats(&self) -> ops::Formats {
+        let output = self.recipe.dtype;
+        ops::Formats {
+            steps: if self.rounding == Rounding::Eager { output } else { Dtype::F32 },
+            output,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

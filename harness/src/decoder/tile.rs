@@ -1,0 +1,115 @@
+//! The innermost loops of every matrix product, sized to keep their sums in registers.
+
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use pulp::Simd;
+
+/// Rows of a tile. With two vectors each, its sums take 12 of AVX2's 16 registers.
+pub const ROWS: usize = 6;
+
+/// Columns of a tile.
+pub const fn width<S: Simd>() -> usize {
+    2 * S::F32_LANES
+}
+
+/// Zeroed numbers that start on a cache line, so that they can be viewed as vectors.
+#[derive(Default)]
+pub struct Aligned {
+    values: Vec<f32>,
+}
+
+impl Aligned {
+    const SLACK: usize = 16;
+
+    /// Earlier contents are left in place.
+    pub fn take(&mut self, length: usize) -> &mut [f32] {
+        if self.values.len() < length + Self::SLACK {
+            self.values = vec![0.0; length + Self::SLACK];
+        }
+        let start = self.values.as_ptr().addr().wrapping_neg() % 64 / size_of::<f32>();
+        &mut self.values[start..start + length]
+    }
+}
+
+/// Lays a row down as one column of a panel that is `width` wide.
+#[inline(always)]
+pub fn set_column(panel: &mut [f32], width: usize, column: usize, values: &[f32]) {
+    for (line, value) in panel.chunks_exact_mut(width).zip(values) {
+        line[column] = *value;
+    }
+}
+
+/// `rows` [ROWS, depth] times `panel` [depth, width], each sum taken in order of depth.
+#[inline(always)]
+pub fn product<S: Simd>(
+    simd: S,
+    rows: &[f32],
+    row_stride: usize,
+    panel: &[f32],
+) -> [[S::f32s; 2]; ROWS] {
+    let (panel, _) = cast_slice::<f32, S::f32s>(panel).as_chunks::<2>();
+    let depth = panel.len();
+    let mut lines = [&rows[..depth]; ROWS];
+    for (row, line) in lines.iter_mut().enumerate() {
+        *line = &rows[row * row_stride..][..depth];
+    }
+    let mut sums = [[S::f32s::zeroed(); 2]; ROWS];
+    for (k, [left, right]) in panel.iter().enumerate() {
+        for (sum, line) in sums.iter_mut().zip(lines) {
+            let value = simd.splat_f32s(line[k]);
+            sum[0] = simd.mul_add_e_f32s(value, *left, sum[0]);
+            sum[1] = simd.mul_add_e_f32s(value, *right, sum[1]);
+        }
+    }
+    sums
+}
+
+/// Writes or adds a tile into `out`, whose rows are `row_stride` apart.
+#[inline(always)]
+pub fn store<S: Simd>(
+    simd: S,
+    tile: [[S::f32s; 2]; ROWS],
+    out: &mut [f32],
+    row_stride: usize,
+    add: bool,
+) {
+    for (row, sums) in tile.into_iter().enumerate() {
+        let line = cast_slice_mut::<f32, S::f32s>(&mut out[row * row_stride..][..width::<S>()]);
+        for (out, sum) in line.iter_mut().zip(sums) {
+            *out = if add { simd.add_f32s(*out, sum) } else { sum };
+        }
+    }
+}
+
+/// The dot product of each of `A` rows with each of `B` rows, all a whole number of vectors long.
+#[inline(always)]
+pub fn dots<S: Simd, const A: usize, const B: usize>(
+    simd: S,
+    a: &[f32],
+    b: &[f32],
+    length: usize,
+) -> [[f32; A]; B] {
+    let count = length / S::F32_LANES;
+    let (a, b) = (cast_slice::<f32, S::f32s>(a), cast_slice::<f32, S::f32s>(b));
+    let (mut a_rows, mut b_rows) = ([&a[..count]; A], [&b[..count]; B]);
+    for (index, row) in a_rows.iter_mut().enumerate() {
+        *row = &a[index * count..][..count];
+    }
+    for (index, row) in b_rows.iter_mut().enumerate() {
+        *row = &b[index * count..][..count];
+    }
+    let mut sums = [[S::f32s::zeroed(); A]; B];
+    for k in 0..count {
+        for (sums, b_row) in sums.iter_mut().zip(b_rows) {
+            for (sum, a_row) in sums.iter_mut().zip(a_rows) {
+                *sum = simd.mul_add_e_f32s(a_row[k], b_row[k], *sum);
+            }
+        }
+    }
+    let mut totals = [[0.0; A]; B];
+    for (totals, sums) in totals.iter_mut().zip(sums) {
+        for (total, sum) in totals.iter_mut().zip(sums) {
+            *total = simd.reduce_sum_f32s(sum);
+        }
+    }
+    totals
+}

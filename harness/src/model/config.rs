@@ -1,0 +1,350 @@
+//! `config.json`, reduced to the switches of the one decoder.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::fields::Fields;
+use super::rope::Rope;
+use crate::error::{Error, Result};
+
+const FAMILIES: &str =
+    "llama, gpt2, mistral, qwen2, qwen3, gemma3, phi3, granite, mixtral or qwen3_moe";
+
+/// Keys that change the maths, unless they are null or false.
+const UNIMPLEMENTED: [&str; 10] = [
+    "add_cross_attention",
+    "attention_chunk_size",
+    "attn_logit_softcapping",
+    "clip_qkv",
+    "dual_chunk_attention_config",
+    "final_logit_softcapping",
+    "per_layer_config",
+    "quantization_config",
+    "rope_interleaved",
+    "use_bidirectional_attention",
+];
+
+const MOST_LAYERS: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    Llama,
+    Gpt2,
+    Mistral,
+    Qwen2,
+    Qwen3,
+    Gemma3,
+    Phi3,
+    Granite,
+    Mixtral,
+    Qwen3Moe,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormKind {
+    Rms,
+    /// RMS norm whose gain is one plus the stored weight.
+    RmsPlusOne,
+    Layer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    Relu,
+    Gelu,
+    GeluTanh,
+    /// `GeluTanh`, which transformers computes in eight separately rounded operations.
+    GeluStepwise,
+}
+
+#[derive(Clone, Debug)]
+pub struct Experts {
+    pub count: usize,
+    pub chosen: usize,
+    pub intermediate: usize,
+    /// Whether the chosen experts' weights are scaled to sum to 1.
+    pub normalise: bool,
+    /// For each layer, whether it has experts.
+    pub sparse: Vec<bool>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub family: Family,
+    pub vocabulary: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub context: usize,
+    /// What attention scores are multiplied by; see [`Config::scale`].
+    pub attention_scale: f32,
+    pub eos: Vec<u32>,
+    pub pad: Option<u32>,
+    pub tied_head: bool,
+    pub norm: NormKind,
+    pub norm_epsilon: f32,
+    pub activation: Activation,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    pub mlp_bias: bool,
+    pub embedding_scale: f32,
+    pub residual_scale: f32,
+    pub logit_scale: f32,
+    pub experts: Option<Experts>,
+    scale_by_layer: bool,
+    windows: Vec<Option<usize>>,
+    rope: Option<Rope>,
+    /// For layers with a window, where it differs.
+    local_rope: Option<Rope>,
+}
+
+impl Config {
+    pub(super) fn read(dir: &Path) -> Result<Self> {
+        let Some(fields) = Fields::read_if_present(&dir.join("config.json"))? else {
+            return Err(Error::input(
+                format!("the model folder {} has no config.json", dir.display()),
+                "give a folder in the Hugging Face layout, as save_pretrained writes it",
+            ));
+        };
+        let mut config = Self::parse(fields)?;
+        if let Some(generation) = Fields::read_if_present(&dir.join("generation_config.json"))? {
+            let mut more = token_ids(&generation, "eos_token_id");
+            more.retain(|id| !config.eos.contains(id));
+            config.eos.extend(more);
+        }
+        config.eos.retain(|&id| (id as usize) < config.vocabulary);
+        config.pad = config.pad.filter(|&id| (id as usize) < config.vocabulary);
+        Ok(config)
+    }
+
+    /// How many keys a query sees in this layer, its own included.
+    pub fn window(&self, layer: usize) -> Option<usize> {
+        self.windows[layer]
+    }
+
+    pub fn rope(&self, layer: usize) -> Option<&Rope> {
+        self.window(layer).and(self.local_rope.as_ref()).or(self.rope.as_ref())
+    }
+
+    pub fn scale(&self, layer: usize) -> f32 {
+        self.attention_scale / if self.scale_by_layer { (layer + 1) as f32 } else { 1.0 }
+    }
+
+    pub(super) fn parse(fields: Fields) -> Result<Self> {
+        use Family::*;
+        let (family, fields) = standardise(fields)?;
+        let hidden = fields.size("hidden_size")?;
+        let heads = fields.size("num_attention_heads")?;
+        let kv_heads = fields.optional_size("num_key_value_heads")?.unwrap_or(heads);
+        if heads % kv_heads != 0 {
+            let why = format!("{kv_heads} does not divide the {heads} attention heads");
+            return Err(fields.invalid("num_key_value_heads", why));
+        }
+        let head_dim = fields.optional_size("head_dim")?.unwrap_or(hidden / heads);
+        if head_dim == 0 {
+            return Err(fields.invalid("num_attention_heads", "it is above hidden_size"));
+        }
+        let layers = fields.size("num_hidden_layers")?;
+        if layers > MOST_LAYERS {
+            return Err(fields.invalid("num_hidden_layers", format!("it is above {MOST_LAYERS}")));
+        }
+        let biased = matches!(family, Llama | Qwen3 | Gemma3 | Granite | Qwen3Moe)
+            && fields.or("attention_bias", false)?;
+        let granite = |key| match family {
+            Granite => Ok::<_, Error>(fields.optional_positive(key)?.unwrap_or(1.0) as f32),
+            _ => Ok(1.0),
+        };
+        let (rope, local_rope) = Rope::parse(&fields, family, head_dim)?;
+        let mut context = fields.size("max_position_embeddings")?;
+        context = context.max(rope.as_ref().map_or(0, Rope::extended_context));
+        Ok(Self {
+            family,
+            vocabulary: fields.size("vocab_size")?,
+            hidden,
+            intermediate: match family {
+                Gpt2 => fields.optional_size("n_inner")?.unwrap_or(4 * hidden),
+                _ => fields.size("intermediate_size")?,
+            },
+            layers,
+            heads,
+            kv_heads,
+            head_dim,
+            context,
+            attention_scale: match family {
+                Granite => granite("attention_multiplier")?,
+                Gemma3 => fields.positive("query_pre_attn_scalar")?.powf(-0.5) as f32,
+                Gpt2 if !fields.or("scale_attn_weights", true)? => 1.0,
+                _ => (head_dim as f64).powf(-0.5) as f32,
+            },
+            eos: token_ids(&fields, "eos_token_id"),
+            pad: token_ids(&fields, "pad_token_id").first().copied(),
+            tied_head: fields.or("tie_word_embeddings", matches!(family, Gpt2 | Gemma3))?,
+            norm: match family {
+                Gpt2 => NormKind::Layer,
+                Gemma3 => NormKind::RmsPlusOne,
+                _ => NormKind::Rms,
+            },
+            norm_epsilon: match family {
+                Gpt2 => fields.or("layer_norm_epsilon", 1e-5)?,
+                Phi3 | Mixtral => fields.or("rms_norm_eps", 1e-5)?,
+                _ => fields.or("rms_norm_eps", 1e-6)?,
+            },
+            activation: activation(&fields, family)?,
+            qkv_bias: biased || matches!(family, Gpt2 | Qwen2),
+            output_bias: biased || family == Gpt2,
+            mlp_bias: family == Gpt2
+                || matches!(family, Llama | Granite) && fields.or("mlp_bias", false)?,
+            embedding_scale: match family {
+                Gemma3 => (hidden as f32).sqrt(),
+                _ => granite("embedding_multiplier")?,
+            },
+            residual_scale: granite("residual_multiplier")?,
+            logit_scale: granite("logits_scaling")?.recip(),
+            experts: experts(&fields, family, layers)?,
+            scale_by_layer: family == Gpt2
+                && fields.or("scale_attn_by_inverse_layer_idx", false)?,
+            windows: windows(&fields, family, layers)?,
+            rope,
+            local_rope,
+        })
+    }
+}
+
+/// Finds the family, refuses what we lack, and fills in transformers' defaults and aliases.
+fn standardise(outer: Fields) -> Result<(Family, Fields)> {
+    let kind: String = outer.required("model_type")?;
+    let family = match kind.as_str() {
+        "llama" => Family::Llama,
+        "gpt2" => Family::Gpt2,
+        "mistral" => Family::Mistral,
+        "qwen2" => Family::Qwen2,
+        "qwen3" => Family::Qwen3,
+        "gemma3" | "gemma3_text" => Family::Gemma3,
+        "phi3" => Family::Phi3,
+        "granite" => Family::Granite,
+        "mixtral" => Family::Mixtral,
+        "qwen3_moe" => Family::Qwen3Moe,
+        _ => return Err(outer.unimplemented("model_type", format!("use one of {FAMILIES}"))),
+    };
+    let mut fields = outer.object("text_config")?.unwrap_or_else(|| outer.clone());
+    fields.fill(Value::Object(outer.values));
+    for key in UNIMPLEMENTED {
+        if !matches!(fields.values.get(key), None | Some(Value::Null | Value::Bool(false))) {
+            let remedy = match key {
+                "quantization_config" => "give the unquantised model that this one was made from",
+                _ => "use a model without this setting",
+            };
+            return Err(fields.unimplemented(key, remedy));
+        }
+    }
+    if family == Family::Gpt2 {
+        for (alias, key) in [
+            ("n_embd", "hidden_size"),
+            ("n_head", "num_attention_heads"),
+            ("n_layer", "num_hidden_layers"),
+            ("n_positions", "max_position_embeddings"),
+        ] {
+            if let Some(size) = fields.optional_size(alias)? {
+                fields.fill(json!({ key: size }));
+            }
+        }
+    }
+    fields.fill(defaults(family));
+    Ok((family, fields))
+}
+
+/// Published files leave out some values that equal transformers' defaults.
+fn defaults(family: Family) -> Value {
+    match family {
+        Family::Llama | Family::Granite => json!({"max_position_embeddings": 2048}),
+        Family::Gpt2 => json!({"max_position_embeddings": 1024, "vocab_size": 50257}),
+        Family::Mistral => json!({"sliding_window": 4096, "num_key_value_heads": 8}),
+        Family::Qwen2 => json!({"sliding_window": 4096}),
+        Family::Qwen3 => json!({"sliding_window": 4096, "head_dim": 128}),
+        Family::Gemma3 => json!({
+            "vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4,
+            "head_dim": 256, "max_position_embeddings": 131_072, "query_pre_attn_scalar": 256,
+            "sliding_window": 4096, "rope_theta": 1e6, "eos_token_id": 1, "pad_token_id": 0,
+        }),
+        Family::Phi3 => json!({"original_max_position_embeddings": 4096}),
+        Family::Mixtral => json!({"rope_theta": 1e6, "num_key_value_heads": 8}),
+        Family::Qwen3Moe => json!({"sliding_window": 4096, "num_key_value_heads": 4}),
+    }
+}
+
+/// One id or a list. Some files say -1 for none.
+fn token_ids(fields: &Fields, key: &str) -> Vec<u32> {
+    let value = fields.values.get(key).unwrap_or(&Value::Null);
+    let list = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    list.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
+}
+
+fn activation(fields: &Fields, family: Family) -> Result<Activation> {
+    let (key, default) = match family {
+        Family::Gpt2 => ("activation_function", "gelu_new"),
+        Family::Gemma3 => ("hidden_activation", "gelu_pytorch_tanh"),
+        _ => ("hidden_act", "silu"),
+    };
+    match fields.or(key, default.to_owned())?.as_str() {
+        "silu" | "swish" => Ok(Activation::Silu),
+        "relu" => Ok(Activation::Relu),
+        "gelu" => Ok(Activation::Gelu),
+        "gelu_pytorch_tanh" => Ok(Activation::GeluTanh),
+        "gelu_new" | "gelu_fast" => Ok(Activation::GeluStepwise),
+        _ => Err(fields.unimplemented(key, "use a model with silu, relu or gelu")),
+    }
+}
+
+fn windows(fields: &Fields, family: Family, layers: usize) -> Result<Vec<Option<usize>>> {
+    use Family::*;
+    let slides = match family {
+        Llama | Gpt2 | Granite => false,
+        Qwen2 | Qwen3 | Qwen3Moe => fields.or("use_sliding_window", false)?,
+        Mistral | Gemma3 | Phi3 | Mixtral => true,
+    };
+    let window = if slides { fields.optional_size("sliding_window")? } else { None };
+    if let Some(kinds) = fields.optional::<Vec<String>>("layer_types")? {
+        if kinds.len() != layers {
+            return Err(fields.invalid("layer_types", format!("it must list {layers} layers")));
+        }
+        let of_kind = |kind: &String| match kind.as_str() {
+            "full_attention" => Ok(None),
+            "sliding_attention" if window.is_some() => Ok(window),
+            _ => Err(fields.unimplemented("layer_types", "use a model with plain attention")),
+        };
+        return kinds.iter().map(of_kind).collect();
+    }
+    let full_layers = fields.or("max_window_layers", 28)?;
+    let period = fields.optional_size("sliding_window_pattern")?.unwrap_or(6);
+    let has_window = |layer: usize| match family {
+        Qwen2 | Qwen3 => layer >= full_layers,
+        Gemma3 => !(layer + 1).is_multiple_of(period),
+        _ => true,
+    };
+    Ok((0..layers).map(|layer| window.filter(|_| has_window(layer))).collect())
+}
+
+fn experts(fields: &Fields, family: Family, layers: usize) -> Result<Option<Experts>> {
+    let (intermediate, normalise) = match family {
+        Family::Mixtral => ("intermediate_size", true),
+        Family::Qwen3Moe => ("moe_intermediate_size", fields.or("norm_topk_prob", false)?),
+        _ => return Ok(None),
+    };
+    let count = match fields.optional_size("num_experts")? {
+        Some(count) => count,
+        None => fields.size("num_local_experts")?,
+    };
+    let chosen = fields.size("num_experts_per_tok")?;
+    if chosen > count {
+        return Err(fields.invalid("num_experts_per_tok", format!("there are {count} experts")));
+    }
+    let period = fields.optional_size("decoder_sparse_step")?.unwrap_or(1);
+    let dense: Vec<usize> = fields.or("mlp_only_layers", Vec::new())?;
+    let sparse = (0..layers).map(|i| (i + 1) % period == 0 && !dense.contains(&i)).collect();
+    Ok(Some(Experts { count, chosen, intermediate: fields.size(intermediate)?, normalise, sparse }))
+}

@@ -1,0 +1,382 @@
+//! Downloads from the Hugging Face Hub into the cache that its other clients use.
+
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use ureq::Body;
+use ureq::config::RedirectAuthHeaders;
+use ureq::http::Response;
+
+use super::checkpoint::{ENTRY_FILES, weight_files};
+use super::config::Config;
+use crate::error::{Error, Result};
+use crate::progress::Progress;
+use crate::{files, http, interrupt};
+
+const CONFIG: &str = "config.json";
+const OPTIONAL_FILES: [&str; 5] = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+];
+const ATTEMPTS: u32 = 3;
+const MOST_REDIRECTS: usize = 5;
+/// Smaller files come too quickly to deserve a progress bar.
+const SHOWN_SIZE: u64 = 8 << 20;
+
+pub struct Hub {
+    endpoint: String,
+    cache: PathBuf,
+    token: Option<String>,
+    offline: bool,
+    agent: ureq::Agent,
+}
+
+pub struct Snapshot {
+    pub dir: PathBuf,
+    pub commit: String,
+}
+
+/// What the Hub says of a file.
+struct Remote {
+    commit: Option<String>,
+    etag: Option<String>,
+    size: Option<u64>,
+}
+
+enum Failure {
+    /// Worth another try, or a look in the cache.
+    Unreachable(String),
+    Final(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
+pub fn is_id(text: &str) -> bool {
+    text.split('/').count() <= 2 && text.split('/').all(is_name)
+}
+
+/// Safe both as part of a URL and as a file name.
+fn is_name(text: &str) -> bool {
+    (1..=200).contains(&text.len())
+        && !text.starts_with(['.', '-'])
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+}
+
+fn is_commit(text: &str) -> bool {
+    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn variable(names: &[&str]) -> Option<String> {
+    names.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+}
+
+fn path_variable(names: &[&str]) -> Option<PathBuf> {
+    let path = PathBuf::from(variable(names)?);
+    match (path.strip_prefix("~"), dirs::home_dir()) {
+        (Ok(rest), Some(home)) => Some(home.join(rest)),
+        _ => Some(path),
+    }
+}
+
+fn header<'r>(response: &'r Response<Body>, names: &[&str]) -> Option<&'r str> {
+    names.iter().find_map(|name| response.headers().get(*name)?.to_str().ok())
+}
+
+impl Hub {
+    pub fn from_environment() -> Self {
+        let home = path_variable(&["HF_HOME"]).unwrap_or_else(|| {
+            let usual = dirs::home_dir().unwrap_or_else(std::env::temp_dir).join(".cache");
+            path_variable(&["XDG_CACHE_HOME"]).unwrap_or(usual).join("huggingface")
+        });
+        let token_path = path_variable(&["HF_TOKEN_PATH"]).unwrap_or_else(|| home.join("token"));
+        let token = variable(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"])
+            .or_else(|| std::fs::read_to_string(token_path).ok());
+        let endpoint = variable(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co".into());
+        let patience = variable(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|text| text.parse().ok());
+        let patience = Duration::from_secs(patience.unwrap_or(30u64).clamp(1, 3600));
+        let agent = http::agent()
+            .timeout_per_read(Some(patience))
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost);
+        Self {
+            endpoint: endpoint.trim_end_matches('/').to_owned(),
+            cache: path_variable(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"])
+                .unwrap_or_else(|| home.join("hub")),
+            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            offline: variable(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]).is_some_and(|value| {
+                matches!(value.to_lowercase().as_str(), "1" | "true" | "yes" | "on")
+            }),
+            agent: agent.build().new_agent(),
+        }
+    }
+
+    pub fn fetch(
+        &self,
+        id: &str,
+        revision: Option<&str>,
+        progress: &dyn Progress,
+    ) -> Result<Snapshot> {
+        let revision = revision.unwrap_or("main");
+        if !revision.split('/').all(is_name) {
+            return Err(Error::input(
+                format!("\"{revision}\" is not a revision"),
+                "give a branch, a tag or a commit",
+            ));
+        }
+        let dir = self.cache.join(format!("models--{}", id.replace('/', "--")));
+        let repo = Repo { hub: self, id, revision, dir, progress };
+        if self.offline {
+            return repo.cached().ok_or_else(|| {
+                Error::input(
+                    format!(
+                        "{id} at {revision} is not in the Hub cache, and the Hub is set offline"
+                    ),
+                    "unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE, or give a model folder",
+                )
+            });
+        }
+        let mut attempt = 1;
+        loop {
+            let why = match repo.download() {
+                Ok(snapshot) => return Ok(snapshot),
+                Err(Failure::Final(error)) => return Err(error),
+                Err(Failure::Unreachable(why)) => why,
+            };
+            interrupt::check()?;
+            if let Some(snapshot) = repo.cached() {
+                progress.note(&format!("Cannot reach the Hub ({why}); using the cached {id}"));
+                return Ok(snapshot);
+            }
+            if attempt == ATTEMPTS {
+                return Err(Error::input(
+                    format!("cannot download {id} from {}: {why}", self.endpoint),
+                    "check the network, the proxy and HF_ENDPOINT, or give a model folder",
+                ));
+            }
+            std::thread::sleep(Duration::from_millis(300) * attempt);
+            attempt += 1;
+        }
+    }
+
+    fn authorised<B>(&self, request: ureq::RequestBuilder<B>) -> ureq::RequestBuilder<B> {
+        let request = request.header("accept-encoding", "identity");
+        match &self.token {
+            Some(token) => request.header("authorization", format!("Bearer {token}")),
+            None => request,
+        }
+    }
+}
+
+struct Repo<'a> {
+    hub: &'a Hub,
+    id: &'a str,
+    revision: &'a str,
+    dir: PathBuf,
+    progress: &'a dyn Progress,
+}
+
+impl Repo<'_> {
+    fn snapshot(&self, commit: String) -> Snapshot {
+        Snapshot { dir: self.dir.join("snapshots").join(&commit), commit }
+    }
+
+    fn ref_path(&self) -> PathBuf {
+        self.dir.join("refs").join(self.revision)
+    }
+
+    fn known_commit(&self) -> Option<String> {
+        let stored = std::fs::read_to_string(self.ref_path()).ok();
+        let commit = stored.as_deref().unwrap_or(self.revision).trim();
+        is_commit(commit).then(|| commit.to_owned())
+    }
+
+    /// The last snapshot of this revision, if it has all its weights.
+    fn cached(&self) -> Option<Snapshot> {
+        let snapshot = self.snapshot(self.known_commit()?);
+        let has = |name: &str| snapshot.dir.join(name).exists();
+        let shards =
+            weight_files(&snapshot.dir, ENTRY_FILES.iter().find(|name| has(name))?).ok()?;
+        (has(CONFIG) && shards.iter().all(|name| has(name))).then_some(snapshot)
+    }
+
+    fn download(&self) -> Result<Snapshot, Failure> {
+        let commit = if is_commit(self.revision) {
+            self.revision.to_owned()
+        } else {
+            let remote = self.describe(self.revision, CONFIG)?.ok_or_else(|| self.unknown())?;
+            remote.commit.ok_or(Failure::Unreachable("its answer names no commit".into()))?
+        };
+        let snapshot = self.snapshot(commit);
+        if !self.ensure(&snapshot, CONFIG)? {
+            return Err(self.unknown().into());
+        }
+        // A model that would be refused is refused before its weights are fetched.
+        Config::read(&snapshot.dir)?;
+        for name in OPTIONAL_FILES {
+            self.ensure(&snapshot, name)?;
+        }
+        self.ensure_weights(&snapshot)?;
+        if self.known_commit().as_ref() != Some(&snapshot.commit) {
+            files::write(&self.ref_path(), snapshot.commit.as_bytes())?;
+        }
+        Ok(snapshot)
+    }
+
+    fn ensure_weights(&self, snapshot: &Snapshot) -> Result<(), Failure> {
+        let lacks = |what: &str| {
+            Error::input(
+                format!("{} has no {what} on the Hub", self.id),
+                "give a model with complete safetensors or pytorch_model.bin weights",
+            )
+        };
+        let present = ENTRY_FILES.into_iter().filter(|name| snapshot.dir.join(name).exists());
+        for entry in present.chain(ENTRY_FILES) {
+            if self.ensure(snapshot, entry)? {
+                for shard in weight_files(&snapshot.dir, entry)? {
+                    if !self.ensure(snapshot, &shard)? {
+                        return Err(lacks(&shard).into());
+                    }
+                }
+                return Ok(());
+            }
+        }
+        Err(lacks("weights").into())
+    }
+
+    /// Puts a file in the snapshot; false if the repository does not have it.
+    fn ensure(&self, snapshot: &Snapshot, name: &str) -> Result<bool, Failure> {
+        let path = snapshot.dir.join(name);
+        let absence = self.dir.join(".no_exist").join(&snapshot.commit).join(name);
+        if path.exists() || absence.exists() {
+            return Ok(path.exists());
+        }
+        let Some(remote) = self.describe(&snapshot.commit, name)? else {
+            if name != CONFIG {
+                // Without the marker, as in a read-only cache, we only ask again next time.
+                let _ = files::write(&absence, b"");
+            }
+            return Ok(false);
+        };
+        let url = self.url(&snapshot.commit, name);
+        let Some(etag) = remote.etag else {
+            return self.transfer(&url, name, remote.size, &path).map(|()| true);
+        };
+        let blob = self.dir.join("blobs").join(&etag);
+        if !blob.metadata().is_ok_and(|meta| remote.size.is_none_or(|size| size == meta.len())) {
+            self.transfer(&url, name, remote.size, &blob)?;
+        }
+        files::create_dir(path.parent().unwrap_or(&snapshot.dir))?;
+        let target = format!("{}blobs/{etag}", "../".repeat(name.split('/').count() + 1));
+        // Another process may have made the link meanwhile, and some file systems have none.
+        if std::os::unix::fs::symlink(target, &path).is_err() && !path.exists() {
+            std::fs::rename(&blob, &path).map_err(|e| Error::file("write", &path, &e))?;
+        }
+        Ok(true)
+    }
+
+    fn url(&self, revision: &str, name: &str) -> String {
+        format!("{}/{}/resolve/{}/{name}", self.hub.endpoint, self.id, revision.replace('/', "%2F"))
+    }
+
+    /// Follows redirects within the Hub only: the one to storage carries the headers we need.
+    fn describe(&self, revision: &str, name: &str) -> Result<Option<Remote>, Failure> {
+        let mut url = self.url(revision, name);
+        let mut commit = None;
+        for _ in 0..MOST_REDIRECTS {
+            interrupt::check()?;
+            let request = self.hub.authorised(self.hub.agent.head(&url));
+            let response = request.config().max_redirects(0).build().call().map_err(unreachable)?;
+            let text = |names| header(&response, names);
+            commit =
+                text(&["x-repo-commit"]).filter(|c| is_commit(c)).map(str::to_owned).or(commit);
+            let moved = response.status().is_redirection();
+            if let Some(path) = text(&["location"]).filter(|to| moved && to.starts_with('/')) {
+                let origin: Vec<_> = self.hub.endpoint.split('/').take(3).collect();
+                url = origin.join("/") + path;
+                continue;
+            }
+            match response.status().as_u16() {
+                200..=399 => {}
+                404 => return Ok(None),
+                401 | 403 => return Err(self.refused(text(&["x-error-code"])).into()),
+                status => return Err(Failure::Unreachable(format!("HTTP status {status}"))),
+            }
+            let etag = text(&["x-linked-etag", "etag"]);
+            let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+            let size = text(&["x-linked-size"]).or(text(&["content-length"]).filter(|_| !moved));
+            return Ok(Some(Remote {
+                commit,
+                etag: etag.filter(|etag| is_name(etag)).map(str::to_owned),
+                size: size.and_then(|size| size.parse().ok()).filter(|&size| size > 0),
+            }));
+        }
+        Err(Failure::Unreachable("too many redirects".into()))
+    }
+
+    fn transfer(&self, url: &str, name: &str, size: Option<u64>, to: &Path) -> Result<(), Failure> {
+        let response = self.hub.authorised(self.hub.agent.get(url)).call().map_err(unreachable)?;
+        if !response.status().is_success() {
+            return Err(Failure::Unreachable(format!("{name}: HTTP status {}", response.status())));
+        }
+        let shown = size.filter(|&size| size >= SHOWN_SIZE);
+        if let Some(size) = shown {
+            let task = format!("Downloading {name} of {} ({} MB)", self.id, size / 1_000_000);
+            self.progress.begin(&task, size);
+        }
+        let (mut body, mut staged) = (response.into_body().into_reader(), files::stage(to)?);
+        let (mut buffer, mut received) = (vec![0; 1 << 18], 0);
+        loop {
+            interrupt::check()?;
+            let count = body.read(&mut buffer).map_err(unreachable)?;
+            if count == 0 {
+                break;
+            }
+            staged.write_all(&buffer[..count]).map_err(|e| Error::file("write", to, &e))?;
+            received += count as u64;
+            if shown.is_some() {
+                self.progress.advance(count as u64);
+            }
+        }
+        if shown.is_some() {
+            self.progress.end();
+        }
+        if size.is_some_and(|size| size != received) {
+            return Err(Failure::Unreachable(format!("{name} ended after {received} bytes")));
+        }
+        Ok(files::commit(staged, to)?)
+    }
+
+    fn unknown(&self) -> Error {
+        Error::input(
+            format!(
+                "{} is not a folder, nor a Hub model with a revision {}",
+                self.id, self.revision
+            ),
+            "check the spelling of the model and the revision; the model needs a config.json",
+        )
+    }
+
+    fn refused(&self, code: Option<&str>) -> Error {
+        match code {
+            Some("GatedRepo") => Error::input(
+                format!("the model {} is gated", self.id),
+                "accept its terms on the Hub, and set HF_TOKEN to a token of that account",
+            ),
+            _ => Error::input(
+                format!("{} is not a folder, and the Hub has no such model open to you", self.id),
+                "check the spelling; for a private or gated model, set HF_TOKEN",
+            ),
+        }
+    }
+}
+
+fn unreachable(error: impl ToString) -> Failure {
+    Failure::Unreachable(error.to_string())
+}

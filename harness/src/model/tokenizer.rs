@@ -1,0 +1,54 @@
+//! Text to token ids and back, through the model's `tokenizer.json`.
+
+use std::path::Path;
+
+use super::chat::{Message, Template};
+use crate::error::{Error, Result};
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    template: Option<Template>,
+}
+
+impl Tokenizer {
+    pub(super) fn read(dir: &Path) -> Result<Option<Self>> {
+        let path = dir.join("tokenizer.json");
+        if !path.exists() {
+            return Ok(None);
+        }
+        let damaged = |e| {
+            Error::input(
+                format!("{} is cut short or damaged: {e}", path.display()),
+                "delete it, and download or copy it again",
+            )
+        };
+        let bytes = std::fs::read(&path).map_err(|e| Error::file("read", &path, &e))?;
+        let json = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes);
+        let mut inner = tokenizers::Tokenizer::from_bytes(json).map_err(damaged)?;
+        inner.with_padding(None).with_truncation(None).map_err(damaged)?;
+        Ok(Some(Self { inner, template: Template::read(dir)? }))
+    }
+
+    pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode_fast(text, add_special).map_err(|e| {
+            Error::input(format!("cannot tokenise a prompt: {e}"), "give it as token ids")
+        })?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// A conversation in the model's own template, up to where the assistant starts to answer.
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        let template = self.template.as_ref().ok_or_else(|| {
+            Error::input(
+                "a prompt is a list of chat messages, but the model has no chat template",
+                "use an instruction-tuned model, or give the prompt as plain text",
+            )
+        })?;
+        self.encode(&template.render(messages)?, false)
+    }
+
+    /// Keeps special tokens, and skips ids that the tokenizer does not have.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        self.inner.decode(ids, false).unwrap_or_default()
+    }
+}

@@ -1,0 +1,235 @@
+//! Each family's tensor names, resolved into the parts of the one decoder.
+
+use std::ops::Range;
+
+use super::checkpoint::Checkpoint;
+use super::config::{Config, Experts, Family};
+use super::matrix::Matrix;
+use crate::error::Result;
+
+pub struct Weights {
+    pub embedding: Matrix,
+    /// Learned position embeddings.
+    pub positions: Option<Matrix>,
+    pub layers: Vec<Layer>,
+    pub norm: Norm,
+    pub head: Matrix,
+}
+
+pub struct Layer {
+    pub before_attention: Norm,
+    pub qkv: [Linear; 3],
+    /// Applied to each head of the queries and of the keys.
+    pub qk_norms: Option<[Norm; 2]>,
+    pub output: Linear,
+    pub after_attention: Option<Norm>,
+    pub before_mlp: Norm,
+    pub feed_forward: FeedForward,
+    pub after_mlp: Option<Norm>,
+}
+
+pub enum FeedForward {
+    Dense(Box<Mlp>),
+    Sparse { router: Matrix, experts: Vec<Mlp> },
+}
+
+pub struct Mlp {
+    pub gate: Option<Linear>,
+    pub up: Linear,
+    pub down: Linear,
+}
+
+pub struct Linear {
+    /// One row for each output.
+    pub matrix: Matrix,
+    pub bias: Option<Vec<f32>>,
+}
+
+pub struct Norm {
+    pub gain: Matrix,
+    pub bias: Option<Matrix>,
+}
+
+impl Weights {
+    /// Checks that every tensor is there with the shape that the configuration implies.
+    pub(super) fn find(checkpoint: &Checkpoint, config: &Config) -> Result<Self> {
+        let is_gpt2 = config.family == Family::Gpt2;
+        let (table, blocks, norm) =
+            if is_gpt2 { ("wte", "h", "ln_f") } else { ("embed_tokens", "layers", "norm") };
+        let prefix =
+            ["model.", "transformer.", "language_model.model.", "model.language_model.", ""]
+                .into_iter()
+                .find(|prefix| checkpoint.contains(&format!("{prefix}{table}.weight")))
+                .unwrap_or(if is_gpt2 { "transformer." } else { "model." });
+        let root = Scope { checkpoint, config, prefix: String::new() };
+        let body = Scope { checkpoint, config, prefix: prefix.to_owned() };
+        let shape = [config.vocabulary, config.hidden];
+        let embedding = body.weight(table, &shape)?;
+        let own_head = ["lm_head", "language_model.lm_head"]
+            .into_iter()
+            .find(|name| checkpoint.contains(&format!("{name}.weight")));
+        let layers = (0..config.layers).map(|index| {
+            let scope = body.child(&format!("{blocks}.{index}"));
+            if is_gpt2 { scope.gpt2_layer() } else { scope.layer(index) }
+        });
+        Ok(Self {
+            positions: is_gpt2
+                .then(|| body.weight("wpe", &[config.context, config.hidden]))
+                .transpose()?,
+            layers: layers.collect::<Result<_>>()?,
+            norm: body.norm(norm, config.hidden)?,
+            head: match own_head {
+                None if config.tied_head => embedding.clone(),
+                name => root.weight(name.unwrap_or("lm_head"), &shape)?,
+            },
+            embedding,
+        })
+    }
+}
+
+impl Linear {
+    fn slice(&self, rows: Range<usize>) -> Self {
+        let bias = self.bias.as_ref().map(|bias| bias[rows.clone()].to_vec());
+        Self { matrix: self.matrix.slice(rows), bias }
+    }
+
+    fn split<const N: usize>(&self, sizes: [usize; N]) -> [Self; N] {
+        let mut end = 0;
+        sizes.map(|size| {
+            end += size;
+            self.slice(end - size..end)
+        })
+    }
+}
+
+/// The tensors whose names start with `prefix`.
+struct Scope<'a> {
+    checkpoint: &'a Checkpoint,
+    config: &'a Config,
+    prefix: String,
+}
+
+impl Scope<'_> {
+    fn child(&self, name: &str) -> Self {
+        Self { prefix: format!("{}{name}.", self.prefix), ..*self }
+    }
+
+    fn contains(&self, name: &str) -> bool {
+        self.checkpoint.contains(&format!("{}{name}", self.prefix))
+    }
+
+    fn weight(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
+        self.checkpoint.matrix(&format!("{}{name}.weight", self.prefix), shape, 0)
+    }
+
+    fn bias(&self, name: &str, size: usize, present: bool) -> Result<Option<Matrix>> {
+        let name = format!("{}{name}.bias", self.prefix);
+        present.then(|| self.checkpoint.matrix(&name, &[size], 0)).transpose()
+    }
+
+    fn norm(&self, name: &str, size: usize) -> Result<Norm> {
+        let bias = self.bias(name, size, self.config.family == Family::Gpt2)?;
+        Ok(Norm { gain: self.weight(name, &[size])?, bias })
+    }
+
+    fn linear(&self, name: &str, outputs: usize, inputs: usize, bias: bool) -> Result<Linear> {
+        let matrix = match self.config.family {
+            Family::Gpt2 => self.weight(name, &[inputs, outputs])?.transposed(),
+            _ => self.weight(name, &[outputs, inputs])?,
+        };
+        Ok(Linear { matrix, bias: self.bias(name, outputs, bias)?.map(|bias| bias.row(0)) })
+    }
+
+    fn gpt2_layer(&self) -> Result<Layer> {
+        let Config { hidden, intermediate, heads, kv_heads, head_dim, .. } = *self.config;
+        let sizes = [heads, kv_heads, kv_heads].map(|heads| heads * head_dim);
+        Ok(Layer {
+            before_attention: self.norm("ln_1", hidden)?,
+            qkv: self.linear("attn.c_attn", sizes.iter().sum(), hidden, true)?.split(sizes),
+            qk_norms: None,
+            output: self.linear("attn.c_proj", hidden, sizes[0], true)?,
+            after_attention: None,
+            before_mlp: self.norm("ln_2", hidden)?,
+            feed_forward: FeedForward::Dense(Box::new(Mlp {
+                gate: None,
+                up: self.linear("mlp.c_fc", intermediate, hidden, true)?,
+                down: self.linear("mlp.c_proj", hidden, intermediate, true)?,
+            })),
+            after_mlp: None,
+        })
+    }
+
+    fn layer(&self, index: usize) -> Result<Layer> {
+        let Config { family, hidden, heads, kv_heads, head_dim, .. } = *self.config;
+        let attention = self.child("self_attn");
+        let (wide, narrow) = (heads * head_dim, kv_heads * head_dim);
+        let project = |name, size| attention.linear(name, size, hidden, self.config.qkv_bias);
+        let is_gemma = family == Family::Gemma3;
+        let gemma_norm = |name| is_gemma.then(|| self.norm(name, hidden)).transpose();
+        let before_mlp =
+            if is_gemma { "pre_feedforward_layernorm" } else { "post_attention_layernorm" };
+        Ok(Layer {
+            before_attention: self.norm("input_layernorm", hidden)?,
+            qkv: match family {
+                Family::Phi3 => {
+                    project("qkv_proj", wide + 2 * narrow)?.split([wide, narrow, narrow])
+                }
+                _ => [
+                    project("q_proj", wide)?,
+                    project("k_proj", narrow)?,
+                    project("v_proj", narrow)?,
+                ],
+            },
+            qk_norms: match family {
+                Family::Qwen3 | Family::Qwen3Moe | Family::Gemma3 => {
+                    Some([attention.norm("q_norm", head_dim)?, attention.norm("k_norm", head_dim)?])
+                }
+                _ => None,
+            },
+            output: attention.linear("o_proj", hidden, wide, self.config.output_bias)?,
+            after_attention: gemma_norm("post_attention_layernorm")?,
+            before_mlp: self.norm(before_mlp, hidden)?,
+            feed_forward: match &self.config.experts {
+                Some(experts) if experts.sparse[index] => self.sparse(experts)?,
+                _ => FeedForward::Dense(Box::new(self.child("mlp").mlp(self.config.intermediate)?)),
+            },
+            after_mlp: gemma_norm("post_feedforward_layernorm")?,
+        })
+    }
+
+    fn mlp(&self, width: usize) -> Result<Mlp> {
+        let Config { family, hidden, mlp_bias, .. } = *self.config;
+        let [gate, up, down] = match self.contains("w1.weight") {
+            true => ["w1", "w3", "w2"],
+            false => ["gate_proj", "up_proj", "down_proj"],
+        };
+        let widen = |name, size| self.linear(name, size, hidden, mlp_bias);
+        let [gate, up] = match family {
+            Family::Phi3 => widen("gate_up_proj", 2 * width)?.split([width; 2]),
+            _ => [widen(gate, width)?, widen(up, width)?],
+        };
+        Ok(Mlp { gate: Some(gate), up, down: self.linear(down, hidden, width, mlp_bias)? })
+    }
+
+    fn sparse(&self, experts: &Experts) -> Result<FeedForward> {
+        let (hidden, count, width) = (self.config.hidden, experts.count, experts.intermediate);
+        let is_named_apart = self.contains("block_sparse_moe.gate.weight");
+        let block = self.child(if is_named_apart { "block_sparse_moe" } else { "mlp" });
+        let expert = |index| {
+            if !block.contains("experts.gate_up_proj") {
+                return block.child(&format!("experts.{index}")).mlp(width);
+            }
+            let stacked = |name, rows, columns| {
+                let name = format!("{}experts.{name}", block.prefix);
+                let matrix = self.checkpoint.matrix(&name, &[count, rows, columns], index);
+                matrix.map(|matrix| Linear { matrix, bias: None })
+            };
+            let [gate, up] = stacked("gate_up_proj", 2 * width, hidden)?.split([width; 2]);
+            Ok(Mlp { gate: Some(gate), up, down: stacked("down_proj", hidden, width)? })
+        };
+        Ok(FeedForward::Sparse {
+            router: block.weight("gate", &[count, hidden])?,
+            experts: (0..count).map(expert).collect::<Result<_>>()?,
+        })
+    }
+}
