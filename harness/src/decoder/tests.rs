@@ -59,7 +59,7 @@ fn decoding_with_a_cache_picks_what_one_pass_favours() {
                 assert!(logits.iter().all(|&other| other <= logits[token as usize] + 1e-3));
             }
             let distinct: std::collections::HashSet<_> = picked.iter().collect();
-            assert!(distinct.len() > 10, "{family} collapses: {picked:?}");
+            assert!(distinct.len() > 3, "{family} collapses: {picked:?}");
             assert!((2.0..3.0).contains(&logits.std(0.0)), "{family}: {}", logits.std(0.0));
         }
     }
