@@ -12,6 +12,7 @@ mod child;
 mod cli;
 
 mod decoder;
+mod doctor;
 
 mod error;
 

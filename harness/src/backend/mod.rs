@@ -1,5 +1,7 @@
 //! What a device must do to be checked. Backends know nothing of judging.
 
+pub mod neuron;
+
 mod options;
 
 mod setup;

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::neuron::Stack;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, clap::Args)]
 #[serde(default, deny_unknown_fields)]
 #[group(id = "backend-options")]
@@ -44,6 +46,36 @@ pub struct Options {
     /// openai: the server's address, with or without /v1
     #[arg(long)]
     pub url: Option<String>,
+
+    /// neuron: the library that runs the model [default: the first installed one that has it]
+    #[arg(long, value_enum)]
+    pub stack: Option<Stack>,
+
+    /// neuron: the tensor-parallel degree [default: the most visible cores that suit the model]
+    #[arg(long, value_name = "N")]
+    pub tp: Option<usize>,
+
+    /// neuron: check this compiled model as it is, at its own batch size, length and dtype
+    #[arg(long, value_name = "DIR")]
+    pub compiled: Option<PathBuf>,
+
+    /// neuron: let the device's own sampler pick the tokens of the free pass
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub device_sampler: bool,
+
+    /// neuron: flags for neuronx-cc, after the stack's own
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
+    pub compiler_flags: Option<String>,
+
+    /// neuron: passed to the stack's own configuration
+    #[arg(skip)]
+    pub stack_options: Option<serde_json::Map<String, serde_json::Value>>,
+
+    /// neuron: compile even if disk, memory or cores seem short
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub no_preflight: bool,
 
     /// The sequence length to compile for [default: what the scenario needs]
     #[arg(long, value_name = "N")]
@@ -87,6 +119,13 @@ impl Options {
             timeout: self.timeout.or(base.timeout),
             compile_timeout: self.compile_timeout.or(base.compile_timeout),
             url: self.url.or(base.url),
+            stack: self.stack.or(base.stack),
+            tp: self.tp.or(base.tp),
+            compiled: self.compiled.or(base.compiled),
+            device_sampler: self.device_sampler || base.device_sampler,
+            compiler_flags: self.compiler_flags.or(base.compiler_flags),
+            stack_options: self.stack_options.or(base.stack_options),
+            no_preflight: self.no_preflight || base.no_preflight,
             seq_len: self.seq_len.or(base.seq_len),
             buckets: self.buckets.or(base.buckets),
             batching: self.batching.or(base.batching),

@@ -4,6 +4,7 @@ mod bisect;
 
 mod console;
 
+mod doctor;
 mod logits;
 
 mod releases;
@@ -31,6 +32,8 @@ enum Command {
     /// Find the SDK release or package version with which a failure began
     #[command(after_help = bisect::EXAMPLES)]
     Bisect(Box<bisect::Args>),
+    /// Show what is installed, which backends can run, and what to do about the rest
+    Doctor(doctor::Args),
     /// List the Neuron SDK releases, with their package versions
     Releases(releases::Args),
     /// Write the reference's or the twin's logits at every position of some prompts
@@ -71,6 +74,7 @@ pub fn main() -> ExitCode {
 fn dispatch(command: Command) -> Result<Exit> {
     match command {
         Command::Bisect(args) => bisect::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Releases(args) => releases::run(&args),
         Command::Logits(args) => logits::run(&args),
         Command::TinyModel(args) => tiny_model::run(args),

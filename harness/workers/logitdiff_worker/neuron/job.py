@@ -1,0 +1,67 @@
+"""What to compile and load for one batch size."""
+
+from __future__ import annotations
+
+import os
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, Iterator
+
+from .. import Failure, Reporter, Setup, Shape
+
+
+@dataclass(frozen=True)
+class Job:
+    setup: Setup
+    shape: Shape
+    reporter: Reporter
+    stack: str
+    adapter: str
+    """The module of this package that drives the stack."""
+    model_type: str
+    tp: int
+    seq_len: int
+    buckets: list[int] | None
+    continuous: bool
+    device_sampler: bool
+    compiler_flags: str
+    stack_options: dict[str, Any]
+    artifact: str
+    """The compiled model's folder."""
+    staging: str | None
+    """Where to compile, if `artifact` does not exist yet."""
+
+    @contextmanager
+    def compiling(self) -> Iterator[str]:
+        """Gives an empty folder, which becomes `artifact` only if the compile succeeds."""
+        assert self.staging is not None
+        os.mkdir(self.staging)
+        message = f"Compiling for batch {self.shape.batch}, which can take an hour"
+        with self.reporter.phase("compile", message):
+            yield self.staging
+        try:
+            os.rename(self.staging, self.artifact)
+        except OSError:
+            # Another run may have compiled the same thing meanwhile.
+            if not os.path.isdir(self.artifact):
+                raise
+
+    def loading(self) -> AbstractContextManager[None]:
+        return self.reporter.phase("load", f"Loading the model for batch {self.shape.batch}")
+
+    def link_checkpoint(self, folder: str) -> None:
+        """optimum-neuron would otherwise copy all the weights into every artifact."""
+        os.symlink(self.setup.model_dir, os.path.join(folder, "checkpoint"))
+
+    def export_compiler_flags(self) -> None:
+        """For transformers-neuronx, which reads them from the environment."""
+        flags = f"{os.environ.get('NEURON_CC_FLAGS', '')} {self.compiler_flags}".strip()
+        if flags:
+            os.environ["NEURON_CC_FLAGS"] = flags
+
+    def check_stack_options(self, config: object) -> None:
+        """The stacks ignore a misspelt option, and the run would then check something else."""
+        unknown = sorted(name for name in self.stack_options if not hasattr(config, name))
+        if unknown:
+            message = f"{self.stack} has no option named {', '.join(unknown)}"
+            raise Failure("compile", message, "correct the scenario's [backend.stack_options]")

@@ -1,0 +1,113 @@
+"""What the session needs of a loaded model, and the tensors that several stacks share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import Sampling
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+CAST_TYPES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}
+
+
+@dataclass(frozen=True)
+class Row:
+    slot: int
+    tokens: list[int]
+    """The prompt and all that was fed since. In a decode call, only the last is not cached."""
+    sampling: Sampling | None
+    """How the device should pick, or None if its pick is not used."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """Tensors with one entry for each row of the call."""
+
+    logits: Any = None
+    tokens: Any = None
+    hidden_states: Any = None
+
+
+class Model(ABC):
+    """Rows come in ascending slots. Without continuous batching, they fill the batch."""
+
+    continuous = False
+    partial_decode = True
+    """Under continuous batching, a decode call may leave slots out."""
+    joint_prefill = False
+    """Under continuous batching, prompts of one length are prefilled in one call."""
+    pads_left = False
+    pad_token = 0
+    gives_logits = True
+    gives_hidden_states = False
+    max_top_k = 0
+    """The widest top-k that the device's sampler honours; 0 if it is not used."""
+    seq_len: int
+    longest_prompt: int
+
+    @abstractmethod
+    def prefill(self, rows: list[Row]) -> Result: ...
+
+    @abstractmethod
+    def decode(self, rows: list[Row]) -> Result: ...
+
+    @abstractmethod
+    def padded_length(self, width: int) -> int:
+        """The length at which the device prefills prompts that are `width` tokens wide."""
+
+
+def widest(rows: list[Row]) -> int:
+    return max(len(row.tokens) for row in rows)
+
+
+def slots(rows: list[Row]) -> torch.Tensor:
+    return torch.tensor([row.slot for row in rows])
+
+
+def newest(rows: list[Row]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's last token and its position, both [rows, 1]."""
+    tokens = torch.tensor([row.tokens[-1:] for row in rows])
+    return tokens, torch.tensor([[len(row.tokens) - 1] for row in rows])
+
+
+def pad_left(rows: list[Row], width: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Token ids and their mask, both [rows, width]."""
+    ids = torch.tensor([[0] * (width - len(row.tokens)) + row.tokens for row in rows])
+    starts = torch.tensor([[width - len(row.tokens)] for row in rows])
+    return ids, (torch.arange(width) >= starts).long()
+
+
+def pad_right(
+    rows: list[Row], width: int, token: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Token ids, their mask and their positions, all [rows, width].
+
+    Padding gets position 0, since the graphs take a row's highest position as its end.
+    """
+    ids = torch.tensor([row.tokens + [token] * (width - len(row.tokens)) for row in rows])
+    mask = (torch.arange(width) < torch.tensor([[len(row.tokens)] for row in rows])).long()
+    return ids, mask, torch.arange(width) * mask
+
+
+def nxd_prefill_width(rows: list[Row], largest_bucket: int) -> int:
+    """The width to hand to a stack built on NxD.
+
+    These pad with position 1, which would pass for the end of a one-token prompt. They add
+    nothing to a call that already fills the largest bucket.
+    """
+    return largest_bucket if any(len(row.tokens) == 1 for row in rows) else widest(rows)
+
+
+def sampling_params(rows: list[Row]) -> torch.Tensor:
+    """[rows, 3]: top-k, top-p and temperature. Ones are greedy."""
+    params = torch.ones(len(rows), 3)
+    for index, row in enumerate(rows):
+        if row.sampling is not None and not row.sampling.greedy:
+            params[index] = torch.tensor(
+                [row.sampling.top_k, row.sampling.top_p, row.sampling.temperature]
+            )
+    return params

@@ -1,0 +1,178 @@
+"""NxD Inference."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import torch
+from neuronx_distributed_inference.models import config as configs
+from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
+
+from .. import Failure
+from .job import Job
+from .model import (
+    DTYPES,
+    Model,
+    Result,
+    Row,
+    newest,
+    nxd_prefill_width,
+    pad_right,
+    sampling_params,
+    slots,
+)
+
+# These change what a call takes or gives.
+UNSUPPORTED = ("async_mode", "is_block_kv_layout", "speculation_length", "is_medusa", "lora_config")
+
+
+def build(job: Job) -> Model:
+    cls = _model_class(job.model_type)
+    if job.staging is not None:
+        with job.compiling() as folder:
+            compiling = cls(job.setup.model_dir, _configure(cls, job))
+            for graph in compiling.models:
+                graph.compiler_args += f" {job.compiler_flags}"
+            compiling.compile(folder)
+            del compiling
+    with job.loading():
+        config = cls.get_config_cls().load(job.artifact)
+        _check_supported(config.neuron_config)
+        model = cls(job.setup.model_dir, config)
+        model.load(job.artifact)
+    return NxdiModel(model, job)
+
+
+def _model_class(model_type: str) -> Any:
+    """The library's own table of classes imports every model, vision ones included."""
+    family = model_type.split("_")[0]
+    name = f"neuronx_distributed_inference.models.{family}.modeling_{family}"
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not name.startswith(error.name or "?"):
+            raise
+        message = f"this version of NxD Inference has no {model_type} model"
+        raise Failure("missing", message, "upgrade it, or choose another --stack") from error
+    return getattr(module, f"Neuron{family.capitalize()}ForCausalLM")
+
+
+def _configure(cls: Any, job: Job) -> Any:
+    capture = job.shape.hidden_states and hasattr(configs, "TensorCaptureConfig")
+    settings: dict[str, Any] = {
+        "tp_degree": job.tp,
+        "batch_size": job.shape.batch,
+        "seq_len": job.seq_len,
+        "max_context_length": max(job.buckets or [job.seq_len]),
+        "torch_dtype": DTYPES[job.setup.dtype],
+    }
+    if job.continuous:
+        settings.update(is_continuous_batching=True, ctx_batch_size=1)
+    # The capture's registry is emptied by the first bucket that is traced.
+    if job.buckets and not capture:
+        settings.update(
+            enable_bucketing=True,
+            context_encoding_buckets=sorted(job.buckets),
+            token_generation_buckets=sorted({*job.buckets, job.seq_len}),
+        )
+    # Captured tensors come only beside the sampler's token, and logits only if asked for too.
+    if job.device_sampler or capture:
+        sampler = configs.OnDeviceSamplingConfig(dynamic=job.device_sampler)
+        settings.update(on_device_sampling_config=sampler, output_logits=True)
+    neuron_config = cls.get_neuron_config_cls()(**{**settings, **job.stack_options})
+    job.check_stack_options(neuron_config)
+    _check_supported(neuron_config)
+    load_config = load_pretrained_config(job.setup.model_dir)
+    config = cls.get_config_cls()(neuron_config, load_config=load_config)
+    if getattr(config, "pad_token_id", None) is None:
+        config.pad_token_id = 0
+    if capture:
+        neuron_config.tensor_capture_config = configs.TensorCaptureConfig(
+            modules_to_capture=_captured_modules(job.model_type, config.num_hidden_layers),
+            capture_inputs=True,
+        )
+    return config
+
+
+def _captured_modules(model_type: str, layers: int) -> list[str]:
+    """The residual stream enters the MLP's norm after attention, and leaves the layer after it."""
+    gemma = model_type.startswith("gemma")
+    norm = "pre_feedforward_layernorm" if gemma else "post_attention_layernorm"
+    return [name for i in range(layers) for name in (f"layers.{i}.{norm}", f"layers.{i}")]
+
+
+def _check_supported(neuron_config: Any) -> None:
+    used = [name for name in UNSUPPORTED if getattr(neuron_config, name, None)]
+    if neuron_config.padding_side != "right":
+        used.append("left padding")
+    if used:
+        raise Failure(
+            "missing",
+            f"the NxD Inference adapter cannot drive a model with {', '.join(used)}",
+            "compile without that, or serve the model with vLLM and use --backend openai",
+        )
+
+
+class NxdiModel(Model):
+    def __init__(self, model: Any, job: Job) -> None:
+        settings = model.neuron_config
+        sampler = settings.on_device_sampling_config
+        self.model = model
+        self.buckets = model.context_encoding_model.neuron_config.buckets
+        self.continuous = settings.is_continuous_batching
+        self.seq_len = settings.max_length
+        self.longest_prompt = self.buckets[-1]
+        self.pad_token = model.context_encoding_model.config.pad_token_id or 0
+        self.gives_logits = sampler is None or getattr(settings, "output_logits", False)
+        # Not every version can pad the batch of a graph with several outputs.
+        self.partial_decode = sampler is None or not self.gives_logits
+        modules = _captured_modules(job.model_type, model.config.num_hidden_layers)
+        capture = getattr(settings, "tensor_capture_config", None)
+        self.gives_hidden_states = bool(
+            job.shape.hidden_states and capture and capture.modules_to_capture == modules
+        )
+        if sampler is not None and (job.device_sampler or not self.gives_hidden_states):
+            self.max_top_k = sampler.global_topk if sampler.dynamic else 1
+
+    def prefill(self, rows: list[Row]) -> Result:
+        width = nxd_prefill_width(rows, self.longest_prompt)
+        ids, mask, positions = pad_right(rows, width, self.pad_token)
+        return self._forward(rows, ids, mask, positions)
+
+    def decode(self, rows: list[Row]) -> Result:
+        tokens, positions = newest(rows)
+        # The mask covers cached entries only: one for the new token would expose a stale entry.
+        mask = (torch.arange(int(positions.max())) < positions).long()
+        return self._forward(rows, tokens, mask, positions)
+
+    def padded_length(self, width: int) -> int:
+        fitting = (bucket for bucket in self.buckets if 1 < width < bucket)
+        return next(fitting, self.longest_prompt)
+
+    def _forward(
+        self, rows: list[Row], ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor
+    ) -> Result:
+        outputs = self.model(
+            input_ids=ids,
+            seq_ids=slots(rows),
+            attention_mask=mask,
+            position_ids=positions,
+            sampling_params=sampling_params(rows),
+        )
+        hidden = None
+        if self.gives_hidden_states:
+            hidden = self._hidden_states(outputs.captured_tensors, positions)
+        return Result(outputs.logits, outputs.tokens, hidden)
+
+    def _hidden_states(self, captured: list[torch.Tensor], positions: torch.Tensor) -> torch.Tensor:
+        """Each module gives its output and then its input."""
+        streams = [t for i in range(0, len(captured), 4) for t in captured[i + 1 : i + 3]]
+        if any(t.dim() != 3 or t.shape[1] < positions.shape[1] for t in streams):
+            raise Failure(
+                "crash",
+                "NxD Inference captured only part of the residual stream",
+                "turn off fused kernels and sequence parallelism in [backend.stack_options]",
+            )
+        rows, ends = torch.arange(len(positions)), positions.argmax(dim=1)
+        return torch.stack([stream[rows, ends] for stream in streams], dim=1)

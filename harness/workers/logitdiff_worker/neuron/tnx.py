@@ -1,0 +1,107 @@
+"""transformers-neuronx."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import torch
+from transformers_neuronx import config as configs
+
+from .job import Job
+from .model import Model, Result, Row, newest, pad_left, pad_right, slots, widest
+
+CLASSES = {"llama": "LlamaForSampling", "gpt2": "GPT2ForSampling"}
+# The stack options that the model takes. Its NeuronConfig takes the rest, and refuses strangers.
+MODEL_OPTIONS = ("n_positions", "context_length_estimate", "unroll", "context_unroll")
+
+
+def build(job: Job) -> Model:
+    job.export_compiler_flags()
+    if job.staging is None:
+        with job.loading():
+            model = _configure(job)
+            model.load(job.artifact)
+            model.to_neuron()
+    else:
+        with job.compiling() as folder:
+            model = _configure(job)
+            model.to_neuron()
+            model.save(folder)
+    return TnxModel(model, job)
+
+
+def _configure(job: Job) -> Any:
+    settings = {k: v for k, v in job.stack_options.items() if k not in MODEL_OPTIONS}
+    if job.continuous:
+        settings["continuous_batching"] = configs.ContinuousBatchingConfig(
+            batch_size_for_shared_caches=job.shape.batch
+        )
+    if job.device_sampler:
+        settings["on_device_generation"] = configs.GenerationConfig(
+            max_length=job.seq_len, do_sample=False
+        )
+    arguments: dict[str, Any] = {"n_positions": job.seq_len}
+    # GPT-2 has no prefill graph, and so no buckets for one.
+    if job.model_type != "gpt2":
+        # By default the prefill buckets stop at half the length.
+        buckets = sorted({*(job.buckets or []), job.seq_len})
+        arguments.update(n_positions=buckets, context_length_estimate=list(buckets))
+    arguments.update({k: v for k, v in job.stack_options.items() if k in MODEL_OPTIONS})
+    module = importlib.import_module(f"transformers_neuronx.{job.model_type}.model")
+    return getattr(module, CLASSES[job.model_type]).from_pretrained(
+        job.setup.model_dir,
+        batch_size=job.shape.batch,
+        tp_degree=job.tp,
+        amp=job.setup.dtype,
+        neuron_config=configs.NeuronConfig(**settings),
+        **arguments,
+    )
+
+
+def prefill_bucket(model: Any, width: int) -> int:
+    fitting = (bucket for bucket in getattr(model, "context_buckets", []) if bucket >= width)
+    return next(fitting, width)
+
+
+class TnxModel(Model):
+    """`start_ids` is each row's slot under continuous batching, and else its first real token."""
+
+    def __init__(self, model: Any, job: Job) -> None:
+        self.model = model
+        self.continuous = job.continuous
+        self.pads_left = not job.continuous
+        self.seq_len = model.token_buckets[-1]
+        self.longest_prompt = model.context_buckets[-1] if job.continuous else self.seq_len
+        # The sampler's settings are compiled in, and its token takes the place of the logits.
+        self.gives_logits = not job.device_sampler
+        self.max_top_k = int(job.device_sampler)
+        # Older versions cannot join the tokens of several prefills.
+        self.joint_prefill = self.gives_logits
+
+    def prefill(self, rows: list[Row]) -> Result:
+        if self.continuous:
+            # A call that is one token wide would be taken for a decode step.
+            ids, _, positions = pad_right(rows, max(widest(rows), 2), self.pad_token)
+            return self._forward(ids, positions, slots(rows))
+        return self._forward(pad_left(rows, widest(rows))[0], None, _starts(rows))
+
+    def decode(self, rows: list[Row]) -> Result:
+        tokens, positions = newest(rows)
+        if self.continuous:
+            return self._forward(tokens, positions, slots(rows))
+        shared_position = torch.tensor([widest(rows) - 1], dtype=torch.int32)
+        return self._forward(tokens, shared_position, _starts(rows))
+
+    def padded_length(self, width: int) -> int:
+        return prefill_bucket(self.model, width)
+
+    def _forward(
+        self, ids: torch.Tensor, cache_ids: torch.Tensor | None, start_ids: torch.Tensor
+    ) -> Result:
+        outputs = self.model.forward(ids, cache_ids=cache_ids, start_ids=start_ids)
+        return Result(logits=outputs) if self.gives_logits else Result(tokens=outputs)
+
+
+def _starts(rows: list[Row]) -> torch.Tensor:
+    return widest(rows) - torch.tensor([len(row.tokens) for row in rows])
