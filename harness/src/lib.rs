@@ -9,6 +9,8 @@ mod bisect;
 
 mod child;
 
+mod capture;
+
 mod cli;
 
 mod decoder;

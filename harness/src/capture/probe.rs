@@ -1,0 +1,95 @@
+//! The first steps of a few rows, beside the reference: enough to tell a mistake of capturing,
+//! which touches every row from its start.
+
+use super::logits::is_masked;
+use super::{Draft, Reading};
+use crate::error::Result;
+use crate::trace::Row;
+
+const ROWS: usize = 4;
+pub const STEPS: usize = 12;
+
+pub struct Probe {
+    pub row: Row,
+    pub expected: Vec<Vec<f32>>,
+    /// Empty in a capture of tokens alone.
+    pub captured: Vec<Vec<f32>>,
+}
+
+impl Probe {
+    /// Each step's captured logits, its expected logits, and the tokens that came before it.
+    pub fn steps(&self) -> impl Iterator<Item = (&[f32], &[f32], Vec<u32>)> {
+        self.captured.iter().zip(&self.expected).enumerate().map(|(step, (captured, expected))| {
+            let before = [&self.row.prompt_tokens[..], &self.row.fed()[..step]].concat();
+            (&captured[..], &expected[..], before)
+        })
+    }
+}
+
+/// The rows are spread evenly from the first to the last.
+pub fn take(draft: &Draft, reading: &Reading) -> Result<Vec<Probe>> {
+    let count = draft.rows.len().min(ROWS);
+    let probe = |n: usize| {
+        let index = n * (draft.rows.len() - 1) / (count - 1).max(1);
+        let row = draft.rows[index].clone();
+        let steps = row.steps().min(STEPS);
+        let context = [&row.prompt_tokens[..], &row.fed()[..steps - 1]].concat();
+        let captured = draft.logits.iter().flat_map(|l| (0..steps).map(|s| l.read(index, s)));
+        let captured = captured.collect::<Result<_>>()?;
+        Ok(Probe { expected: (reading.reference)(&context, steps)?, captured, row })
+    };
+    (0..count).map(probe).collect()
+}
+
+/// The straight line that best maps expected logits to captured ones, over usable values.
+pub struct Fit {
+    pub slope: f32,
+    /// The standard deviation of the expected logits.
+    pub spread: f32,
+    /// What is left with a constant taken out, as a share of `spread`.
+    pub distance: f32,
+    /// What is left with the slope taken out too.
+    pub scaled_distance: f32,
+}
+
+pub fn fit(captured: &[f32], expected: &[f32]) -> Fit {
+    let pairs = || {
+        let usable =
+            captured.iter().zip(expected).filter(|(a, _)| a.is_finite() && !is_masked(**a));
+        usable.map(|(&a, &e)| (f64::from(a), f64::from(e)))
+    };
+    let (count, sum_a, sum_e) =
+        pairs().fold((0.0, 0.0, 0.0), |s, (a, e)| (s.0 + 1.0, s.1 + a, s.2 + e));
+    let centred = pairs().map(|(a, e)| (a - sum_a / count, e - sum_e / count));
+    let (aa, ae, ee) =
+        centred.fold((0.0, 0.0, 0.0), |s, (a, e)| (s.0 + a * a, s.1 + a * e, s.2 + e * e));
+    let root =
+        |share: f64| if share.is_nan() { f32::INFINITY } else { share.max(0.0).sqrt() as f32 };
+    Fit {
+        slope: (ae / ee) as f32,
+        spread: root(ee / count),
+        distance: root((aa - 2.0 * ae + ee) / ee),
+        scaled_distance: root(aa * ee / (ae * ae) - 1.0),
+    }
+}
+
+/// About 0.05 for a healthy 16-bit device, and 0.5 or more for the logits of another step.
+pub fn distance(captured: &[f32], expected: &[f32]) -> f32 {
+    fit(captured, expected).distance
+}
+
+pub fn largest(logits: &[f32]) -> f32 {
+    logits.iter().copied().fold(f32::NEG_INFINITY, f32::max)
+}
+
+/// How far a token's logit is below the best.
+pub fn regret(logits: &[f32], token: u32) -> f32 {
+    logits.get(token as usize).map_or(f32::INFINITY, |logit| largest(logits) - logit)
+}
+
+/// NaN if there are no values.
+pub fn median(values: impl Iterator<Item = f32>) -> f32 {
+    let mut values: Vec<f32> = values.collect();
+    values.sort_by(f32::total_cmp);
+    values.get(values.len() / 2).copied().unwrap_or(f32::NAN)
+}
