@@ -77,6 +77,11 @@ pub struct Options {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub no_preflight: bool,
 
+    /// neuron: compile afresh, and keep nothing for later runs
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub recompile: bool,
+
     /// The sequence length to compile for [default: what the scenario needs]
     #[arg(long, value_name = "N")]
     pub seq_len: Option<usize>,
@@ -126,6 +131,7 @@ impl Options {
             compiler_flags: self.compiler_flags.or(base.compiler_flags),
             stack_options: self.stack_options.or(base.stack_options),
             no_preflight: self.no_preflight || base.no_preflight,
+            recompile: self.recompile || base.recompile,
             seq_len: self.seq_len.or(base.seq_len),
             buckets: self.buckets.or(base.buckets),
             batching: self.batching.or(base.batching),

@@ -101,10 +101,10 @@ impl Prober<'_> {
             Test::Command(test) => self.shell(test, environment, &out),
             Test::Scenario { arguments, .. } => self.run_command(arguments, environment, &out)?,
         };
-        // A graph left by an earlier compiler would hide what this one does.
+        // For the user's own test: a graph left by another probe would hide what this compiler does.
         let graphs = tempfile::tempdir_in(self.root.join(self.folder))
             .map_err(|e| Error::file("write in", self.root, &e))?;
-        if self.plan.is_sdk() {
+        if self.plan.is_sdk() && matches!(self.plan.test, Test::Command(_)) {
             command.env("NEURON_COMPILE_CACHE_URL", graphs.path());
         }
         let ended = process::run(&mut command, &log_path, &log_path, self.limit())?;
@@ -204,7 +204,7 @@ impl Prober<'_> {
 fn mounts(program: &Path, root: &Path) -> String {
     let here = std::env::current_dir().unwrap_or_else(|_| root.to_owned());
     let cache = files::cache_dir();
-    let hub = dirs::home_dir().unwrap_or_default().join(".cache/huggingface/hub");
+    let hub = crate::model::hub_cache();
     let mut paths = vec![program, root, &here, &cache, &hub];
     paths.retain(|path| path.exists() || std::fs::create_dir_all(path).is_ok());
     paths.sort();

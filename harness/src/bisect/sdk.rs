@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Candidate;
 use super::environment::Spec;
+use crate::backend::neuron::Stack;
 use crate::error::{Error, Result};
 use crate::releases::{Build, Release, SYSTEM_PACKAGES, version};
 
@@ -12,7 +13,8 @@ pub const INDEX: &str = "https://pip.repos.neuron.amazonaws.com";
 /// From which SDK release on, optimum-neuron, and the transformers and torch that it asks for.
 /// Each row is the newest optimum-neuron made for that release, by its `neuronx` extra.
 const OPTIMUM: [(&str, &str, &str, &str); 10] = [
-    ("2.17.0", "0.0.20", "4.36.2", "1.13"),
+    // Made for 2.18.0, but the oldest that the Neuron backend runs.
+    ("2.10.0", "0.0.21", "4.36.2", "1.13"),
     ("2.18.0", "0.0.23", "4.41.1", "2.1"),
     // Made for 2.19.1; 2.19.0 differs from it only in the compiler.
     ("2.19.0", "0.0.24", "4.41.1", "2.1"),
@@ -37,13 +39,6 @@ const NXDI_TRANSFORMERS: [(&str, &str); 5] = [
 /// transformers-neuronx takes any transformers from 4.36 to 4.47, so one serves every release.
 const TNX_TRANSFORMERS: &str = "4.41.1";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stack {
-    Nxdi,
-    Optimum,
-    Tnx,
-}
-
 /// The releases from `oldest` to `newest`.
 pub fn range<'a>(releases: &'a [Release], [oldest, newest]: [&str; 2]) -> Result<&'a [Release]> {
     Ok(&releases[position(releases, oldest)?..=position(releases, newest)?])
@@ -62,12 +57,15 @@ pub fn position(releases: &[Release], name: &str) -> Result<usize> {
 pub fn common_stack(releases: &[Release]) -> Result<Stack> {
     let ends = || releases.first().into_iter().chain(releases.last());
     let has_both = |stack: &Stack| ends().all(|release| pins(release, *stack).is_ok());
-    [Stack::Nxdi, Stack::Tnx, Stack::Optimum].into_iter().find(has_both).ok_or_else(|| {
-        Error::input(
-            "no stack is in both the good and the bad release",
-            "choose closer releases; `logitdiff releases` shows what each one holds",
-        )
-    })
+    [Stack::Nxdi, Stack::TransformersNeuronx, Stack::OptimumNeuron]
+        .into_iter()
+        .find(has_both)
+        .ok_or_else(|| {
+            Error::input(
+                "no stack is in both the good and the bad release",
+                "choose closer releases; `logitdiff releases` shows what each one holds",
+            )
+        })
 }
 
 pub fn candidates(releases: &[Release], stack: Stack) -> Vec<Candidate> {
@@ -126,8 +124,8 @@ fn pins(release: &Release, stack: Stack) -> Result<Pins, String> {
             let (_, transformers) = row.unwrap_or(&NXDI_TRANSFORMERS[0]);
             (&["neuronx-distributed", "neuronx-distributed-inference"], None, *transformers, None)
         }
-        Stack::Tnx => (&["transformers-neuronx"], None, TNX_TRANSFORMERS, None),
-        Stack::Optimum => {
+        Stack::TransformersNeuronx => (&["transformers-neuronx"], None, TNX_TRANSFORMERS, None),
+        Stack::OptimumNeuron => {
             let row = OPTIMUM.iter().rfind(|row| since(row.0));
             let &(_, optimum, transformers, torch) = row.ok_or_else(|| lacks("optimum-neuron"))?;
             if version::compare(optimum, "0.3").is_ge() {
@@ -190,7 +188,7 @@ mod tests {
 
     #[test]
     fn optimum_neuron_is_pinned_for_a_release_that_it_skipped() {
-        let plan = plan(["2.18", "2.19.1"], Stack::Optimum);
+        let plan = plan(["2.18", "2.19.1"], Stack::OptimumNeuron);
         let names: Vec<_> = plan.iter().map(|candidate| &candidate.version).collect();
         assert_eq!(names, ["2.18.0", "2.18.1", "2.18.2", "2.19.0", "2.19.1"]);
         let spec = plan[3].environment.as_ref().unwrap();
@@ -211,7 +209,7 @@ mod tests {
             [0, plan.len() - 1].map(|end| plan[end].environment.clone().unwrap().python)
         };
         assert_eq!(pythons(["2.24.0", "2.31.1"]), [">=3.11,<3.12"; 2]);
-        let apart = plan(["2.12.0", "2.26.1"], Stack::Tnx);
+        let apart = plan(["2.12.0", "2.26.1"], Stack::TransformersNeuronx);
         assert_eq!(apart[0].environment.as_ref().unwrap().python, ">=3.8,<3.10");
     }
 
@@ -226,7 +224,7 @@ mod tests {
         let releases = built_in();
         let stack = |ends| common_stack(range(&releases, ends).unwrap()).ok();
         assert_eq!(stack(["2.24.0", "2.28.0"]), Some(Stack::Nxdi));
-        assert_eq!(stack(["2.18.0", "2.24.0"]), Some(Stack::Tnx));
+        assert_eq!(stack(["2.18.0", "2.24.0"]), Some(Stack::TransformersNeuronx));
         assert_eq!(stack(["2.18.0", "2.32.0"]), None);
         let lacking = plan(["2.20.2", "2.21.0"], Stack::Nxdi).remove(0).untestable;
         assert_eq!(lacking.unwrap(), "this release has no neuronx-distributed-inference");

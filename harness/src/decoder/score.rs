@@ -85,15 +85,29 @@ impl Decoder<'_> {
 
     /// The residual stream after each block: [steps, layers, 2, hidden].
     pub fn layer_states(&self, row: Sequence) -> Result<Array4<f32>> {
+        self.layer_states_given(row, None)
+    }
+
+    /// As [`Decoder::layer_states`], but each block reads `given`'s stream from the block before
+    /// it, so that its output differs from `given`'s only by what that one block does differently.
+    pub fn layer_states_given(
+        &self,
+        row: Sequence,
+        given: Option<&Array4<f32>>,
+    ) -> Result<Array4<f32>> {
         self.admit(row)?;
         let config = &self.model.config;
         let first = row.prompt_len - 1;
         let mut states = Array4::zeros((row.tokens.len() - first, config.layers, 2, config.hidden));
         let mut pack = Pack::default();
         pack.push(0, row, 0);
-        self.run_pack(&pack, &Silent, |layer, block, stream| {
+        self.run_pack(&pack, &Silent, |layer, block, mut stream| {
             let mut slot = states.slice_mut(s![.., layer, block as usize, ..]);
             slot.assign(&stream.slice(s![first.., ..]));
+            if let Some(given) = given {
+                let theirs = given.slice(s![.., layer, block as usize, ..]);
+                stream.slice_mut(s![first.., ..]).assign(&theirs);
+            }
         })?;
         Ok(states)
     }

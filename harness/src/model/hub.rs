@@ -29,7 +29,7 @@ const SHOWN_SIZE: u64 = 8 << 20;
 
 pub struct Hub {
     endpoint: String,
-    cache: PathBuf,
+    pub(super) cache: PathBuf,
     token: Option<String>,
     offline: bool,
     agent: ureq::Agent,

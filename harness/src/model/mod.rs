@@ -41,6 +41,11 @@ pub struct Model {
     fingerprint: OnceLock<String>,
 }
 
+/// Where models from the Hub are kept.
+pub fn hub_cache() -> PathBuf {
+    hub::Hub::from_environment().cache
+}
+
 impl Model {
     /// Opens a folder or a Hub id, downloading what the cache lacks. Weights are mapped, not read.
     pub fn load(source: &str, revision: Option<&str>, progress: &dyn Progress) -> Result<Self> {

@@ -113,7 +113,9 @@ impl Backend for Neuron {
         let scratch = self.scratch.insert(cache::scratch(&cache)?).path().to_owned();
         let mut job = self.plan.job(shape, seq_len);
         let artifact = self.artifact(shape, &job, &cache).unwrap_or_else(|| {
-            progress.note("A package is a source checkout, so the compiled model is not kept");
+            if !self.setup.options.recompile {
+                progress.note("A package is a source checkout, so the compiled model is not kept");
+            }
             scratch.join("artifact")
         });
         let must_compile = !artifact.exists();
@@ -151,7 +153,8 @@ impl Neuron {
             return Some(dir.clone());
         }
         let build = json!([self.model, job, shape.batch, shape.hidden_states]);
-        let key = cache::key(&build, &self.python, &self.variables)?;
+        let key = cache::key(&build, &self.python, &self.variables);
+        let key = key.filter(|_| !self.setup.options.recompile)?;
         Some(cache.join(format!("{}-batch-{}-{key}", self.plan.adapter.stack(), shape.batch)))
     }
 

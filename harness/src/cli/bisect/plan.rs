@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::Args;
+use crate::backend::neuron::Stack;
 use crate::bisect::{self, Candidate, Find, Follow, Indexes, Plan, Spec, Test, published, sdk};
 use crate::error::{Error, Result};
 use crate::progress::Progress;
@@ -13,7 +14,7 @@ struct Subject {
     test: Test,
     /// A bare list of versions names Neuron SDK releases.
     is_neuron: bool,
-    stack: Option<sdk::Stack>,
+    stack: Option<Stack>,
     /// What the backend needs beside the package under search.
     needs: &'static [&'static str],
     python: Option<String>,
