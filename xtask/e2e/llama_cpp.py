@@ -1,0 +1,101 @@
+"""A real llama-server on loopback, serving a Hub model converted to GGUF."""
+
+import json
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import tools
+
+SECONDS_TO_START = 180
+
+
+def converted(model: str, dtype: str = "f16") -> Path:
+    """The GGUF file of a Llama model with SmolLM's tokenizer, in f16 or f32."""
+    from huggingface_hub import snapshot_download
+
+    def make(folder: Path) -> None:
+        source = snapshot_download(model, allow_patterns=["*.json", "model.safetensors"])
+        folder.mkdir()
+        convert(Path(source), folder / "model.gguf", dtype)
+
+    name = f"gguf-{model.replace('/', '--')}-{dtype}"
+    return tools.cached(name, Path(__file__).read_text(), make) / "model.gguf"
+
+
+def convert(source: Path, target: Path, dtype: str) -> None:
+    import gguf
+    from safetensors.torch import load_file
+
+    config = json.loads((source / "config.json").read_text())
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    writer = gguf.GGUFWriter(target, "llama")
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+
+    tokenizer = json.loads((source / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
+    tokens = sorted(vocabulary, key=vocabulary.get)
+    kinds = gguf.TokenType
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types([kinds.CONTROL if t in special else kinds.NORMAL for t in tokens])
+    merges = tokenizer["model"]["merges"]
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in load_file(source / "model.safetensors").items():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            # transformers rotates each head's two halves; llama.cpp rotates neighbouring pairs.
+            halves = tensor.unflatten(0, (heads if "q_proj" in name else kv_heads, 2, -1))
+            tensor = halves.transpose(1, 2).reshape(tensor.shape)
+        tensor = tensor.half() if dtype == "f16" and tensor.ndim == 2 else tensor.float()
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@contextmanager
+def server(model: Path, *flags: str, log: Path, slots: int = 4) -> Iterator[str]:
+    """Yields the URL of a server with 512 positions in each slot."""
+    program = tools.conda_program("llama-server", "llama.cpp=*=cpu*")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    command = [str(program), "--model", str(model), "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--parallel", str(slots), "--ctx-size", str(512 * slots), "--threads", "1", *flags]
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as child:
+        try:
+            deadline = time.monotonic() + SECONDS_TO_START
+            while not _healthy(url):
+                if child.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"llama-server did not start:\n{log.read_text()[-3000:]}")
+                time.sleep(0.2)
+            yield url
+        finally:
+            child.kill()
+
+
+def _healthy(url: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with suppress(OSError), direct.open(f"{url}/health", timeout=5):
+        return True
+    return False
