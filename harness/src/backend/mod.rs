@@ -2,6 +2,8 @@
 
 pub mod neuron;
 
+pub mod openai;
+
 mod options;
 
 mod setup;
@@ -109,6 +111,8 @@ pub struct Output {
     pub token: Option<u32>,
     /// The device ended the row instead of giving this step; the other fields are unused.
     pub ended: bool,
+    /// With `ended`: the device went on, but its tokens cannot be read, which is no fault of its.
+    pub unreadable: bool,
     /// With step 0: how the prompt was padded, if that is known.
     pub padding: Option<Padding>,
     /// If the shape asked: the residual stream at this step's position, after each layer's
@@ -147,6 +151,20 @@ pub enum FailureKind {
 impl Failure {
     pub fn new(kind: FailureKind, message: impl ToString) -> Self {
         Self { kind, message: message.to_string(), remedy: None, log_tail: None, log: None }
+    }
+
+    pub fn with_remedy(kind: FailureKind, message: impl ToString, remedy: impl ToString) -> Self {
+        Self { remedy: Some(remedy.to_string()), ..Self::new(kind, message) }
+    }
+}
+
+/// A failure before any session: the backend cannot be used at all.
+impl From<Failure> for crate::error::Error {
+    fn from(failure: Failure) -> Self {
+        match failure.kind {
+            FailureKind::Interrupted => Self::Interrupted,
+            _ => Self::backend(failure.message, failure.remedy.unwrap_or_default()),
+        }
     }
 }
 

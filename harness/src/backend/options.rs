@@ -45,6 +45,7 @@ pub struct Options {
 
     /// openai: the server's address, with or without /v1
     #[arg(long)]
+    #[serde(serialize_with = "serialize_public_url")]
     pub url: Option<String>,
 
     /// neuron: the library that runs the model [default: the first installed one that has it]
@@ -82,6 +83,14 @@ pub struct Options {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub recompile: bool,
 
+    /// openai: the model's name on the server [default: found from its list]
+    #[arg(long, value_name = "NAME")]
+    pub served_model: Option<String>,
+
+    /// openai: how many logprobs to ask for at each step [default: 20, or what the server allows]
+    #[arg(long, value_name = "K")]
+    pub logprobs: Option<usize>,
+
     /// The sequence length to compile for [default: what the scenario needs]
     #[arg(long, value_name = "N")]
     pub seq_len: Option<usize>,
@@ -109,6 +118,14 @@ pub enum Attention {
     Sdpa,
 }
 
+/// Options are stored with each run, so credentials must not be written out.
+fn serialize_public_url<S: serde::Serializer>(
+    url: &Option<String>,
+    to: S,
+) -> Result<S::Ok, S::Error> {
+    url.as_deref().map(super::openai::without_credentials).serialize(to)
+}
+
 impl Options {
     pub const DEFAULT_TIMEOUT: u64 = 300;
 
@@ -132,6 +149,9 @@ impl Options {
             stack_options: self.stack_options.or(base.stack_options),
             no_preflight: self.no_preflight || base.no_preflight,
             recompile: self.recompile || base.recompile,
+
+            served_model: self.served_model.or(base.served_model),
+            logprobs: self.logprobs.or(base.logprobs),
             seq_len: self.seq_len.or(base.seq_len),
             buckets: self.buckets.or(base.buckets),
             batching: self.batching.or(base.batching),

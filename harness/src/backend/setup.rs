@@ -37,3 +37,21 @@ pub struct Setup {
     pub run_dir: PathBuf,
     pub options: super::Options,
 }
+
+#[cfg(test)]
+impl Setup {
+    /// `dir` holds both the model and the run.
+    pub fn for_tests(dir: &std::path::Path, vocabulary: usize, options: super::Options) -> Self {
+        Self {
+            model: "org/model".into(),
+            revision: None,
+            model_dir: dir.into(),
+            vocabulary,
+            context: 128,
+            weight_bytes: 0,
+            recipe: Recipe::EXACT,
+            run_dir: dir.into(),
+            options,
+        }
+    }
+}

@@ -11,7 +11,7 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub(super) fn read(dir: &Path) -> Result<Option<Self>> {
+    pub fn read(dir: &Path) -> Result<Option<Self>> {
         let path = dir.join("tokenizer.json");
         if !path.exists() {
             return Ok(None);
@@ -27,6 +27,10 @@ impl Tokenizer {
         let mut inner = tokenizers::Tokenizer::from_bytes(json).map_err(damaged)?;
         inner.with_padding(None).with_truncation(None).map_err(damaged)?;
         Ok(Some(Self { inner, template: Template::read(dir)? }))
+    }
+
+    pub fn into_inner(self) -> tokenizers::Tokenizer {
+        self.inner
     }
 
     pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {

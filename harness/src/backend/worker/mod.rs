@@ -153,3 +153,6 @@ impl Session for WorkerSession {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

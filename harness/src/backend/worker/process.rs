@@ -37,12 +37,9 @@ impl Process {
     pub fn spawn(launch: &Launch, options: &Options, log: Log) -> Outcome<Self> {
         let mut command = launch.command();
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.writer()?);
-        let mut group = Group::spawn(&mut command).map_err(|error| Failure {
-            remedy: Some(launch.remedy.clone()),
-            ..Failure::new(
-                FailureKind::Missing,
-                format!("cannot run {}: {error}", launch.program.display()),
-            )
+        let mut group = Group::spawn(&mut command).map_err(|error| {
+            let message = format!("cannot run {}: {error}", launch.program.display());
+            Failure::with_remedy(FailureKind::Missing, message, &launch.remedy)
         })?;
         let (Some(mut input), Some(output)) = group.take_pipes() else {
             unreachable!("both streams are piped")

@@ -209,7 +209,8 @@ fn output(row: Row, payload: &mut &[u8], vocabulary: usize) -> Result<Output, St
             return Err(format!("sent {} ids with {count} logits", ids.len()));
         }
     };
-    Ok(Output { scores, token: row.token, ended: row.ended, padding: row.padding, hidden_states })
+    let Row { token, ended, padding, .. } = row;
+    Ok(Output { scores, token, ended, padding, hidden_states, unreadable: false })
 }
 
 fn take(array: &Array, payload: &mut &[u8]) -> Result<Vec<f32>, String> {
