@@ -16,6 +16,8 @@ mod cli;
 mod decoder;
 mod doctor;
 
+mod conformance;
+
 mod error;
 
 mod escape;

@@ -2,6 +2,8 @@
 
 mod bisect;
 
+mod conformance;
+
 mod console;
 
 mod doctor;
@@ -38,6 +40,8 @@ enum Command {
     Releases(releases::Args),
     /// Write the reference's or the twin's logits at every position of some prompts
     Logits(logits::Args),
+    /// Check that a worker speaks the protocol and keeps the promises that it declares
+    Conformance(Box<conformance::Args>),
     /// Write a seeded random model for tests
     #[command(hide = true)]
     TinyModel(tiny_model::Args),
@@ -77,6 +81,7 @@ fn dispatch(command: Command) -> Result<Exit> {
         Command::Doctor(args) => doctor::run(&args),
         Command::Releases(args) => releases::run(&args),
         Command::Logits(args) => logits::run(&args),
+        Command::Conformance(args) => conformance::run(*args),
         Command::TinyModel(args) => tiny_model::run(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
