@@ -1,0 +1,39 @@
+"""The openai backend against a real llama-server."""
+
+import json
+
+import llama_cpp
+import pytest
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+KEY = "key-that-must-reach-no-file"
+
+
+@pytest.fixture
+def run_against(logitdiff, tmp_path):
+    def run(server_flags, *flags):
+        model, log = llama_cpp.converted(MODEL), tmp_path / "server.log"
+        with llama_cpp.server(model, "--api-key", KEY, *server_flags, log=log) as url:
+            command = ["run", "--backend", "openai", "--url", url, "--model", MODEL, "--json"]
+            shape = ["--dtype", "f16", "--batch", "1,4", "--steps", "24", "--out", "run"]
+            return logitdiff(*command, *shape, *flags, env={"OPENAI_API_KEY": KEY})
+
+    return run
+
+
+def test_a_healthy_server_passes_and_its_key_is_not_stored(run_against, tmp_path):
+    run_against([]).expect(0)
+    stored = [path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert stored and not any(KEY.encode() in content for content in stored)
+
+
+@pytest.mark.parametrize("fault", ["--rope-freq-base 10000", "-ctk q4_0 -ctv q4_0"])
+def test_a_misconfigured_server_fails(run_against, fault):
+    run_against(fault.split()).expect(1)
+
+
+@pytest.mark.slow
+def test_partial_characters_and_end_of_text_raise_no_alarm(run_against, tmp_path):
+    prompts = ["😀" * 6, "The end.\n\nCopyright 2020. All rights reserved.", "日本語の文章は"]
+    (tmp_path / "prompts.json").write_text(json.dumps(prompts))
+    run_against([], "--prompts", "prompts.json").expect(0)
