@@ -3,6 +3,7 @@
 logitdiff conformance --command 'python3 example.py' --model HuggingFaceTB/SmolLM2-135M
 """
 
+import inspect
 import json
 import os
 import sys
@@ -32,6 +33,8 @@ class Engine:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
             source, revision=start["revision"], dtype=dtype
         ).requires_grad_(False)
+        accepted = inspect.signature(self.model.forward).parameters
+        self.cache_name = "cache" if "cache" in accepted else "past_key_values"
         self.caches: Dict[int, Any] = {}
         send("description", versions={"transformers": transformers.__version__})
 
@@ -39,8 +42,8 @@ class Engine:
         """Appends tokens to a slot, and returns the last one's logits as little-endian f32."""
         import torch
 
-        result = self.model(torch.tensor([tokens]), past_key_values=self.caches.get(slot))
-        self.caches[slot] = result.past_key_values
+        result = self.model(torch.tensor([tokens]), **{self.cache_name: self.caches.get(slot)})
+        self.caches[slot] = result[self.cache_name]
         return result.logits[0, -1].float().numpy().astype("<f4").tobytes()
 
     def free(self, slot: int) -> None:

@@ -11,6 +11,11 @@ from pathlib import Path
 import pytest
 import tools
 
+# Without bytecode, which some machines turn off, each import of torch takes several times longer.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+sys.pycache_prefix = os.environ.setdefault("PYTHONPYCACHEPREFIX", str(tools.TOOLS / "bytecode"))
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):

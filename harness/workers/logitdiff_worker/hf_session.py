@@ -93,6 +93,8 @@ class TransformersSession(Session):
         self.samplers: dict[int, Sampler] = {}
         self.residuals: list[torch.Tensor] = []
         accepted = inspect.signature(model.forward).parameters
+        # An outdated name would be swallowed by **kwargs, and the cache lost in silence.
+        self.cache_name = "cache" if "cache" in accepted else "past_key_values"
         self.last_only = {k: 1 for k in ("logits_to_keep", "num_logits_to_keep") if k in accepted}
 
         blocks = getattr(model.base_model, "layers", None) or getattr(model.base_model, "h", [])
@@ -169,13 +171,13 @@ class TransformersSession(Session):
             input_ids=torch.tensor(tokens, device=device),
             attention_mask=(positions >= 0).long().to(device),
             position_ids=positions[:, -len(tokens[0]) :].clamp(min=0).to(device),
-            past_key_values=cache,
             use_cache=True,
             return_dict=True,
+            **{self.cache_name: cache},
             **self.last_only,
         )
         outputs = [Output(logits) for logits in result.logits[:, -1].cpu()]
         if self.residuals:
             for output, states in zip(outputs, torch.stack(self.residuals, dim=1)):
                 output.hidden_states = states
-        return result.past_key_values, outputs
+        return result[self.cache_name], outputs
