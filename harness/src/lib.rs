@@ -7,20 +7,27 @@ mod backend;
 
 mod bisect;
 
-mod child;
-
 mod capture;
+
+mod cause;
+
+mod child;
 
 mod cli;
 
+mod conformance;
+
 mod decoder;
+
 mod doctor;
 
-mod conformance;
+mod drive;
 
 mod error;
 
 mod escape;
+
+mod fault;
 
 mod files;
 
@@ -30,6 +37,10 @@ mod input;
 
 mod interrupt;
 
+mod judge;
+
+mod measure;
+
 mod model;
 
 mod precision;
@@ -38,7 +49,15 @@ mod progress;
 
 mod releases;
 
+mod report;
+
+mod run;
+
 mod sampling;
+
+mod scenario;
+
+mod stats;
 
 mod trace;
 

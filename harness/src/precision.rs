@@ -69,6 +69,16 @@ impl Dtype {
         )
     }
 
+    /// The coarsest format that holds all of `values` exactly.
+    pub fn narrowest_for(values: &[f32]) -> Self {
+        let holds = |dtype: &Self| {
+            let exact =
+                |all: bool, &value: &f32| all & (dtype.round(value).to_bits() == value.to_bits());
+            values.chunks(256).all(|chunk| chunk.iter().fold(true, exact))
+        };
+        [Self::Bf16, Self::F16].into_iter().find(holds).unwrap_or(Self::F32)
+    }
+
     /// In bytes.
     pub const fn size(self) -> usize {
         match self {

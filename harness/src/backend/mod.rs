@@ -1,5 +1,7 @@
 //! What a device must do to be checked. Backends know nothing of judging.
 
+mod build;
+
 pub mod neuron;
 
 pub mod openai;
@@ -7,6 +9,8 @@ pub mod openai;
 mod options;
 
 mod setup;
+
+mod sim;
 
 pub mod worker;
 
@@ -19,6 +23,7 @@ use crate::progress::Progress;
 use crate::sampling::Sampling;
 use crate::trace::{Padding, Scores};
 
+pub use build::{Job, build, precheck};
 pub use options::{Batching, Options};
 pub use setup::{Kind, Setup};
 

@@ -21,6 +21,12 @@ pub enum Kind {
     Exec,
 }
 
+impl std::fmt::Display for Kind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Setup {
     /// The Hub id or folder, as the user gave it.

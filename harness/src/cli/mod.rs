@@ -9,7 +9,13 @@ mod console;
 mod doctor;
 mod logits;
 
+mod judging;
+
+mod lists;
+
 mod releases;
+
+mod run;
 
 mod tiny_model;
 
@@ -31,6 +37,16 @@ const EXIT_CODES: &str = "Exit codes: 0 pass, 1 the backend is wrong, 2 bad usag
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a scenario on a backend, and judge it against the CPU reference
+    Run(Box<run::Args>),
+    /// Do only the device's half of `run`, and save the traces
+    Record(Box<run::Args>),
+    /// Judge a recorded run, on any CPU machine
+    Judge(run::JudgeArgs),
+    /// List the known kinds of fault, with their signatures
+    Faults(lists::FaultsArgs),
+    /// List the built-in scenarios, or print one to copy
+    Scenarios { name: Option<String> },
     /// Find the SDK release or package version with which a failure began
     #[command(after_help = bisect::EXAMPLES)]
     Bisect(Box<bisect::Args>),
@@ -77,6 +93,11 @@ pub fn main() -> ExitCode {
 
 fn dispatch(command: Command) -> Result<Exit> {
     match command {
+        Command::Run(args) => run::run(&args),
+        Command::Record(args) => run::record(&args),
+        Command::Judge(args) => run::judge(&args),
+        Command::Faults(args) => lists::faults(&args),
+        Command::Scenarios { name } => lists::scenarios(name.as_deref()),
         Command::Bisect(args) => bisect::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Releases(args) => releases::run(&args),

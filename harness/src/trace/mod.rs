@@ -1,5 +1,7 @@
 //! What a device did in one pass at one batch size: its rows, and their scores on disk.
 
+pub mod file;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +39,15 @@ pub enum Pass {
     Forced,
     /// The device was fed its own picks.
     Free,
+}
+
+impl std::fmt::Display for Pass {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Forced => "forced",
+            Self::Free => "free",
+        })
+    }
 }
 
 /// One request, from admission to release.
@@ -82,6 +93,37 @@ impl Row {
     /// All the tokens that the device saw.
     pub fn context(&self) -> Vec<u32> {
         [&self.prompt_tokens[..], self.fed()].concat()
+    }
+
+    pub fn is_padded(&self) -> bool {
+        self.padding.is_some_and(|padding| padding.left + padding.right > 0)
+    }
+
+    /// Both rows ran in the same pass of the same workload, at the same batch size.
+    pub fn shares_cell_with(&self, other: &Self) -> bool {
+        (self.batch, self.pass, &self.workload) == (other.batch, other.pass, &other.workload)
+    }
+
+    /// A greedy free row at batch 4, with a prompt of its own.
+    #[cfg(test)]
+    pub fn example(slot: usize, steps: usize) -> Self {
+        Self {
+            workload: "ragged".into(),
+            batch: 4,
+            pass: Pass::Free,
+            slot,
+            slot_known: true,
+            prompt: format!("prompt-{slot}"),
+            prompt_tokens: vec![slot as u32; 3 + slot],
+            tokens: (0..steps as u32).collect(),
+            forced: None,
+            sampling: Sampling::GREEDY,
+            padding: None,
+            admitted_at: 0,
+            reused_slot: false,
+            ended_early: false,
+            text: None,
+        }
     }
 }
 

@@ -1,3 +1,7 @@
 //! Runs the real binary, on seeded tiny models. One test binary keeps link time down.
 
+mod bench;
+
 mod bisect;
+
+mod run;

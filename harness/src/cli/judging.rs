@@ -1,0 +1,99 @@
+//! Flags and output that every judging command shares.
+
+use super::{Exit, console};
+use crate::decoder::memory;
+use crate::error::Result;
+use crate::precision::{Dtype, Quant, Recipe};
+use crate::report::{Report, terminal};
+use crate::run::Folder;
+use crate::verdict::Verdict;
+use crate::{escape, files};
+
+#[derive(clap::Args)]
+pub struct Precision {
+    /// The precision that the device claims
+    #[arg(long, value_enum)]
+    pub dtype: Option<Dtype>,
+
+    /// Declare that the device quantises its weights
+    #[arg(long, value_enum, value_name = "FORMAT")]
+    pub weights: Option<Quant>,
+
+    /// Declare that the device quantises its KV cache
+    #[arg(long, value_enum, value_name = "FORMAT")]
+    pub kv_cache: Option<Quant>,
+}
+
+#[derive(clap::Args)]
+pub struct Judging {
+    /// The chance that a whole healthy run fails [default: 0.01]
+    #[arg(long, value_name = "RATE", value_parser = false_alarm_rate)]
+    pub false_alarm_rate: Option<f64>,
+
+    /// Keep the reference within this much memory, such as 1500MB or 8GiB
+    #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
+    pub max_memory: Option<u64>,
+
+    /// Print report.json and nothing else
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Precision {
+    pub fn over(&self, base: Recipe) -> Recipe {
+        Recipe {
+            dtype: self.dtype.unwrap_or(base.dtype),
+            weights: self.weights.or(base.weights),
+            cache: self.kv_cache.or(base.cache),
+        }
+    }
+}
+
+fn false_alarm_rate(text: &str) -> Result<f64, String> {
+    let (number, scale) = text.strip_suffix('%').map_or((text, 1.0), |percent| (percent, 0.01));
+    let rate = number.trim().parse::<f64>().map_or(f64::NAN, |number| number * scale);
+    let remedy = |error: crate::error::Error| error.remedy().unwrap_or_default().to_owned();
+    crate::judge::check_false_alarm_rate(rate).map(|()| rate).map_err(remedy)
+}
+
+/// This process's command as `subcommand`, without its output flags or any credentials.
+pub fn repeat_command(subcommand: &str) -> String {
+    let mut words = vec!["logitdiff".to_owned(), subcommand.to_owned()];
+    let mut given = std::env::args_os().skip(2).map(|word| word.to_string_lossy().into_owned());
+    while let Some(word) = given.next() {
+        let (flag, attached) = word.split_once('=').map_or((&*word, None), |(f, v)| (f, Some(v)));
+        let mut value = || attached.map(str::to_owned).or_else(|| given.next()).unwrap_or_default();
+        match flag {
+            "--json" | "--resume" => {}
+            "--out" => drop(value()),
+            "--url" => words
+                .extend([flag.to_owned(), crate::backend::openai::without_credentials(&value())]),
+            _ => words.push(word.clone()),
+        }
+    }
+    escape::shell_command(&words)
+}
+
+pub fn show(report: &Report, folder: &Folder, json: bool) -> Result<Exit> {
+    if json {
+        console::print(&files::to_json(report)?);
+    } else {
+        let width =
+            ::console::Term::stdout().size_checked().map_or(100, |(_, columns)| columns.into());
+        console::print(&terminal::render(report, width, ::console::colors_enabled()));
+        let saved = escape::terminal_line(&folder.path().to_string_lossy());
+        console::print(&format!("Saved in     {saved}\n"));
+    }
+    Ok(report.verdict.into())
+}
+
+impl From<Verdict> for Exit {
+    fn from(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict::Pass => Self::Pass,
+            Verdict::Fail => Self::Fail,
+            Verdict::Error => Self::Error,
+            Verdict::Inconclusive => Self::Inconclusive,
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Takes a session through a cell's schedule: admit, step and release.
+
+mod plan;
+
+use std::collections::BTreeMap;
+
+use crate::backend::{Admission, Failure, FailureKind, Feed, Outcome, Output, Session};
+use crate::error::Result;
+use crate::progress::Progress;
+use crate::sampling::{Sampler, argmax};
+use crate::scenario::Schedule;
+use crate::trace::{Pass, Row, Scores};
+
+pub use plan::{Cell, CellId, Request, plan, shape};
+
+/// Takes each step's output as it arrives, so that logits never pile up in memory.
+pub trait Sink {
+    /// `row` counts the cell's requests; a row's steps come in order.
+    fn push(&mut self, row: usize, output: &Output) -> Result<()>;
+}
+
+/// One session, and what its slots have been through.
+pub struct Driver<'s> {
+    session: Box<dyn Session + 's>,
+    used_slots: Vec<bool>,
+}
+
+struct Live {
+    row: usize,
+    sampler: Sampler,
+    done: bool,
+}
+
+/// One cell in progress.
+struct Drive<'a, 'p> {
+    cell: &'a Cell<'p>,
+    sink: &'a mut dyn Sink,
+    progress: &'a dyn Progress,
+    rows: Vec<Row>,
+    live: BTreeMap<usize, Live>,
+    decode_calls: usize,
+}
+
+impl<'s> Driver<'s> {
+    pub fn new(session: Box<dyn Session + 's>, batch: usize) -> Self {
+        Self { session, used_slots: vec![false; batch] }
+    }
+
+    /// Why the session cannot run `cell`, if it cannot.
+    pub fn obstacle(&self, cell: &Cell) -> Option<&'static str> {
+        cell.obstacle(&self.session.capabilities())
+    }
+
+    pub fn run(
+        &mut self,
+        cell: &Cell,
+        sink: &mut dyn Sink,
+        progress: &dyn Progress,
+    ) -> Outcome<Vec<Row>> {
+        let (rows, live) = (Vec::new(), BTreeMap::new());
+        let mut drive = Drive { cell, sink, progress, rows, live, decode_calls: 0 };
+        let staggered = cell.schedule == Schedule::Staggered;
+        while drive.rows.len() < cell.requests.len() || !drive.live.is_empty() {
+            crate::interrupt::check()?;
+            if staggered || drive.live.is_empty() {
+                self.admit(&mut drive)?;
+            }
+            // Outside a staggered cell the batch keeps its shape until its last row is done.
+            let done: Vec<usize> =
+                drive.live.iter().filter(|(_, live)| live.done).map(|(&slot, _)| slot).collect();
+            if done.len() == drive.live.len() || (staggered && !done.is_empty()) {
+                self.release(&mut drive, &done)?;
+            } else {
+                self.step(&mut drive)?;
+            }
+        }
+        Ok(drive.rows)
+    }
+
+    fn admit(&mut self, drive: &mut Drive) -> Outcome<()> {
+        let cell = drive.cell;
+        let free: Vec<usize> = (0..cell.width).filter(|s| !drive.live.contains_key(s)).collect();
+        let forced = cell.id.pass == Pass::Forced;
+        let mut admissions = Vec::new();
+        for (slot, request) in free.into_iter().zip(&cell.requests[drive.rows.len()..]) {
+            let Request { prompt, steps, sampling } = *request;
+            admissions.push(Admission {
+                slot,
+                prompt: prompt.ids.clone(),
+                steps,
+                sampling,
+                forced,
+            });
+            let live = Live { row: drive.rows.len(), sampler: Sampler::new(sampling), done: false };
+            drive.live.insert(slot, live);
+            drive.rows.push(Row {
+                workload: cell.id.workload.clone(),
+                batch: cell.id.batch,
+                pass: cell.id.pass,
+                slot,
+                slot_known: self.session.capabilities().known_slots,
+                prompt: prompt.name.clone(),
+                prompt_tokens: prompt.ids.clone(),
+                tokens: Vec::new(),
+                forced: forced.then(|| prompt.forced[..steps].to_vec()),
+                sampling,
+                padding: None,
+                admitted_at: drive.decode_calls,
+                reused_slot: std::mem::replace(&mut self.used_slots[slot], true),
+                ended_early: false,
+                text: None,
+            });
+        }
+        if admissions.is_empty() {
+            return Ok(());
+        }
+        let outputs = self.session.admit(&admissions)?;
+        drive.take(admissions.iter().map(|admission| admission.slot).collect(), outputs)
+    }
+
+    fn step(&mut self, drive: &mut Drive) -> Outcome<()> {
+        let feed = |(&slot, live): (&usize, &Live)| {
+            let row = &drive.rows[live.row];
+            let chosen = row.forced.as_ref().unwrap_or(&row.tokens);
+            Feed { slot, token: row.steps().checked_sub(1).map_or(0, |last| chosen[last]) }
+        };
+        let feeds: Vec<Feed> = drive.live.iter().map(feed).collect();
+        let outputs = self.session.step(&feeds)?;
+        drive.decode_calls += 1;
+        drive.take(feeds.iter().map(|feed| feed.slot).collect(), outputs)
+    }
+
+    fn release(&mut self, drive: &mut Drive, slots: &[usize]) -> Outcome<()> {
+        let mut texts = self.session.release(slots)?.into_iter();
+        for live in slots.iter().filter_map(|slot| drive.live.remove(slot)) {
+            drive.rows[live.row].text = texts.next().flatten();
+        }
+        Ok(())
+    }
+}
+
+impl Drive<'_, '_> {
+    fn take(&mut self, slots: Vec<usize>, outputs: Vec<Output>) -> Outcome<()> {
+        if outputs.len() != slots.len() {
+            let message = format!("{} outputs came back for {} rows", outputs.len(), slots.len());
+            return Err(Failure::new(FailureKind::Protocol, message));
+        }
+        for (slot, output) in slots.iter().zip(outputs) {
+            let Some(live) = self.live.get_mut(slot).filter(|live| !live.done) else { continue };
+            let (row, wanted) = (&mut self.rows[live.row], self.cell.requests[live.row].steps);
+            if output.ended {
+                (row.ended_early, live.done) = (!output.unreadable, true);
+                self.progress.advance((wanted - row.steps()) as u64);
+                continue;
+            }
+            row.padding = row.padding.or(output.padding);
+            row.tokens.push(pick(&output, &mut live.sampler)?);
+            live.done = row.steps() == wanted;
+            self.sink.push(live.row, &output)?;
+            self.progress.advance(1);
+        }
+        Ok(())
+    }
+}
+
+fn pick(output: &Output, sampler: &mut Sampler) -> Outcome<u32> {
+    match (output.token, &output.scores) {
+        (Some(token), _) => Ok(token),
+        (None, Scores::Full(logits)) => Ok(sampler.pick(logits)),
+        (None, Scores::Top(top)) if !top.is_empty() && sampler.settings().is_greedy() => {
+            let values: Vec<f32> = top.iter().map(|&(_, value)| value).collect();
+            Ok(top[argmax(&values) as usize].0)
+        }
+        _ => Err(Failure::new(
+            FailureKind::Protocol,
+            "a step came back with no token, and without the logits to pick one from",
+        )),
+    }
+}

@@ -1,0 +1,342 @@
+//! One row's KV cache and attention: a padded prefill, then one token at a time.
+
+use std::ops::Range;
+
+use ndarray::Array2;
+use rayon::prelude::*;
+
+use super::rotary::Rotation;
+use super::softmax;
+use super::twist::{Change, PadQueries, Twist};
+use crate::decoder::kernels::{axpy, dot};
+use crate::decoder::{Attention, Qkv};
+use crate::error::Result;
+use crate::model::Config;
+use crate::precision::Recipe;
+use crate::trace::Padding;
+
+/// One layer's keys and values, a cell for each position.
+#[derive(Clone, Default)]
+pub struct Cells {
+    keys: Vec<f32>,
+    values: Vec<f32>,
+}
+
+#[derive(Clone)]
+pub struct Lane<'m> {
+    config: &'m Config,
+    recipe: Recipe,
+    twist: Option<Twist>,
+    prompt_len: usize,
+    padding: Padding,
+    /// By layer.
+    pub cache: Vec<Cells>,
+    /// By layer: cells that a right mask hides. They are the pads, unless filled beforehand.
+    pub strays: Vec<Cells>,
+    /// By layer: cells that [`Change::Spill`] sent elsewhere.
+    pub spilled: Vec<Cells>,
+    pub largest_score: f32,
+}
+
+/// The columns of one lane in one call: perhaps its prefill, then these decode positions.
+#[derive(Clone)]
+pub struct Work {
+    pub prefill: bool,
+    pub decode: Range<usize>,
+}
+
+/// Lanes side by side, as the decoder's attention.
+pub struct Lanes<'a, 'm>(pub Vec<(&'a mut Lane<'m>, Work)>);
+
+impl Cells {
+    /// Overwrites cells from `at` on, growing with zeros as needed.
+    pub fn write(&mut self, at: usize, width: usize, source: &Cells) {
+        for (target, source) in [(&mut self.keys, &source.keys), (&mut self.values, &source.values)]
+        {
+            let end = at * width + source.len();
+            target.resize(target.len().max(end), 0.0);
+            target[at * width..end].copy_from_slice(source);
+        }
+    }
+
+    /// A copy of those of `cells` that exist.
+    pub fn slice(&self, cells: Range<usize>, width: usize) -> Self {
+        let end = cells.end.saturating_mul(width).min(self.keys.len());
+        let range = (cells.start * width).min(end)..end;
+        Self { keys: self.keys[range.clone()].to_vec(), values: self.values[range].to_vec() }
+    }
+
+    pub fn count(&self, width: usize) -> usize {
+        self.keys.len() / width
+    }
+}
+
+impl<'m> Lane<'m> {
+    pub fn new(
+        config: &'m Config,
+        recipe: Recipe,
+        twist: Option<Twist>,
+        prompt_len: usize,
+        padding: Padding,
+    ) -> Self {
+        let empty = vec![Cells::default(); config.layers];
+        let (cache, strays, spilled) = (empty.clone(), empty.clone(), empty);
+        Self {
+            config,
+            recipe,
+            twist,
+            prompt_len,
+            padding,
+            cache,
+            strays,
+            spilled,
+            largest_score: 0.0,
+        }
+    }
+
+    /// Values in one cell.
+    pub fn width(&self) -> usize {
+        self.config.kv_heads * self.config.head_dim
+    }
+
+    fn change(&self, prefill: bool) -> Option<Change> {
+        self.twist.filter(|twist| twist.prefill || !prefill).map(|twist| twist.change)
+    }
+
+    fn prefill_columns(&self, work: &Work) -> usize {
+        usize::from(work.prefill) * (self.padding.left + self.prompt_len + self.padding.right)
+    }
+
+    pub fn padded(&self, prompt: &[u32]) -> Vec<u32> {
+        let Padding { left, right, token } = self.padding;
+        [&vec![token; left][..], prompt, &vec![token; right][..]].concat()
+    }
+
+    /// The position that each column of `work` is computed at.
+    fn positions(&self, work: &Work) -> Vec<f32> {
+        let in_prefill =
+            |column: usize| match (column.checked_sub(self.padding.left), self.change(true)) {
+                (None, Some(Change::Strays { pads: PadQueries::Counted, .. })) => {
+                    column as f32 - self.padding.left as f32
+                }
+                (None, _) => 0.0,
+                (Some(position), Some(Change::Restart { at })) if position >= at => {
+                    (position - at) as f32
+                }
+                (Some(position), Some(Change::PositionShift(shift))) => position as f32 + shift,
+                (Some(position), _) => position as f32,
+            };
+        let in_decode = |position: usize| match self.change(false) {
+            Some(Change::PositionShift(shift)) => position as f32 + shift,
+            Some(Change::PositionZero) => 0.0,
+            _ => position as f32,
+        };
+        let prefill = (0..self.prefill_columns(work)).map(in_prefill);
+        prefill.chain(work.decode.clone().map(in_decode)).collect()
+    }
+
+    fn attend(&mut self, layer: usize, work: &Work, [q, k, v, out]: [&mut [f32]; 4]) {
+        let (width, wide) = (self.width(), self.config.heads * self.config.head_dim);
+        let prefill = self.prefill_columns(work);
+        let tokens = q.chunks_exact_mut(wide).zip(k.chunks_exact_mut(width));
+        for (column, ((q, k), position)) in tokens.zip(self.positions(work)).enumerate() {
+            let decoded = column.checked_sub(prefill).map(|index| work.decode.start + index);
+            self.rotate(layer, position, decoded, [q, k]);
+        }
+        let fresh = Cells { keys: k.to_vec(), values: v.to_vec() };
+        let (prefill_out, decode_out) = out.split_at_mut(prefill * wide);
+        if work.prefill {
+            self.prefill(layer, q, fresh.slice(0..prefill, width), prefill_out);
+        }
+        for (index, out) in decode_out.chunks_exact_mut(wide).enumerate() {
+            let (column, position) = (prefill + index, work.decode.start + index);
+            self.store(layer, position, fresh.slice(column..column + 1, width));
+            let q = &q[column * wide..][..wide];
+            let top = self.read(layer, &self.cache[layer], position, q, out, self.change(false));
+            self.largest_score = self.largest_score.max(top);
+        }
+        self.recipe.dtype.round_all(out);
+    }
+
+    fn rotate(&self, layer: usize, position: f32, decoded: Option<usize>, pair: [&mut [f32]; 2]) {
+        let change = self.change(decoded.is_none()).filter(
+            |change| !matches!(change, Change::RopeSwitch { at, .. } if self.prompt_len > *at),
+        );
+        let length = decoded.map_or(self.prompt_len, |position| position + 1);
+        let rotation = self.config.rope(layer).map(|r| Rotation::new(r, position, length, change));
+        for heads in pair {
+            if let Some(rotation) = &rotation {
+                rotation.apply(heads, self.config.head_dim);
+            }
+            if let Some(Change::RotatedScale(scale)) = change {
+                heads.iter_mut().for_each(|value| *value *= scale);
+            }
+            self.recipe.dtype.round_all(heads);
+        }
+    }
+
+    fn prefill(&mut self, layer: usize, q: &[f32], columns: Cells, out: &mut [f32]) {
+        let (width, wide) = (self.width(), self.config.heads * self.config.head_dim);
+        let (left, end) = (self.padding.left, self.padding.left + self.prompt_len);
+        let mut prompt = columns.slice(left..end, width);
+        let mut pads = columns.slice(0..left, width);
+        pads.write(left, width, &columns.slice(end..usize::MAX, width));
+        let last_pad = pads.slice(pads.count(width).saturating_sub(1)..usize::MAX, width);
+        if self.strays[layer].keys.is_empty() {
+            self.strays[layer] = pads;
+        }
+        self.store(layer, 0, prompt.clone());
+
+        // Prefill reads the fresh keys and values, so damage to the cache waits for step 1.
+        let change = self.change(true);
+        damage(&mut prompt, width, change);
+        let column = |(column, out): (usize, &mut [f32])| {
+            let q = &q[column * wide..][..wide];
+            match column.checked_sub(left) {
+                Some(at) if at < self.prompt_len => {
+                    return self.read(layer, &prompt, at, q, out, change);
+                }
+                _ if change == Some(Change::MaskedNan) => out.fill(f32::NAN),
+                Some(_) => _ = self.read(layer, &prompt, self.prompt_len - 1, q, out, None),
+                None => self.read_as_left_pad(&columns, column, out),
+            }
+            0.0
+        };
+        let top = out.par_chunks_exact_mut(wide).enumerate().map(column).reduce(|| 0.0, f32::max);
+        self.largest_score = self.largest_score.max(top);
+        if self.change(false) == Some(Change::PadWrite) {
+            self.cache[layer].write(self.prompt_len - 1, width, &last_pad);
+        }
+    }
+
+    fn store(&mut self, layer: usize, position: usize, mut cells: Cells) {
+        let width = self.width();
+        if let Some(format) = self.recipe.cache {
+            damage(&mut cells, width, Some(Change::CacheBits { format, scaled: true }));
+        }
+        damage(&mut cells, width, self.change(false));
+        if let Some(Change::Spill { from }) = self.change(false) {
+            let kept = from.saturating_sub(position).min(cells.count(width));
+            let lost = cells.slice(kept..usize::MAX, width);
+            if !lost.keys.is_empty() {
+                self.spilled[layer].write(position + kept - from, width, &lost);
+                cells.keys[kept * width..].fill(0.0);
+                cells.values[kept * width..].fill(0.0);
+            }
+        }
+        self.cache[layer].write(position, width, &cells);
+    }
+
+    /// Attends from `position` and gives the largest score.
+    fn read(
+        &self,
+        layer: usize,
+        cells: &Cells,
+        position: usize,
+        q: &[f32],
+        out: &mut [f32],
+        change: Option<Change>,
+    ) -> f32 {
+        let Config { heads, kv_heads, head_dim, .. } = *self.config;
+        let (width, scale) = (self.width(), self.config.scale(layer));
+        let wider = if let Some(Change::WindowWider(keys)) = change { keys as isize } else { 0 };
+        let window = self.config.window(layer).map(|keys| keys.saturating_add_signed(wider).max(1));
+        let first = (position + 1).saturating_sub(window.unwrap_or(usize::MAX));
+        let strays = &self.strays[layer];
+        let (seen_strays, stray_weight) = match change {
+            Some(Change::Strays { weight, .. }) => (strays.count(width), weight),
+            _ => (0, 1.0),
+        };
+        let (mut scores, mut top) = (Vec::new(), 0f32);
+        let queries = q.chunks_exact(head_dim).zip(out.chunks_exact_mut(head_dim));
+        for (head, (q, out)) in queries.enumerate() {
+            let shared = match change {
+                Some(Change::HeadModulo) => head % kv_heads,
+                _ => head / (heads / kv_heads),
+            };
+            let at = |cell: usize| {
+                cell * width + shared * head_dim..cell * width + (shared + 1) * head_dim
+            };
+            scores.clear();
+            let stray_score = |cell| dot(q, &strays.keys[at(cell)]) * scale + stray_weight.ln();
+            scores.extend((0..seen_strays).map(stray_score));
+            scores.extend((first..=position).map(|cell| dot(q, &cells.keys[at(cell)]) * scale));
+            top = top.max(softmax::largest(&scores));
+            let values = (0..seen_strays).map(|cell| &strays.values[at(cell)]);
+            let values = values.chain((first..=position).map(|cell| &cells.values[at(cell)]));
+            softmax::mix(&mut scores, values, out, change);
+            if change == Some(Change::MaskedNan) {
+                (0..strays.count(width)).for_each(|cell| axpy(0.0, &strays.values[at(cell)], out));
+            }
+        }
+        top
+    }
+
+    fn read_as_left_pad(&self, columns: &Cells, column: usize, out: &mut [f32]) {
+        let Config { heads, kv_heads, head_dim, .. } = *self.config;
+        let seen = match self.change(false) {
+            Some(Change::Strays { pads: PadQueries::Everything, .. }) => {
+                0..columns.count(self.width())
+            }
+            Some(Change::Strays { pads: PadQueries::Nothing, .. }) => 0..0,
+            _ => column..column + 1,
+        };
+        for (head, out) in out.chunks_exact_mut(head_dim).enumerate() {
+            for cell in seen.clone() {
+                let start = cell * self.width() + head / (heads / kv_heads) * head_dim;
+                axpy(1.0 / seen.len() as f32, &columns.values[start..][..head_dim], out);
+            }
+        }
+    }
+
+    /// Leaves NaN in every hidden cell.
+    pub fn poison_strays(&mut self) {
+        self.strays.iter_mut().for_each(|cells| cells.values.fill(f32::NAN));
+    }
+}
+
+/// What `change` does to cells on their way into the cache.
+fn damage(cells: &mut Cells, width: usize, change: Option<Change>) {
+    let Cells { keys, values } = cells;
+    match change {
+        Some(Change::CacheBits { format, scaled: true }) => {
+            keys.chunks_mut(width)
+                .chain(values.chunks_mut(width))
+                .for_each(|c| format.round_scaled(c));
+        }
+        Some(Change::CacheBits { format, scaled: false }) => {
+            keys.iter_mut().chain(values).for_each(|value| *value = format.round(*value));
+        }
+        Some(Change::KeyScale(scale)) => keys.iter_mut().for_each(|key| *key *= scale),
+        Some(Change::ValueScale(scale)) => values.iter_mut().for_each(|value| *value *= scale),
+        _ => {}
+    }
+}
+
+impl Lanes<'_, '_> {
+    /// For learned position embeddings, which have no fractions.
+    pub fn whole_positions(&self) -> Vec<usize> {
+        let positions = self.0.iter().flat_map(|(lane, work)| lane.positions(work));
+        positions.map(|position| position.ceil().max(0.0) as usize).collect()
+    }
+}
+
+impl Attention for Lanes<'_, '_> {
+    fn attend(&mut self, layer: usize, Qkv { mut q, mut k, mut v }: Qkv) -> Result<Array2<f32>> {
+        let mut out = Array2::zeros(q.raw_dim());
+        let mut rest = [&mut q, &mut k, &mut v, &mut out].map(|matrix| {
+            let width = matrix.ncols();
+            (matrix.as_slice_mut().expect("the decoder gives standard layouts"), width)
+        });
+        let mut shares = Vec::new();
+        for (lane, work) in &mut self.0 {
+            let columns = lane.prefill_columns(work) + work.decode.len();
+            let share = rest.each_mut().map(|(values, width)| {
+                values.split_off_mut(..columns * *width).expect("the lanes cover the tokens")
+            });
+            shares.push((lane, &*work, share));
+        }
+        shares.into_par_iter().for_each(|(lane, work, share)| lane.attend(layer, work, share));
+        Ok(out)
+    }
+}

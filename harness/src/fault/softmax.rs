@@ -1,0 +1,51 @@
+//! One head's softmax and sum over values, with the changes that can be made to them.
+
+use super::twist::{Change, keep_bits};
+use crate::decoder::kernels::{axpy, softmax_in_place};
+
+/// Adds `softmax(scores) · values` to `out`, which starts at zero. `scores` is used up.
+pub fn mix<'v>(
+    scores: &mut [f32],
+    values: impl Iterator<Item = &'v [f32]>,
+    out: &mut [f32],
+    change: Option<Change>,
+) {
+    match change {
+        Some(Change::CoarseSums { bits }) => return mix_coarsely(scores, values, out, bits),
+        Some(Change::TilesUnscaled(tile)) => {
+            for tile in scores.chunks_mut(tile) {
+                let top = largest(tile);
+                tile.iter_mut().for_each(|score| *score -= top);
+            }
+        }
+        Some(Change::TileDropped(tile)) if scores.len() > tile => {
+            let whole = scores.len() / tile * tile;
+            return mix(&mut scores[..whole], values, out, None);
+        }
+        // Infinity minus infinity, as the softmax takes its maximum off.
+        Some(Change::ScoreLimit(limit)) if largest(scores) > limit => return out.fill(f32::NAN),
+        _ => {}
+    }
+    softmax_in_place(scores);
+    scores.iter().zip(values).for_each(|(&weight, value)| axpy(weight, value, out));
+}
+
+pub fn largest(scores: &[f32]) -> f32 {
+    scores.iter().copied().fold(f32::NEG_INFINITY, f32::max)
+}
+
+fn mix_coarsely<'v>(
+    scores: &mut [f32],
+    values: impl Iterator<Item = &'v [f32]>,
+    out: &mut [f32],
+    bits: u32,
+) {
+    let round = |value| keep_bits(value, bits);
+    let top = largest(scores);
+    scores.iter_mut().for_each(|score| *score = round(round(*score - top).exp()));
+    let total = scores.iter().fold(0.0, |sum, weight| round(sum + weight));
+    for (weight, value) in scores.iter().zip(values) {
+        let weight = round(weight / total);
+        out.iter_mut().zip(value).for_each(|(sum, value)| *sum = round(*sum + weight * value));
+    }
+}

@@ -1,0 +1,160 @@
+//! Applies the head to a block of positions, and compares every row that reached them.
+
+use half::bf16;
+use ndarray::{Array2, ArrayView1, s};
+use rayon::prelude::*;
+
+use super::compare::{Observed, compare};
+use super::expected::{Expected, Twin};
+use super::{Position, Reference, States, vectors};
+use crate::decoder::Scored;
+use crate::decoder::kernels::dot;
+use crate::error::{Error, Result};
+use crate::stats::{Measured, Step};
+use crate::trace::{Scores, Trace};
+
+/// A router's margin is a near-tie below this many of the dtype's relative steps.
+const ROUTER_TIE: f32 = 4.0;
+
+/// One row at one of the block's positions.
+struct Visit {
+    position: usize,
+    trace: usize,
+    row: usize,
+    step: usize,
+}
+
+fn slice<'a>(row: ArrayView1<'a, f32>) -> &'a [f32] {
+    row.to_slice().unwrap_or_default()
+}
+
+impl Reference<'_> {
+    pub(super) fn measure_block(
+        &self,
+        block: &[Position],
+        states: &States,
+        traces: &[Trace],
+        measured: &mut [Vec<Measured>],
+    ) -> Result<()> {
+        let config = &self.model.config;
+        let gather = |scored: &[Scored]| {
+            let value = |(index, dim): (usize, usize)| {
+                scored[block[index].context].hidden[[block[index].step, dim]]
+            };
+            Array2::from_shape_fn((block.len(), config.hidden), value)
+        };
+        let hidden = gather(&states.exact);
+        let logits = self.exact.logits(hidden.view())?;
+        if !vectors::all_finite(logits.as_slice().unwrap_or_default()) {
+            return Err(Error::input(
+                format!("the reference's own logits for {} are not finite", self.model.name),
+                "the weights hold NaN or infinity: download or convert them again",
+            ));
+        }
+        let twin = match self.twin.as_ref().zip(states.twin.as_deref().map(gather)) {
+            Some((twin, rounded)) => Some((
+                twin.logits(rounded.view())?,
+                self.head.of_hidden((rounded - &hidden).view())?,
+            )),
+            None => None,
+        };
+        let expect = |(index, position): (usize, &Position)| {
+            let twin = twin.as_ref().map(|(logits, drift)| Twin {
+                logits: slice(logits.row(index)),
+                drift: slice(drift.row(index)),
+            });
+            let (trace, row) = position.rows[0];
+            let at = measured[trace][row].position(position.step);
+            Expected::new(slice(logits.row(index)), twin, config.hidden, at)
+        };
+        let expected: Vec<Expected> = block.par_iter().enumerate().map(expect).collect();
+
+        let mut visits = Vec::new();
+        for (position, Position { step, rows, .. }) in block.iter().enumerate() {
+            visits.extend(rows.iter().map(|&(trace, row)| Visit {
+                position,
+                trace,
+                row,
+                step: *step,
+            }));
+        }
+        let mut errors = Array2::zeros((self.block_size().min(visits.len()), config.vocabulary));
+        for visits in visits.chunks(errors.nrows()) {
+            let buffers =
+                errors.as_slice_mut().unwrap_or_default().par_chunks_mut(config.vocabulary);
+            let steps: Vec<Step> = (visits.par_iter().zip(buffers))
+                .map(|(visit, error)| self.visit(visit, &expected[visit.position], traces, error))
+                .collect::<Result<_>>()?;
+            let is_full = |step: &Step| step.errors.is_some() && step.sparse_errors.is_empty();
+            let projected = match steps.iter().any(is_full) {
+                true => self.head.of_logits(errors.slice(s![..visits.len(), ..]))?,
+                false => Array2::default((0, 0)),
+            };
+            for (index, (visit, mut step)) in visits.iter().zip(steps).enumerate() {
+                let row = &mut measured[visit.trace][visit.row];
+                if is_full(&step) {
+                    self.keep_projection(slice(projected.row(index)), &mut step, row, visit.step);
+                }
+                let margins = &states.exact[block[visit.position].context].router_margin;
+                let tie = ROUTER_TIE * self.recipe.dtype.ulp(1.0).max(1e-5);
+                step.fragile = margins.get(visit.step).is_some_and(|&margin| margin < tie);
+                row.steps[visit.step] = step;
+            }
+        }
+        Ok(())
+    }
+
+    fn visit(
+        &self,
+        visit: &Visit,
+        expected: &Expected,
+        traces: &[Trace],
+        error: &mut [f32],
+    ) -> Result<Step> {
+        let (trace, config) = (&traces[visit.trace], &self.model.config);
+        let row = &trace.rows[visit.row];
+        let (token, scores) = match row.tokens.get(visit.step) {
+            Some(&token) => (token, trace.scores.read(visit.row, visit.step)?),
+            None => {
+                let logit =
+                    |id: &u32| expected.logits.get(*id as usize).copied().unwrap_or(f32::MIN);
+                let likeliest_end = config.eos.iter().max_by(|a, b| logit(a).total_cmp(&logit(b)));
+                (likeliest_end.copied().unwrap_or(0), Scores::Absent)
+            }
+        };
+        if let Scores::Full(logits) = &scores
+            && logits.len() < config.vocabulary
+        {
+            return Err(Error::input(
+                format!(
+                    "the device gave {} logits a step, but {} has {} tokens",
+                    logits.len(),
+                    self.model.name,
+                    config.vocabulary
+                ),
+                "give --model the model that the device ran",
+            ));
+        }
+        let observed = Observed { scores, token, sampling: row.sampling, dtype: self.recipe.dtype };
+        Ok(Step { ends_text: config.eos.contains(&token), ..compare(expected, observed, error) })
+    }
+
+    fn keep_projection(
+        &self,
+        coordinates: &[f32],
+        step: &mut Step,
+        row: &mut Measured,
+        index: usize,
+    ) {
+        if let Some(errors) = &mut step.errors {
+            let power = dot(coordinates, coordinates) / self.model.config.vocabulary as f32;
+            errors.head.error = power.sqrt().min(errors.plain.error);
+        }
+        if row.residuals.is_empty() {
+            row.residuals = Array2::default((row.steps.len(), coordinates.len()));
+        }
+        for (kept, &value) in row.residuals.row_mut(index).iter_mut().zip(coordinates) {
+            *kept = bf16::from_f32(value);
+        }
+    }
+}

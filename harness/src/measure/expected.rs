@@ -1,0 +1,95 @@
+//! What the reference and the twin say of one position, whichever rows reach it.
+
+use super::vectors::{self, centred_difference, peak, rms_about};
+use crate::decoder::kernels::{dot, log_sum_exp, softmax_in_place};
+use crate::precision::Dtype;
+
+/// As many as servers give log-probabilities for.
+const TOP: usize = 20;
+/// An f32 twin is the reference itself, so the order of sums needs a floor, as a share of the
+/// logits' spread. It is several times what independent f32 engines differ by.
+const SUMMATION_FLOOR: f32 = 1e-4;
+/// Rounding an f32 rotation angle costs about as much again by this position.
+const FLOOR_DOUBLES_AT: f32 = 1024.0;
+/// Stands in for a twin that overflowed: about what bf16 costs, as a share of the spread.
+const NOISE_WITHOUT_TWIN: f32 = 0.03;
+/// The largest of a vocabulary's worth of errors, as a multiple of their root mean square.
+pub const PEAK_TO_RMS: f32 = 4.5;
+
+pub struct Expected<'a> {
+    pub logits: &'a [f32],
+    pub top: Vec<(u32, f32)>,
+    pub spread: f32,
+    pub log_total: f32,
+    pub entropy: f32,
+    /// The twin's error at each id.
+    twin_errors: Vec<f32>,
+    floor: f32,
+    pub plain_noise: f32,
+    pub head_noise: f32,
+    pub peak_noise: f32,
+    /// Among the best tokens, where it decides picks.
+    pub top_noise: f32,
+    /// The share of white noise's power that falls in the head's column space.
+    pub head_share: f32,
+}
+
+/// The twin's logits, and its hidden state's error in the head's coordinates.
+pub struct Twin<'a> {
+    pub logits: &'a [f32],
+    pub drift: &'a [f32],
+}
+
+impl<'a> Expected<'a> {
+    pub fn new(logits: &'a [f32], twin: Option<Twin>, hidden: usize, position: usize) -> Self {
+        let spread = rms_about(logits, vectors::mean(logits));
+        let log_total = log_sum_exp(logits);
+        let mut scratch = logits.to_vec();
+        softmax_in_place(&mut scratch);
+        let entropy = (log_total - dot(&scratch, logits)).max(0.0);
+
+        let mut floor = SUMMATION_FLOOR * spread * (1.0 + position as f32 / FLOOR_DOUBLES_AT)
+            + 4.0 * Dtype::F32.ulp(peak(logits))
+            + 1e-9;
+        let mut drift_power = 0.0;
+        scratch.fill(0.0);
+        match twin {
+            Some(twin) if vectors::all_finite(twin.logits) => {
+                centred_difference(twin.logits, logits, &mut scratch);
+                drift_power = dot(twin.drift, twin.drift) / logits.len() as f32;
+            }
+            Some(_) => floor += NOISE_WITHOUT_TWIN * spread,
+            None => {}
+        }
+        // What the hidden state does not explain is the head's own rounding, which is white.
+        let plain = rms_about(&scratch, 0.0);
+        let head_share = (hidden as f32 / logits.len() as f32).min(1.0);
+        let head_power = drift_power + (plain * plain - drift_power).max(0.0) * head_share;
+        let mut expected = Self {
+            logits,
+            top: vectors::top(logits, TOP),
+            spread,
+            log_total,
+            entropy,
+            floor,
+            plain_noise: plain.hypot(floor),
+            head_noise: head_power.sqrt().hypot(floor),
+            peak_noise: peak(&scratch).hypot(floor * PEAK_TO_RMS),
+            top_noise: 0.0,
+            head_share,
+            twin_errors: scratch,
+        };
+        expected.top_noise = expected.noise_among(expected.top.iter().map(|&(id, _)| id));
+        expected
+    }
+
+    /// The twin's error over just these ids.
+    pub fn noise_among(&self, ids: impl Iterator<Item = u32>) -> f32 {
+        let errors: Vec<f32> = ids.map(|id| self.twin_errors[id as usize]).collect();
+        rms_about(&errors, vectors::mean(&errors)).hypot(self.floor)
+    }
+
+    pub fn best_logit(&self) -> f32 {
+        self.top.first().map_or(0.0, |&(_, logit)| logit)
+    }
+}

@@ -1,0 +1,108 @@
+//! Passes over a vocabulary's worth of numbers, in a fixed order and with vector instructions.
+
+use crate::precision::Dtype;
+
+const LANES: usize = 16;
+
+#[inline(always)]
+fn fold(values: &[f32], term: impl Fn(f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+    Dtype::F32.vectorised(
+        #[inline(always)]
+        |_| {
+            let (blocks, rest) = values.as_chunks::<LANES>();
+            let mut lanes = [0.0; LANES];
+            for block in blocks {
+                for lane in 0..LANES {
+                    lanes[lane] = join(lanes[lane], term(block[lane]));
+                }
+            }
+            lanes.into_iter().chain(rest.iter().map(|&value| term(value))).fold(0.0, &join)
+        },
+    )
+}
+
+#[inline(always)]
+fn average(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    fold(values, term, |a, b| a + b) / values.len().max(1) as f32
+}
+
+/// Summed about the first value, so that a large offset costs no precision.
+pub fn mean(values: &[f32]) -> f32 {
+    let origin = values.first().copied().unwrap_or(0.0);
+    origin + average(values, |value| value - origin)
+}
+
+pub fn rms_about(values: &[f32], centre: f32) -> f32 {
+    average(values, |value| (value - centre) * (value - centre)).sqrt()
+}
+
+pub fn peak(values: &[f32]) -> f32 {
+    fold(values, f32::abs, |a, b| if b > a { b } else { a })
+}
+
+pub fn all_finite(values: &[f32]) -> bool {
+    average(values, |value| value * 0.0) == 0.0
+}
+
+/// The root mean square error of rounding such values to `dtype`.
+pub fn rounding_cost(values: &[f32], dtype: Dtype) -> f32 {
+    let unit = dtype.ulp(1.0);
+    let power_of_two = |value: f32| f32::from_bits(value.to_bits() & 0x7f80_0000).min(1e9);
+    unit * (average(values, |value| power_of_two(value).powi(2)) / 12.0).sqrt()
+}
+
+/// Writes `a - b` less its mean, and gives that mean.
+pub fn centred_difference(a: &[f32], b: &[f32], out: &mut [f32]) -> f32 {
+    // Squares of anything larger would overflow, and this is wrong enough.
+    const LARGEST: f32 = 1e9;
+    for ((out, a), b) in out.iter_mut().zip(a).zip(b) {
+        *out = (a - b).clamp(-LARGEST, LARGEST);
+    }
+    let offset = mean(out);
+    out.iter_mut().for_each(|value| *value -= offset);
+    offset
+}
+
+/// The best `count` finite values with their ids, best first and lowest id first among ties.
+pub fn top(values: &[f32], count: usize) -> Vec<(u32, f32)> {
+    let mut best: Vec<(u32, f32)> = Vec::with_capacity(count + 1);
+    let mut bar = f32::NEG_INFINITY;
+    for (id, &value) in values.iter().enumerate() {
+        if value > bar && value.is_finite() {
+            best.insert(best.partition_point(|kept| kept.1 >= value), (id as u32, value));
+            best.truncate(count);
+            if best.len() == count {
+                bar = best[count - 1].1;
+            }
+        }
+    }
+    best
+}
+
+#[cfg(test)]
+mod tests {
+    use approx::assert_relative_eq;
+
+    use super::*;
+
+    #[test]
+    fn passes_agree_with_plain_f64_sums() {
+        let values: Vec<f32> = (0..1003).map(|i| 100.0 + (i as f32 * 0.7).sin()).collect();
+        let wide = || values.iter().map(|&value| f64::from(value));
+        let centre = wide().sum::<f64>() / 1003.0;
+        let rms = (wide().map(|value| (value - centre).powi(2)).sum::<f64>() / 1003.0).sqrt();
+        assert_relative_eq!(mean(&values), centre as f32, max_relative = 1e-6);
+        assert_relative_eq!(rms_about(&values, centre as f32), rms as f32, max_relative = 1e-5);
+        assert_eq!(peak(&values), top(&values, 3)[0].1);
+    }
+
+    #[test]
+    fn one_bad_value_anywhere_is_seen() {
+        for (at, bad) in [(0, f32::NAN), (17, f32::INFINITY), (34, f32::NEG_INFINITY)] {
+            let mut values = [1.0; 35];
+            assert!(all_finite(&values));
+            values[at] = bad;
+            assert!(!all_finite(&values));
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! From a run's statistics to its report.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Folder, Manifest, examples};
+use crate::error::Result;
+use crate::judge::{self, Settings};
+use crate::measure::Reference;
+use crate::progress::Progress;
+use crate::report::{self, BatchSummary, Report, SlotSummary, words};
+use crate::stats::Measured;
+use crate::verdict::{Finding, Verdict};
+
+/// Judges what has been measured, looks for causes, and saves the report.
+/// There is no `reference` where the backend never started.
+pub fn conclude(
+    reference: Option<&Reference>,
+    folder: &Folder,
+    manifest: &Manifest,
+    progress: &dyn Progress,
+) -> Result<Report> {
+    let (rows, _) = folder.rows(manifest)?;
+    let settings = Settings { false_alarm_rate: manifest.false_alarm_rate, accepted_level: None };
+    let judgement = judge::judge(&rows, &settings);
+    let (mut findings, mut shown) = (Vec::new(), Vec::new());
+    if let Some(reference) = reference {
+        findings = crate::cause::findings(reference, &rows, judgement.flags, &settings, progress)?;
+        shown = examples::choose(reference, &rows, &findings)?;
+    }
+    progress.end();
+
+    let sizes: BTreeSet<usize> = manifest.cells.iter().map(|cell| cell.batch).collect();
+    let batches: Vec<BatchSummary> = sizes
+        .into_iter()
+        .map(|batch| summarise(batch, &rows, &findings, folder, manifest))
+        .collect();
+    let whole = if !manifest.failures.is_empty() {
+        Verdict::Error
+    } else if judgement.conclusive {
+        Verdict::Pass
+    } else {
+        Verdict::Inconclusive
+    };
+    let verdict = batches.iter().map(|batch| batch.verdict).fold(whole, Verdict::max);
+    let report = Report {
+        schema: report::SCHEMA,
+        verdict,
+        summary: headline(verdict, &batches, manifest),
+        findings,
+        errors: manifest.failures.clone(),
+        not_checked: not_checked(&rows, folder, manifest),
+        sensitivity: judgement.sensitivity.filter(|_| verdict == Verdict::Pass),
+        false_alarm_rate: manifest.false_alarm_rate,
+        batches,
+        examples: shown,
+        scenario: manifest.scenario.clone(),
+        model: manifest.model.clone(),
+        precision: manifest.precision,
+        backend: manifest.backend.clone(),
+        command: manifest.command.clone(),
+        logitdiff: manifest.logitdiff.clone(),
+        started: manifest.started.clone(),
+    };
+    report::save(&report, folder)?;
+    Ok(report)
+}
+
+fn summarise(
+    batch: usize,
+    rows: &[Measured],
+    findings: &[Finding],
+    folder: &Folder,
+    manifest: &Manifest,
+) -> BatchSummary {
+    let own = || rows.iter().enumerate().filter(|(_, row)| row.row.batch == batch);
+    let mut onsets: BTreeMap<usize, usize> = BTreeMap::new();
+    for (row, step) in findings.iter().flat_map(|f| &f.rows).filter_map(|r| Some((r.row?, r.step)))
+    {
+        onsets.entry(row).and_modify(|onset| *onset = step.min(*onset)).or_insert(step);
+    }
+    let mut slots = vec![SlotSummary::default(); batch];
+    let mut harmless_flips = 0;
+    for (index, row) in own() {
+        let onset = onsets.get(&index).copied();
+        if let Some(slot) = slots.get_mut(row.row.slot) {
+            slot.rows += 1;
+            slot.flagged += usize::from(onset.is_some());
+            slot.onset = slot.onset.into_iter().chain(onset).min();
+        }
+        let healthy = row.steps.iter().take(onset.unwrap_or(usize::MAX));
+        harmless_flips +=
+            healthy.filter(|step| step.flipped() && row.row.sampling.is_greedy()).count();
+    }
+    let expected = manifest.cells.iter().filter(|c| c.batch == batch && !manifest.is_skipped(c));
+    let verdict = if slots.iter().any(|slot| slot.flagged > 0) {
+        Verdict::Fail
+    } else if manifest.failures.iter().any(|failed| failed.batch.is_none_or(|b| b == batch)) {
+        Verdict::Error
+    } else if own().next().is_none() || expected.into_iter().any(|c| !folder.stats(c).exists()) {
+        Verdict::Inconclusive
+    } else {
+        Verdict::Pass
+    };
+    BatchSummary {
+        batch,
+        verdict,
+        rows: own().count(),
+        steps: own().map(|(_, row)| row.steps.len()).sum(),
+        level: judge::level(own().map(|(_, row)| row)),
+        harmless_flips,
+        slots,
+    }
+}
+
+fn headline(verdict: Verdict, batches: &[BatchSummary], manifest: &Manifest) -> String {
+    let rows: usize = batches.iter().map(|batch| batch.rows).sum();
+    let steps = words::count(batches.iter().map(|batch| batch.steps).sum(), "step");
+    let flagged: usize =
+        batches.iter().flat_map(|batch| &batch.slots).map(|slot| slot.flagged).sum();
+    let rows = words::count(rows, "row");
+    match verdict {
+        Verdict::Pass => format!("Within rounding noise over {rows} and {steps}"),
+        Verdict::Fail => format!("Wrong in {flagged} of {rows}"),
+        Verdict::Inconclusive => format!("Too little was compared to say: {rows} and {steps}"),
+        Verdict::Error => {
+            let broken: BTreeSet<usize> =
+                manifest.failures.iter().filter_map(|f| f.batch).collect();
+            match broken.is_empty() {
+                true => "The backend could not start".into(),
+                false => format!("The backend broke at batch {}", words::list(broken)),
+            }
+        }
+    }
+}
+
+fn not_checked(rows: &[Measured], folder: &Folder, manifest: &Manifest) -> Vec<String> {
+    let mut by_reason: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
+    for (cell, reason) in &manifest.skipped {
+        by_reason.entry(reason).or_default().insert(format!("{} ({})", cell.workload, cell.pass));
+    }
+    let unfinished = |cell: &&_| !manifest.is_skipped(cell) && !folder.stats(cell).exists();
+    for cell in manifest.cells.iter().filter(unfinished) {
+        by_reason
+            .entry("they did not finish")
+            .or_default()
+            .insert(format!("some rows at batch {}", cell.batch));
+    }
+    let mut gaps: Vec<String> = (by_reason.into_iter())
+        .map(|(reason, what)| words::capitalised(&format!("{}: {reason}", words::list(what))))
+        .collect();
+    let steps = || rows.iter().flat_map(|row| row.steps.iter().take(row.row.steps()));
+    if rows.iter().any(|row| !row.row.slot_known) {
+        gaps.push(
+            "Which slot a row ran in: the backend chooses, so slots here only number the requests"
+                .into(),
+        );
+    }
+    if steps().any(|step| !step.sparse_errors.is_empty()) {
+        gaps.push("Logits beyond the best few: the backend gives only those".into());
+    }
+    if steps().any(|step| step.errors.is_none() && !step.non_finite) {
+        gaps.push("Logits of steps that came as tokens alone: faults that seldom change a token go unseen there".into());
+    }
+    gaps
+}

@@ -1,0 +1,143 @@
+//! Where a saved run keeps its files. Nothing in it names its own path, so it can be moved.
+
+use std::path::{Path, PathBuf};
+
+use super::manifest::{self, Manifest};
+use crate::drive::CellId;
+use crate::error::{Error, Result};
+use crate::files;
+use crate::measure::store::{self, Pieces};
+use crate::stats::Measured;
+
+const MANIFEST: &str = "run.json";
+/// All that a run writes. Anything else in the folder is the user's, and is left alone.
+const OURS: [&str; 9] = [
+    "report.json",
+    "report.html",
+    "report.md",
+    "junit.xml",
+    "scenario.toml",
+    "traces",
+    "stats",
+    "logs",
+    MANIFEST,
+];
+
+#[derive(Clone, Debug)]
+pub struct Folder(PathBuf);
+
+impl Folder {
+    /// A run that is already in `out` moves to a numbered folder under `out/earlier`.
+    pub fn create(out: Option<&Path>, name: &str) -> Result<Self> {
+        let Some(out) = out else {
+            let name: String =
+                name.chars().filter(|c| c.is_alphanumeric() || *c == '-').take(40).collect();
+            let stem = format!("{}-{name}", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"));
+            let numbered = |n| if n == 1 { stem.clone() } else { format!("{stem}-{n}") };
+            return claim(Path::new("logitdiff-runs"), numbered).map(Self);
+        };
+        files::create_dir(out)?;
+        let is_run = out.join(MANIFEST).exists();
+        let in_the_way = OURS
+            .iter()
+            .filter(|name| out.join(name).is_file() || is_run && out.join(name).exists());
+        let in_the_way: Vec<_> = in_the_way.collect();
+        if !in_the_way.is_empty() {
+            let aside = claim(&out.join("earlier"), |n| n.to_string())?;
+            for name in in_the_way {
+                let from = out.join(name);
+                std::fs::rename(&from, aside.join(name))
+                    .map_err(|e| Error::file("move", &from, &e))?;
+            }
+        }
+        Ok(Self(out.to_owned()))
+    }
+
+    /// Takes the folder, or a file in it such as its `report.json`.
+    pub fn open(path: &Path) -> Result<Self> {
+        let folder = if path.is_file() { path.with_file_name("") } else { path.to_owned() };
+        if folder.join(MANIFEST).is_file() {
+            return Ok(Self(folder));
+        }
+        Err(Error::input(
+            format!("{} is not a saved run: it has no {MANIFEST}", path.display()),
+            "give the folder that `run`, `record` or `check` wrote",
+        ))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn scenario(&self) -> PathBuf {
+        self.0.join("scenario.toml")
+    }
+
+    pub fn report(&self) -> PathBuf {
+        self.0.join("report.json")
+    }
+
+    pub fn trace(&self, cell: &CellId) -> PathBuf {
+        self.0.join("traces").join(cell.file_stem() + ".trace")
+    }
+
+    pub fn stats(&self, cell: &CellId) -> PathBuf {
+        self.0.join("stats").join(cell.file_stem() + ".safetensors")
+    }
+
+    pub fn manifest(&self) -> Result<Manifest> {
+        let path = self.0.join(MANIFEST);
+        let manifest: Manifest = files::read_versioned(&path, manifest::SCHEMA)?;
+        match manifest.cells.iter().find(|cell| cell.workload.contains(['/', '\\'])) {
+            None => Ok(manifest),
+            Some(cell) => Err(Error::input(
+                format!(
+                    "{} names the workload {:?}, which is a path",
+                    path.display(),
+                    cell.workload
+                ),
+                "copy the run's folder again, or repeat the run",
+            )),
+        }
+    }
+
+    pub fn save(&self, manifest: &Manifest) -> Result<()> {
+        files::write_json(&self.0.join(MANIFEST), manifest)
+    }
+
+    /// The rows of every measured cell, in the order that a finding's `row` counts them.
+    pub fn rows(&self, manifest: &Manifest) -> Result<(Vec<Measured>, Pieces)> {
+        let (mut rows, mut pieces) = (Vec::new(), Pieces::new());
+        for path in manifest.cells.iter().map(|cell| self.stats(cell)).filter(|path| path.exists())
+        {
+            let (more_rows, more_pieces) = store::read(&path)?;
+            rows.extend(more_rows);
+            pieces.extend(more_pieces);
+        }
+        Ok((rows, pieces))
+    }
+
+    /// Frees the disk that measured cells' logits take.
+    pub fn drop_traces(&self, manifest: &Manifest) {
+        // A trace that stays costs only disk.
+        for cell in manifest.cells.iter().filter(|cell| self.stats(cell).exists()) {
+            let _ = std::fs::remove_file(self.trace(cell));
+        }
+        let _ = std::fs::remove_dir(self.0.join("traces"));
+    }
+}
+
+/// Creates the first of `name(1)`, `name(2)` and so on that is not taken, even by a run beside us.
+fn claim(parent: &Path, name: impl Fn(usize) -> String) -> Result<PathBuf> {
+    files::create_dir(parent)?;
+    let mut number = 1;
+    loop {
+        let path = parent.join(name(number));
+        match std::fs::create_dir(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => number += 1,
+            result => {
+                return result.map(|()| path.clone()).map_err(|e| Error::file("create", &path, &e));
+            }
+        }
+    }
+}

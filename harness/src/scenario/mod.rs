@@ -1,0 +1,208 @@
+//! What to run: a model, prompts, batch sizes and workloads, as TOML that users copy.
+
+mod builtin;
+mod prompt;
+mod prompt_file;
+mod validate;
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::backend;
+use crate::error::{Error, Result};
+use crate::precision::{Dtype, Quant, Recipe};
+use crate::sampling::Sampling;
+use crate::trace::Pass;
+
+pub use prompt::{Prompt, Tokenised};
+pub use prompt_file::read as read_prompts;
+
+const SCHEMA: u32 = 1;
+const LARGEST_FILE: u64 = 64 << 20;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Scenario {
+    pub schema: u32,
+    pub name: String,
+    pub description: String,
+    /// A Hub id or a folder.
+    pub model: String,
+    pub revision: Option<String>,
+    /// The precision that the device claims.
+    pub dtype: Dtype,
+    /// Quantisation that the device declares.
+    pub weights: Option<Quant>,
+    pub kv_cache: Option<Quant>,
+    pub batch: Vec<usize>,
+    pub steps: usize,
+    /// Moves prompts between slots, and picks the forced text and sampling seeds.
+    pub seed: u64,
+    /// The chance that a whole healthy run fails.
+    pub false_alarm_rate: f64,
+    /// For the free pass.
+    pub sampling: Sampling,
+    pub backend: backend::Options,
+    /// With none, every prompt runs in one `ragged` workload.
+    pub workloads: Vec<Workload>,
+    pub prompts: Vec<Prompt>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Workload {
+    pub name: String,
+    pub schedule: Schedule,
+    /// Names of prompts; with none, all of them.
+    pub prompts: Vec<String>,
+    pub steps: Option<usize>,
+    pub passes: Vec<Pass>,
+    /// The workload runs at the scenario's batch sizes within these bounds, or else at the nearest.
+    pub min_batch: Option<usize>,
+    pub max_batch: Option<usize>,
+    /// Settings that the free pass's rows take in turn.
+    pub sampling: Vec<Sampling>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Schedule {
+    /// Full batches of different prompts, rotated between batch sizes and passes.
+    #[default]
+    Ragged,
+    /// Full batches with the prompts in the order given, the first in slot 0.
+    Ordered,
+    /// Each prompt in every slot at once.
+    Same,
+    /// Just over half of the slots are used.
+    Partial,
+    /// Rows stop at different steps, and waiting rows take their slots.
+    Staggered,
+}
+
+impl Default for Scenario {
+    fn default() -> Self {
+        Self {
+            schema: SCHEMA,
+            name: String::new(),
+            description: String::new(),
+            model: "HuggingFaceTB/SmolLM2-135M".into(),
+            revision: None,
+            dtype: Dtype::Bf16,
+            weights: None,
+            kv_cache: None,
+            batch: vec![1, 4, 32],
+            steps: 32,
+            seed: 0,
+            false_alarm_rate: 0.01,
+            sampling: Sampling::GREEDY,
+            backend: backend::Options::default(),
+            workloads: Vec::new(),
+            prompts: Vec::new(),
+        }
+    }
+}
+
+impl Default for Workload {
+    fn default() -> Self {
+        Self {
+            name: "ragged".into(),
+            schedule: Schedule::Ragged,
+            prompts: Vec::new(),
+            steps: None,
+            passes: vec![Pass::Forced, Pass::Free],
+            min_batch: None,
+            max_batch: None,
+            sampling: Vec::new(),
+        }
+    }
+}
+
+impl Scenario {
+    /// A built-in name or the path of a TOML file.
+    pub fn load(source: &str) -> Result<Self> {
+        if let Some(toml) = builtin::find(source) {
+            return Self::parse(toml, source);
+        }
+        let path = Path::new(source);
+        if !path.exists() {
+            return Err(Error::input(
+                format!("there is no scenario or file named {source:?}"),
+                format!("give the path of a TOML file, or one of: {}", builtin::names().join(", ")),
+            ));
+        }
+        let mut scenario = Self::parse(&crate::input::read_text(path, LARGEST_FILE)?, source)?;
+        if scenario.name.is_empty() {
+            scenario.name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        }
+        let beside = path.with_file_name("").join(&scenario.model);
+        if beside.is_dir() {
+            scenario.model = beside.to_string_lossy().into_owned();
+        }
+        Ok(scenario)
+    }
+
+    pub fn parse(toml: &str, source: &str) -> Result<Self> {
+        let invalid = |error: toml::de::Error| {
+            Error::input(
+                format!("the scenario {source} is not valid: {}", error.to_string().trim_end()),
+                "correct that line; `logitdiff scenarios quick` prints a scenario to copy",
+            )
+        };
+        // The version comes first, since a newer file is likely to have keys that we do not know.
+        let table: toml::Table = toml::from_str(toml).map_err(invalid)?;
+        let schema = table.get("schema").and_then(toml::Value::as_integer).unwrap_or(1);
+        if schema > i64::from(SCHEMA) {
+            return Err(Error::input(
+                format!("{source} has format {schema}; this logitdiff reads up to {SCHEMA}"),
+                "upgrade logitdiff",
+            ));
+        }
+        let mut scenario: Self = toml::from_str(toml).map_err(invalid)?;
+        prompt::name_the_unnamed(&mut scenario.prompts);
+        Ok(scenario)
+    }
+
+    pub fn to_toml(&self) -> Result<String> {
+        toml::to_string(self).map_err(|error| {
+            Error::input(
+                format!("the scenario cannot be written as TOML: {error}"),
+                "use UTF-8 paths, and seeds below 2^63",
+            )
+        })
+    }
+
+    pub fn built_in() -> &'static [(&'static str, &'static str)] {
+        builtin::ALL
+    }
+
+    pub fn recipe(&self) -> Recipe {
+        Recipe { dtype: self.dtype, weights: self.weights, cache: self.kv_cache }
+    }
+
+    pub fn workloads(&self) -> Vec<Workload> {
+        if self.workloads.is_empty() { vec![Workload::default()] } else { self.workloads.clone() }
+    }
+
+    /// Puts `prompts` in every workload, in place of the scenario's own.
+    pub fn replace_prompts(&mut self, prompts: Vec<Prompt>) {
+        self.prompts = prompts;
+        self.workloads.iter_mut().for_each(|workload| workload.prompts.clear());
+    }
+
+    pub fn replace_steps(&mut self, steps: usize) {
+        self.steps = steps;
+        self.workloads.iter_mut().for_each(|workload| workload.steps = None);
+    }
+}
+
+impl Workload {
+    /// Which of the scenario's batch sizes this workload runs at.
+    pub fn batches(&self, all: &[usize]) -> Vec<usize> {
+        let large_enough = all.iter().copied().filter(|&b| b >= self.min_batch.unwrap_or(1));
+        let smallest = large_enough.clone().min();
+        let largest = self.max_batch.unwrap_or(usize::MAX);
+        large_enough.filter(|&batch| batch <= largest || Some(batch) == smallest).collect()
+    }
+}
