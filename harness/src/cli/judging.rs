@@ -6,6 +6,7 @@ use crate::error::Result;
 use crate::precision::{Dtype, Quant, Recipe};
 use crate::report::{Report, terminal};
 use crate::run::Folder;
+use crate::sampling::Sampling;
 use crate::verdict::Verdict;
 use crate::{escape, files};
 
@@ -22,6 +23,21 @@ pub struct Precision {
     /// Declare that the device quantises its KV cache
     #[arg(long, value_enum, value_name = "FORMAT")]
     pub kv_cache: Option<Quant>,
+}
+
+#[derive(clap::Args)]
+pub struct SamplingFlags {
+    /// The device samples at this temperature [default: greedy]
+    #[arg(long)]
+    temperature: Option<f32>,
+
+    /// It samples from this many of the best tokens
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+
+    /// It samples from the best tokens that hold this much probability
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
 }
 
 #[derive(clap::Args)]
@@ -45,6 +61,19 @@ impl Precision {
             dtype: self.dtype.unwrap_or(base.dtype),
             weights: self.weights.or(base.weights),
             cache: self.kv_cache.or(base.cache),
+        }
+    }
+}
+
+impl SamplingFlags {
+    pub fn over(&self, base: Sampling) -> Sampling {
+        let is_filtered = self.top_k.is_some() || self.top_p.is_some();
+        let implied = if base.is_greedy() && is_filtered { 1.0 } else { base.temperature };
+        Sampling {
+            temperature: self.temperature.unwrap_or(implied),
+            top_k: self.top_k.unwrap_or(base.top_k),
+            top_p: self.top_p.unwrap_or(base.top_p),
+            seed: base.seed,
         }
     }
 }

@@ -2,6 +2,8 @@
 
 mod bisect;
 
+mod check;
+
 mod conformance;
 
 mod console;
@@ -43,6 +45,8 @@ enum Command {
     Record(Box<run::Args>),
     /// Judge a recorded run, on any CPU machine
     Judge(run::JudgeArgs),
+    /// Judge logits or tokens that were captured elsewhere
+    Check(Box<check::Args>),
     /// List the known kinds of fault, with their signatures
     Faults(lists::FaultsArgs),
     /// List the built-in scenarios, or print one to copy
@@ -96,6 +100,7 @@ fn dispatch(command: Command) -> Result<Exit> {
         Command::Run(args) => run::run(&args),
         Command::Record(args) => run::record(&args),
         Command::Judge(args) => run::judge(&args),
+        Command::Check(args) => check::run(&args),
         Command::Faults(args) => lists::faults(&args),
         Command::Scenarios { name } => lists::scenarios(name.as_deref()),
         Command::Bisect(args) => bisect::run(&args),

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::Exit;
 use super::console::{self, Console};
-use super::judging::{self, Judging, Precision};
+use super::judging::{self, Judging, Precision, SamplingFlags};
 use crate::backend::{self, Job, Kind, Options};
 use crate::error::Result;
 use crate::measure::Reference;
@@ -52,17 +52,8 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     seed: Option<u32>,
 
-    /// Sample in the free pass, at this temperature
-    #[arg(long)]
-    temperature: Option<f32>,
-
-    /// Sample from this many of the best tokens
-    #[arg(long, value_name = "K")]
-    top_k: Option<usize>,
-
-    /// Sample from the best tokens that hold this much probability
-    #[arg(long, value_name = "P")]
-    top_p: Option<f32>,
+    #[command(flatten)]
+    sampling: SamplingFlags,
 
     /// Where to save the run [default: a new folder under logitdiff-runs]
     #[arg(long, value_name = "DIR")]
@@ -115,13 +106,7 @@ impl Args {
         scenario.false_alarm_rate =
             self.judging.false_alarm_rate.unwrap_or(scenario.false_alarm_rate);
         scenario.backend = self.options.clone().or(scenario.backend);
-        let sampling = &mut scenario.sampling;
-        if sampling.is_greedy() && (self.top_k.is_some() || self.top_p.is_some()) {
-            sampling.temperature = 1.0;
-        }
-        sampling.temperature = self.temperature.unwrap_or(sampling.temperature);
-        sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
-        sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
+        scenario.sampling = self.sampling.over(scenario.sampling);
         if let Some(steps) = self.steps {
             scenario.replace_steps(steps);
         }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::backend::{Capabilities, Shape};
 use crate::sampling::Sampling;
 use crate::scenario::{Scenario, Schedule, Tokenised, Workload};
-use crate::trace::Pass;
+use crate::trace::{Pass, Row};
 
 /// The unit that is recorded, measured, resumed and sharded.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -16,6 +16,10 @@ pub struct CellId {
 }
 
 impl CellId {
+    pub fn of(row: &Row) -> Self {
+        Self { batch: row.batch, workload: row.workload.clone(), pass: row.pass }
+    }
+
     pub fn file_stem(&self) -> String {
         format!("batch{}-{}-{}", self.batch, self.workload, self.pass)
     }

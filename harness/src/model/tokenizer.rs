@@ -51,6 +51,11 @@ impl Tokenizer {
         self.encode(&template.render(messages)?, false)
     }
 
+    pub fn special_ids(&self) -> Vec<u32> {
+        let added = self.inner.get_added_tokens_decoder();
+        added.into_iter().filter(|(_, token)| token.special).map(|(id, _)| id).collect()
+    }
+
     /// Keeps special tokens, and skips ids that the tokenizer does not have.
     pub fn decode(&self, ids: &[u32]) -> String {
         self.inner.decode(ids, false).unwrap_or_default()

@@ -26,6 +26,9 @@ pub struct Report {
     /// Where the backend was missing, failed to compile, crashed or hung.
     pub errors: Vec<BatchFailure>,
     pub not_checked: Vec<String>,
+    /// What was assumed, and what deserves attention without changing the verdict.
+    #[serde(default)]
+    pub notes: Vec<String>,
     /// Given with a pass that compared logits.
     pub sensitivity: Option<Sensitivity>,
     pub false_alarm_rate: f64,

@@ -49,6 +49,7 @@ pub fn conclude(
         findings,
         errors: manifest.failures.clone(),
         not_checked: not_checked(&rows, folder, manifest),
+        notes: manifest.notes.clone(),
         sensitivity: judgement.sensitivity.filter(|_| verdict == Verdict::Pass),
         false_alarm_rate: manifest.false_alarm_rate,
         batches,

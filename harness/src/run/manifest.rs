@@ -29,6 +29,9 @@ pub struct Manifest {
     /// Cells that the backend cannot run, and why.
     pub skipped: Vec<(CellId, String)>,
     pub failures: Vec<BatchFailure>,
+    /// What was assumed, such as in reading a capture.
+    #[serde(default)]
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -70,6 +73,7 @@ impl Manifest {
             cells: Vec::new(),
             skipped: Vec::new(),
             failures: Vec::new(),
+            notes: Vec::new(),
         }
     }
 
