@@ -40,6 +40,10 @@ impl Tokenizer {
         Ok(encoding.get_ids().to_vec())
     }
 
+    pub fn has_chat_template(&self) -> bool {
+        self.template.is_some()
+    }
+
     /// A conversation in the model's own template, up to where the assistant starts to answer.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
         let template = self.template.as_ref().ok_or_else(|| {

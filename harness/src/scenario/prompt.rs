@@ -14,6 +14,9 @@ use crate::model::{Message, Model, Tokenizer};
 pub struct Prompt {
     pub name: String,
     pub text: Option<String>,
+    /// Sends `text` as a user's message, if the model has a chat template.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub chat: bool,
     pub ids: Option<Vec<u32>>,
     pub messages: Option<Vec<Message>>,
     /// Cuts the prompt to this many tokens, or puts prose before it to reach that many.
@@ -67,6 +70,9 @@ impl Prompt {
             })
         };
         match (&self.text, &self.messages) {
+            (Some(text), _) if self.chat && tokenizer()?.has_chat_template() => {
+                tokenizer()?.encode_chat(&[Message { role: "user".into(), content: text.clone() }])
+            }
             (Some(text), _) => tokenizer()?.encode(text, true),
             (_, Some(messages)) => tokenizer()?.encode_chat(messages),
             _ => Ok(self.ids.clone().unwrap_or_default()),

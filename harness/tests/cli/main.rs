@@ -4,4 +4,6 @@ mod bench;
 
 mod bisect;
 
+mod reported;
+
 mod run;
