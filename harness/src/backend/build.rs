@@ -23,6 +23,7 @@ pub fn precheck(kind: Kind, options: &Options) -> Result<()> {
             format!("a fault cannot be injected into the {kind} backend"),
             "use --backend sim, or leave --inject out",
         )),
+        (Kind::Neuron, None) => neuron::precheck(options),
         _ => Ok(()),
     }
 }

@@ -94,6 +94,10 @@ struct Recorded {
 impl Args {
     fn resolve(&self) -> Result<Scenario> {
         let mut scenario = Scenario::load(&self.scenario)?;
+        let compiled = self.options.compiled.as_ref().or(scenario.backend.compiled.as_ref());
+        if let (Kind::Neuron, Some(dir)) = (self.backend, compiled) {
+            backend::neuron::Compiled::read(dir)?.settle(&mut scenario);
+        }
         if let Some(model) = &self.model {
             (scenario.model, scenario.revision) = (model.clone(), None);
         }

@@ -9,8 +9,10 @@ use super::sizing::dtype;
 use crate::error::{Error, Result};
 use crate::input;
 use crate::precision::{Quant, Recipe};
+use crate::scenario::Scenario;
 
 const LARGEST_CONFIG: u64 = 16 << 20;
+const SIZES: [&str; 5] = ["vocab_size", "hidden_size", "num_hidden_layers", "n_embd", "n_layer"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Compiled {
@@ -21,6 +23,8 @@ pub struct Compiled {
     pub compiler: Option<String>,
     /// The Hub id or folder that it was compiled from.
     pub model: Option<String>,
+    /// That model's config, where the stack saves it.
+    config: Value,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,7 +53,13 @@ impl Compiled {
             (Stack::OptimumNeuron, block, &block["compiler_version"], &block["checkpoint_id"])
         } else if entries.flatten().any(|entry| entry.path().extension() == Some("neff".as_ref())) {
             let stack = Stack::TransformersNeuronx;
-            return Ok(Self { stack, shapes: None, compiler: None, model: None });
+            return Ok(Self {
+                stack,
+                shapes: None,
+                compiler: None,
+                model: None,
+                config: Value::Null,
+            });
         } else {
             return Err(Error::input(
                 format!("{} does not hold a compiled Neuron model", dir.display()),
@@ -65,7 +75,35 @@ impl Compiled {
                 "give the folder of a compiled text-generation model",
             )
         })?;
-        Ok(Self { stack, shapes: Some(shapes), compiler: text(compiler), model: text(source) })
+        let (compiler, source) = (text(compiler), text(source));
+        let config = if stack == Stack::Nxdi { own } else { model };
+        Ok(Self { stack, shapes: Some(shapes), compiler, model: source, config })
+    }
+
+    /// Takes the batch size and precision from the artifact, and the model unless one was chosen.
+    pub fn settle(&self, scenario: &mut Scenario) {
+        if let Some(Shapes { batch, recipe, .. }) = self.shapes {
+            scenario.batch = vec![batch];
+            (scenario.dtype, scenario.weights, scenario.kv_cache) =
+                (recipe.dtype, recipe.weights, recipe.cache);
+        }
+        if let Some(model) = &self.model
+            && scenario.model == Scenario::default().model
+        {
+            scenario.model = model.clone();
+        }
+    }
+
+    /// Judged against another model, a healthy artifact would fail in every row.
+    pub fn check_model(&self, name: &str, config: &Value) -> Result<()> {
+        let pair = |key| Some((key, self.config[key].as_u64()?, config[key].as_u64()?));
+        match SIZES.into_iter().filter_map(pair).find(|(_, built, given)| built != given) {
+            Some((key, built, given)) => Err(Error::input(
+                format!("the compiled model has {key} {built}, and {name} has {given}"),
+                "name the model that it was compiled from with --model",
+            )),
+            None => Ok(()),
+        }
     }
 }
 

@@ -28,9 +28,24 @@ use self::preflight::{Needs, Room};
 use self::software::Python;
 pub use self::stack::Stack;
 use super::worker::{Launch, Worker};
-use super::{Backend, Description, Failure, FailureKind, Outcome, Session, Setup, Shape};
-use crate::error::Result;
+use super::{Backend, Description, Failure, FailureKind, Options, Outcome, Session, Setup, Shape};
+use crate::error::{Error, Result};
 use crate::progress::Progress;
+
+/// Refuses a host without the SDK, which takes no model to find out.
+pub fn precheck(options: &Options) -> Result<()> {
+    let compiled = options.compiled.as_deref().map(Compiled::read).transpose()?;
+    let stack = compiled.map(|compiled| compiled.stack).or(options.stack);
+    let python = Python::inspect(options)?;
+    let best = stack::installed(stack, &python)?[0].stack();
+    if options.no_preflight || stack::has_compiler(&python) {
+        return Ok(());
+    }
+    Err(Error::backend(
+        format!("{best} is installed for {} without AWS's compiler", python.executable.display()),
+        format!("install it with `{}` (--no-preflight tries anyway)", best.install_command()),
+    ))
+}
 
 pub fn connect(setup: &Setup) -> Result<Box<dyn Backend>> {
     let python = Python::inspect(&setup.options)?;
@@ -128,6 +143,7 @@ impl Backend for Neuron {
         }
 
         job["artifact"] = json!(artifact.to_string_lossy());
+        job["scratch"] = json!(scratch.to_string_lossy());
         job["staging"] = json!(must_compile.then(|| scratch.join("staging").display().to_string()));
         let launch = &mut self.worker.launch;
         launch.options = job.as_object().cloned().unwrap_or_default();

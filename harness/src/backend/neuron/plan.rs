@@ -35,6 +35,7 @@ impl Plan {
             Some(dir) => Some(adopt(dir, &mut options, setup)?),
             None => None,
         };
+        compiled.iter().try_for_each(|(_, built)| built.check_model(&setup.model, config))?;
         let model_type = config["model_type"].as_str().unwrap_or_default().to_owned();
         let adapter = stack::choose(options.stack, python, &model_type)?;
         let model = Footprint::new(config, setup.weight_bytes, setup.recipe);

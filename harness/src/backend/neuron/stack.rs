@@ -64,7 +64,7 @@ impl Stack {
         if adapter == Adapter::OptimumLegacy && is_older(installed, "0.0.21.dev0") {
             return Some(format!("version {installed} is older than 0.0.21"));
         }
-        if python.version_of(COMPILER).is_some_and(|compiler| is_older(compiler, "2")) {
+        if python.version_of(COMPILER).is_some() && !has_compiler(python) {
             return Some(format!("{COMPILER} is PyPI's empty placeholder, not AWS's compiler"));
         }
         let base = match adapter {
@@ -82,6 +82,11 @@ impl fmt::Display for Stack {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if *self == Self::Nxdi { "nxdi" } else { self.package() })
     }
+}
+
+/// PyPI's package of that name is an empty placeholder.
+pub fn has_compiler(python: &Python) -> bool {
+    python.version_of(COMPILER).is_some_and(|compiler| !is_older(compiler, "2"))
 }
 
 /// A source checkout has no version, and counts as new.
@@ -127,8 +132,8 @@ impl Adapter {
     }
 }
 
-/// The adapter for the stack that was asked for, or else the best installed one.
-pub fn choose(asked: Option<Stack>, python: &Python, model_type: &str) -> Result<Adapter> {
+/// The adapters that could serve, best first. Never empty.
+pub fn installed(asked: Option<Stack>, python: &Python) -> Result<Vec<Adapter>> {
     let candidates = Stack::ALL.into_iter().filter(|&stack| asked.is_none_or(|a| a == stack));
     let mut installed: Vec<_> = candidates.filter_map(|stack| stack.adapter(python)).collect();
     if installed.is_empty() {
@@ -143,6 +148,12 @@ pub fn choose(asked: Option<Stack>, python: &Python, model_type: &str) -> Result
         ));
     }
     installed.sort_by_key(|adapter| adapter.stack().defect(python).is_some());
+    Ok(installed)
+}
+
+/// The adapter for the stack that was asked for, or else the best installed one.
+pub fn choose(asked: Option<Stack>, python: &Python, model_type: &str) -> Result<Adapter> {
+    let installed = installed(asked, python)?;
     // A stack that the user names may have gained models since these lists were made.
     let may_run = |adapter: &Adapter| {
         adapter.model_types().contains(&model_type) || (asked.is_some() && *adapter != Adapter::Tnx)

@@ -30,14 +30,15 @@ class Job:
     """The compiled model's folder."""
     staging: str | None
     """Where to compile, if `artifact` does not exist yet."""
+    scratch: str
+    """A folder that is deleted after the session."""
 
     @contextmanager
     def compiling(self) -> Iterator[str]:
         """Gives an empty folder, which becomes `artifact` only if the compile succeeds."""
         assert self.staging is not None
         os.mkdir(self.staging)
-        message = f"Compiling for batch {self.shape.batch}, which can take an hour"
-        with self.reporter.phase("compile", message):
+        with self.compiling_unsaved():
             yield self.staging
         try:
             os.rename(self.staging, self.artifact)
@@ -45,6 +46,10 @@ class Job:
             # Another run may have compiled the same thing meanwhile.
             if not os.path.isdir(self.artifact):
                 raise
+
+    def compiling_unsaved(self) -> AbstractContextManager[None]:
+        message = f"Compiling for batch {self.shape.batch}, which can take an hour"
+        return self.reporter.phase("compile", message)
 
     def loading(self) -> AbstractContextManager[None]:
         return self.reporter.phase("load", f"Loading the model for batch {self.shape.batch}")

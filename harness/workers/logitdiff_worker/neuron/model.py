@@ -56,8 +56,8 @@ class Model(ABC):
     def decode(self, rows: list[Row]) -> Result: ...
 
     @abstractmethod
-    def padded_length(self, width: int) -> int:
-        """The length at which the device prefills prompts that are `width` tokens wide."""
+    def padded_length(self, rows: list[Row]) -> int:
+        """The length at which the device prefills these rows."""
 
 
 def widest(rows: list[Row]) -> int:
@@ -96,10 +96,10 @@ def pad_right(
 def nxd_prefill_width(rows: list[Row], largest_bucket: int) -> int:
     """The width to hand to a stack built on NxD.
 
-    These pad with position 1, which would pass for the end of a one-token prompt. They add
-    nothing to a call that already fills the largest bucket.
+    These pad with position 1, which would pass for the end of a one-token prompt, and tie with
+    that of a two-token one. They add nothing to a call that already fills the largest bucket.
     """
-    return largest_bucket if any(len(row.tokens) == 1 for row in rows) else widest(rows)
+    return largest_bucket if any(len(row.tokens) <= 2 for row in rows) else widest(rows)
 
 
 def sampling_params(rows: list[Row]) -> torch.Tensor:

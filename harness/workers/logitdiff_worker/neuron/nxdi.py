@@ -46,7 +46,7 @@ def build(job: Job) -> Model:
 
 def _model_class(model_type: str) -> Any:
     """The library's own table of classes imports every model, vision ones included."""
-    family = model_type.split("_")[0]
+    family = model_type.replace("_text", "")
     name = f"neuronx_distributed_inference.models.{family}.modeling_{family}"
     try:
         module = importlib.import_module(name)
@@ -55,7 +55,7 @@ def _model_class(model_type: str) -> Any:
             raise
         message = f"this version of NxD Inference has no {model_type} model"
         raise Failure("missing", message, "upgrade it, or choose another --stack") from error
-    return getattr(module, f"Neuron{family.capitalize()}ForCausalLM")
+    return getattr(module, f"Neuron{family.title().replace('_', '')}ForCausalLM")
 
 
 def _configure(cls: Any, job: Job) -> Any:
@@ -146,9 +146,9 @@ class NxdiModel(Model):
         mask = (torch.arange(int(positions.max())) < positions).long()
         return self._forward(rows, tokens, mask, positions)
 
-    def padded_length(self, width: int) -> int:
-        fitting = (bucket for bucket in self.buckets if 1 < width < bucket)
-        return next(fitting, self.longest_prompt)
+    def padded_length(self, rows: list[Row]) -> int:
+        width = nxd_prefill_width(rows, self.longest_prompt)
+        return next((bucket for bucket in self.buckets if width < bucket), self.longest_prompt)
 
     def _forward(
         self, rows: list[Row], ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor

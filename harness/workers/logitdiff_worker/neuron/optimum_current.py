@@ -98,7 +98,7 @@ class OptimumModel(Model):
     def decode(self, rows: list[Row]) -> Result:
         return self._forward(rows, *newest(rows))
 
-    def padded_length(self, width: int) -> int:
+    def padded_length(self, rows: list[Row]) -> int:
         return self.longest_prompt
 
     def _forward(self, rows: list[Row], ids: torch.Tensor, positions: torch.Tensor) -> Result:

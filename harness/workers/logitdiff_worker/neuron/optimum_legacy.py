@@ -54,5 +54,5 @@ class LegacyModel(Model):
         inputs = self.model.prepare_inputs_for_decode(ids, mask, seq_ids=slots(rows))
         return Result(logits=self.model.forward(**inputs).logits)
 
-    def padded_length(self, width: int) -> int:
-        return prefill_bucket(self.model.model, width)
+    def padded_length(self, rows: list[Row]) -> int:
+        return prefill_bucket(self.model.model, widest(rows))

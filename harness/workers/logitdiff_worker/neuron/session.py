@@ -47,7 +47,7 @@ class NeuronSession(Session):
             width = widest(call)
             for row in call:
                 left = width - len(row.tokens) if self.model.pads_left else 0
-                right = self.model.padded_length(width) - left - len(row.tokens)
+                right = self.model.padded_length(call) - left - len(row.tokens)
                 outputs[row.slot].padding = Padding(left, right, self.model.pad_token)
         return [outputs[row.slot] for row in rows]
 
@@ -89,10 +89,11 @@ class NeuronSession(Session):
         limit = self.model.max_top_k
         if limit == 0:
             return None
-        # To these samplers a top-k of 0 means a uniform draw, not the whole distribution.
-        if sampling.greedy or 0 < sampling.top_k <= limit:
+        # These samplers cannot draw from the whole distribution. Their top-p also drops the token
+        # that crosses the limit, which the judge would take for too low a temperature.
+        if sampling.greedy or (0 < sampling.top_k <= limit and sampling.top_p == 1):
             return sampling
-        takes = "is greedy" if limit == 1 else f"takes a top_k from 1 to {limit}"
+        takes = "is greedy" if limit == 1 else f"takes a top_k from 1 to {limit} and no top_p"
         if not self.model.gives_logits:
             message = f"the device's sampler {takes}, and this model gives no logits to pick from"
             raise Failure("crash", message, "change the scenario's sampling to fit")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+import tempfile
+from contextlib import contextmanager
+from typing import Any, Iterator
 
 import torch
 from transformers_neuronx import config as configs
@@ -18,20 +20,45 @@ MODEL_OPTIONS = ("n_positions", "context_length_estimate", "unroll", "context_un
 
 def build(job: Job) -> Model:
     job.export_compiler_flags()
-    if job.staging is None:
-        with job.loading():
-            model = _configure(job)
-            model.load(job.artifact)
-            model.to_neuron()
-    else:
-        with job.compiling() as folder:
-            model = _configure(job)
-            model.to_neuron()
-            model.save(folder)
+    module = importlib.import_module(f"transformers_neuronx.{job.model_type}.model")
+    cls = getattr(module, CLASSES[job.model_type])
+    with _checkpoint(cls, job) as checkpoint:
+        if job.staging is None:
+            with job.loading():
+                model = _configure(cls, checkpoint, job)
+                model.load(job.artifact)
+                model.to_neuron()
+        # The versions of mid-2023 cannot save what they compile.
+        elif not hasattr(cls, "save"):
+            with job.compiling_unsaved():
+                model = _configure(cls, checkpoint, job)
+                model.to_neuron()
+        else:
+            with job.compiling() as folder:
+                model = _configure(cls, checkpoint, job)
+                model.to_neuron()
+                model.save(folder)
+    # A new cache can hold NaN, which no mask hides.
+    model.reset()
     return TnxModel(model, job)
 
 
-def _configure(job: Job) -> Any:
+@contextmanager
+def _checkpoint(cls: Any, job: Job) -> Iterator[str]:
+    """Before SDK 2.18, the library reads only checkpoints that it has split itself."""
+    if hasattr(cls, "load_safetensors"):
+        yield job.setup.model_dir
+        return
+    with tempfile.TemporaryDirectory(dir=job.scratch) as folder:
+        with job.reporter.phase("load", "Splitting the checkpoint"):
+            from transformers import AutoModelForCausalLM
+            from transformers_neuronx.module import save_pretrained_split
+
+            save_pretrained_split(AutoModelForCausalLM.from_pretrained(job.setup.model_dir), folder)
+        yield folder
+
+
+def _configure(cls: Any, checkpoint: str, job: Job) -> Any:
     settings = {k: v for k, v in job.stack_options.items() if k not in MODEL_OPTIONS}
     if job.continuous:
         settings["continuous_batching"] = configs.ContinuousBatchingConfig(
@@ -48,9 +75,8 @@ def _configure(job: Job) -> Any:
         buckets = sorted({*(job.buckets or []), job.seq_len})
         arguments.update(n_positions=buckets, context_length_estimate=list(buckets))
     arguments.update({k: v for k, v in job.stack_options.items() if k in MODEL_OPTIONS})
-    module = importlib.import_module(f"transformers_neuronx.{job.model_type}.model")
-    return getattr(module, CLASSES[job.model_type]).from_pretrained(
-        job.setup.model_dir,
+    return cls.from_pretrained(
+        checkpoint,
         batch_size=job.shape.batch,
         tp_degree=job.tp,
         amp=job.setup.dtype,
@@ -71,7 +97,8 @@ class TnxModel(Model):
         self.model = model
         self.continuous = job.continuous
         self.pads_left = not job.continuous
-        self.seq_len = model.token_buckets[-1]
+        self.seq_len = getattr(model, "token_buckets", [job.seq_len])[-1]
+        self.serial_prefill = job.model_type == "gpt2"
         self.longest_prompt = model.context_buckets[-1] if job.continuous else self.seq_len
         # The sampler's settings are compiled in, and its token takes the place of the logits.
         self.gives_logits = not job.device_sampler
@@ -84,7 +111,9 @@ class TnxModel(Model):
             # A call that is one token wide would be taken for a decode step.
             ids, _, positions = pad_right(rows, max(widest(rows), 2), self.pad_token)
             return self._forward(ids, positions, slots(rows))
-        return self._forward(pad_left(rows, widest(rows))[0], None, _starts(rows))
+        width = widest(rows)
+        places = torch.arange(width, dtype=torch.int32) if self.serial_prefill else None
+        return self._forward(pad_left(rows, width)[0], places, _starts(rows))
 
     def decode(self, rows: list[Row]) -> Result:
         tokens, positions = newest(rows)
@@ -93,8 +122,8 @@ class TnxModel(Model):
         shared_position = torch.tensor([widest(rows) - 1], dtype=torch.int32)
         return self._forward(tokens, shared_position, _starts(rows))
 
-    def padded_length(self, width: int) -> int:
-        return prefill_bucket(self.model, width)
+    def padded_length(self, rows: list[Row]) -> int:
+        return prefill_bucket(self.model, widest(rows))
 
     def _forward(
         self, ids: torch.Tensor, cache_ids: torch.Tensor | None, start_ids: torch.Tensor
