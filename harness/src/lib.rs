@@ -39,6 +39,8 @@ mod interrupt;
 
 mod judge;
 
+mod layers;
+
 mod measure;
 
 mod model;
@@ -51,11 +53,15 @@ mod releases;
 
 mod report;
 
+mod rerun;
+
 mod run;
 
 mod sampling;
 
 mod scenario;
+
+mod shrink;
 
 mod stats;
 

@@ -50,7 +50,9 @@ def main() -> None:
 
     # llama.cpp's layout: a context of 4, a vocabulary of 3 and one chunk, so one scored step.
     step = struct.pack("<2f4H", 0.25, -9.0, 0, 4, 32, 0)
-    (OUT / "llama-cpp.kld").write_bytes(b"_logits_" + struct.pack("<7i", 4, 3, 1, 0, 1, 2, 1) + step)
+    (OUT / "llama-cpp.kld").write_bytes(
+        b"_logits_" + struct.pack("<7i", 4, 3, 1, 0, 1, 2, 1) + step
+    )
 
 
 if __name__ == "__main__":

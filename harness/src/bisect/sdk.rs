@@ -44,6 +44,11 @@ pub fn range<'a>(releases: &'a [Release], [oldest, newest]: [&str; 2]) -> Result
     Ok(&releases[position(releases, oldest)?..=position(releases, newest)?])
 }
 
+pub fn knows_all(names: &[String]) -> bool {
+    let releases = crate::releases::built_in();
+    names.iter().all(|name| position(&releases, name).is_ok())
+}
+
 pub fn position(releases: &[Release], name: &str) -> Result<usize> {
     releases.iter().position(|release| version::same(&release.name, name)).ok_or_else(|| {
         Error::input(

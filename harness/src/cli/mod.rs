@@ -13,11 +13,19 @@ mod logits;
 
 mod judging;
 
+mod layers;
+
 mod lists;
 
 mod releases;
 
+mod rerun;
+
 mod run;
+
+mod scenario;
+
+mod shrink;
 
 mod tiny_model;
 
@@ -54,6 +62,12 @@ enum Command {
     /// Find the SDK release or package version with which a failure began
     #[command(after_help = bisect::EXAMPLES)]
     Bisect(Box<bisect::Args>),
+    /// Reduce a finding to the smallest case that shows it, and write a bug report
+    #[command(after_help = shrink::EXIT_CODES)]
+    Shrink(Box<shrink::Args>),
+    /// Name the first layer and block in which a finding's error appears
+    #[command(after_help = layers::EXIT_CODES)]
+    Layers(Box<rerun::Args>),
     /// Show what is installed, which backends can run, and what to do about the rest
     Doctor(doctor::Args),
     /// List the Neuron SDK releases, with their package versions
@@ -104,6 +118,8 @@ fn dispatch(command: Command) -> Result<Exit> {
         Command::Faults(args) => lists::faults(&args),
         Command::Scenarios { name } => lists::scenarios(name.as_deref()),
         Command::Bisect(args) => bisect::run(&args),
+        Command::Shrink(args) => shrink::run(&args),
+        Command::Layers(args) => layers::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Releases(args) => releases::run(&args),
         Command::Logits(args) => logits::run(&args),

@@ -4,56 +4,24 @@ use std::path::PathBuf;
 
 use super::Exit;
 use super::console::{self, Console};
-use super::judging::{self, Judging, Precision, SamplingFlags};
+use super::judging::{self, Judging};
 use crate::backend::{self, Job, Kind, Options};
 use crate::error::Result;
 use crate::measure::Reference;
 use crate::model::Model;
 use crate::progress::Progress;
 use crate::run::{self, Folder, Manifest, ModelId};
-use crate::scenario::{self, Scenario};
 use crate::{escape, files};
 
 #[derive(clap::Args)]
 #[group(id = "run")]
 pub struct Args {
-    /// A built-in scenario (see `logitdiff scenarios`) or a TOML file. Flags override it
-    #[arg(default_value = "quick")]
-    scenario: String,
-
     /// What runs the model
     #[arg(long, value_enum)]
     backend: Kind,
 
-    /// A Hub id or a folder
-    #[arg(long, value_name = "HUB_ID|DIR")]
-    model: Option<String>,
-
-    /// The model's branch, tag or commit on the Hub
-    #[arg(long)]
-    revision: Option<String>,
-
     #[command(flatten)]
-    precision: Precision,
-
-    /// Batch sizes, such as 1,4,32
-    #[arg(long, value_delimiter = ',', value_name = "SIZES")]
-    batch: Option<Vec<usize>>,
-
-    /// Steps in each row, the prefill included
-    #[arg(long, value_name = "N")]
-    steps: Option<usize>,
-
-    /// One prompt a line, JSON or JSON Lines
-    #[arg(long, value_name = "FILE")]
-    prompts: Option<PathBuf>,
-
-    /// Moves prompts between slots, and picks the forced text and sampling seeds
-    #[arg(long, value_name = "N")]
-    seed: Option<u32>,
-
-    #[command(flatten)]
-    sampling: SamplingFlags,
+    scenario: super::scenario::Flags,
 
     /// Where to save the run [default: a new folder under logitdiff-runs]
     #[arg(long, value_name = "DIR")]
@@ -92,37 +60,15 @@ struct Recorded {
 }
 
 impl Args {
-    fn resolve(&self) -> Result<Scenario> {
-        let mut scenario = Scenario::load(&self.scenario)?;
-        let compiled = self.options.compiled.as_ref().or(scenario.backend.compiled.as_ref());
-        if let (Kind::Neuron, Some(dir)) = (self.backend, compiled) {
+    fn record(&self, progress: &dyn Progress) -> Result<Recorded> {
+        let mut scenario = self.scenario.load()?;
+        scenario.backend = self.options.clone().or(scenario.backend);
+        if let (Kind::Neuron, Some(dir)) = (self.backend, &scenario.backend.compiled) {
             backend::neuron::Compiled::read(dir)?.settle(&mut scenario);
         }
-        if let Some(model) = &self.model {
-            (scenario.model, scenario.revision) = (model.clone(), None);
-        }
-        scenario.revision = self.revision.clone().or(scenario.revision);
-        let recipe = self.precision.over(scenario.recipe());
-        (scenario.dtype, scenario.weights, scenario.kv_cache) =
-            (recipe.dtype, recipe.weights, recipe.cache);
-        scenario.batch = self.batch.clone().unwrap_or(scenario.batch);
-        scenario.seed = self.seed.map_or(scenario.seed, u64::from);
+        let mut scenario = self.scenario.over(scenario)?;
         scenario.false_alarm_rate =
             self.judging.false_alarm_rate.unwrap_or(scenario.false_alarm_rate);
-        scenario.backend = self.options.clone().or(scenario.backend);
-        scenario.sampling = self.sampling.over(scenario.sampling);
-        if let Some(steps) = self.steps {
-            scenario.replace_steps(steps);
-        }
-        if let Some(path) = &self.prompts {
-            scenario.replace_prompts(scenario::read_prompts(path)?);
-        }
-        scenario.validate()?;
-        Ok(scenario)
-    }
-
-    fn record(&self, progress: &dyn Progress) -> Result<Recorded> {
-        let mut scenario = self.resolve()?;
         let asked = ModelId {
             name: scenario.model.clone(),
             revision: scenario.revision.clone(),

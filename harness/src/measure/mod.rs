@@ -28,7 +28,7 @@ pub struct Reference<'m> {
     pub model: &'m Model,
     pub exact: Decoder<'m>,
     /// None where the device claims plain f32.
-    twin: Option<Decoder<'m>>,
+    pub twin: Option<Decoder<'m>>,
     pub recipe: Recipe,
     pub head: HeadSpace,
     memory: Option<u64>,

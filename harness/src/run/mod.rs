@@ -10,5 +10,5 @@ mod reduce;
 pub use conclude::conclude;
 pub use folder::Folder;
 pub use manifest::{BatchFailure, Manifest, ModelId};
-pub use record::{check_backend, record};
+pub use record::{check_backend, record, setup};
 pub use reduce::{reduce, reduce_traces};

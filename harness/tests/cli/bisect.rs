@@ -5,6 +5,8 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::bench::Bench;
+
 const TWELVE: &str = "1,2,3,4,5,6,7,8,9,10,11,12";
 
 struct Search(TempDir);
@@ -143,6 +145,59 @@ fn a_search_that_cannot_be_made_is_refused() {
     ];
     for (arguments, why) in mistakes {
         let (code, error) = Search::new().run(&[arguments, &["--test", "true"]].concat());
+        assert!(code == 2 && error.as_str().unwrap().contains(why), "{error}");
+    }
+}
+
+#[test]
+fn the_plan_for_optimum_neuron_has_the_manifests_versions_and_a_pin_for_every_release() {
+    let (code, plan) =
+        Search::new().run(&["tnx-94", "--good", "2.18.0", "--bad", "2.19.1", "--dry-run"]);
+    assert_eq!(code, 0, "{plan}");
+    let row = |release: &Value| {
+        let pins = release["environment"]["requirements"].as_array().unwrap();
+        let pin = |name| pins.iter().find_map(|pin| pin.as_str()?.strip_prefix(name)).unwrap();
+        let pins = ["neuronx-cc==", "transformers-neuronx==", "optimum-neuron=="].map(pin);
+        format!("{} {}", release["version"].as_str().unwrap(), pins.join(" "))
+    };
+    assert_eq!(
+        plan["versions"].as_array().unwrap().iter().map(row).collect::<Vec<_>>(),
+        [
+            "2.18.0 2.13.66.0 0.10.0.21 0.0.23",
+            "2.18.1 2.13.68.0 0.10.0.360 0.0.23",
+            "2.18.2 2.13.72.0 0.10.0.360 0.0.23",
+            "2.19.0 2.14.213.0 0.11.351 0.0.24",
+            "2.19.1 2.14.227.0 0.11.351 0.0.24",
+        ]
+    );
+}
+
+#[test]
+fn an_unrelated_finding_does_not_mislead_the_search() {
+    let bench = Bench::new("llama");
+    // The container stands in for a device whose sampler broke at 3, and its kernel at 6.
+    let container = r#"sh -c 'case {version} in [12]) ;; [345]) fault=sampler-pick;;
+        *) fault=row-stride; esac; exec "$@" ${fault:+--inject $fault}' sh"#;
+    let search = |more: &str| {
+        let mut command = bench.command(&format!(
+            "bisect --backend sim --model model --batch 4 --steps 8 --versions 1,2,3,4,5,6,7 --json {more}"
+        ));
+        let output = command.args(["--container", container]).output().unwrap();
+        serde_json::from_slice::<Value>(&output.stdout).unwrap()
+    };
+    assert_eq!(bounds(&search("")), json!(["5", "6", []]));
+    assert_eq!(bounds(&search("--any-failure")), json!(["2", "3", []]));
+}
+
+#[test]
+fn a_scenario_that_no_version_would_change_is_refused() {
+    let mistakes: [(&[_], _); 3] = [
+        (&["--backend", "sim", "--versions", "1,2"], "nothing would change"),
+        (&["--backend", "transformers", "--good", "2.18", "--bad", "2.19"], "--package"),
+        (&["--good", "2.18", "--bad", "2.19", "--compiled", "."], "already compiled"),
+    ];
+    for (arguments, why) in mistakes {
+        let (code, error) = Search::new().run(&[arguments, &["--dry-run"]].concat());
         assert!(code == 2 && error.as_str().unwrap().contains(why), "{error}");
     }
 }

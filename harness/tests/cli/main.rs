@@ -4,6 +4,10 @@ mod bench;
 
 mod bisect;
 
+mod layers;
+
 mod reported;
 
 mod run;
+
+mod shrink;

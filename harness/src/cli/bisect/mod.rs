@@ -1,11 +1,14 @@
 //! `logitdiff bisect`.
 
 mod plan;
+mod subject;
 
 use std::path::PathBuf;
 
-use super::{Exit, console};
+use super::{Exit, console, scenario};
+use crate::backend::{Kind, Options};
 use crate::bisect::{self, Find, Hunt, Preview, Status};
+use crate::decoder::memory;
 use crate::error::Result;
 use crate::files;
 
@@ -39,7 +42,7 @@ pub struct Args {
 
     /// A shell command to run in place of a scenario: exit 0 is good, 1 is bad, and others skip.
     /// {version}, {python} and {out} are filled in
-    #[arg(long, value_name = "COMMAND", conflicts_with = "container")]
+    #[arg(long, value_name = "COMMAND", conflicts_with_all = ["container", "scenario", "backend"])]
     test: Option<String>,
 
     /// A shell command to run before each version's test. If it fails, the version is skipped
@@ -91,12 +94,26 @@ pub struct Args {
     #[arg(long)]
     resume: bool,
 
+    /// What runs the scenario [default: transformers for a --package that is not Neuron's, else neuron]
+    #[arg(long, value_enum)]
+    backend: Option<Kind>,
+
+    /// Keep the reference within this much memory, such as 1500MB or 8GiB
+    #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
+    max_memory: Option<u64>,
+
     /// Print the answer as JSON
     #[arg(long)]
     json: bool,
 
     #[command(flatten)]
     environments: EnvironmentArgs,
+
+    #[command(flatten, next_help_heading = "Scenario")]
+    scenario: scenario::Flags,
+
+    #[command(flatten)]
+    options: Options,
 }
 
 #[derive(clap::Args)]

@@ -3,25 +3,16 @@
 use std::collections::HashSet;
 
 use super::Args;
-use crate::backend::neuron::Stack;
+use super::subject::Subject;
+use crate::backend::Kind;
 use crate::bisect::{self, Candidate, Find, Follow, Indexes, Plan, Spec, Test, published, sdk};
 use crate::error::{Error, Result};
 use crate::progress::Progress;
 use crate::releases::{self, version};
 
-/// What the scenario, or the lack of one, says of the environments.
-struct Subject {
-    test: Test,
-    /// A bare list of versions names Neuron SDK releases.
-    is_neuron: bool,
-    stack: Option<Stack>,
-    /// What the backend needs beside the package under search.
-    needs: &'static [&'static str],
-    python: Option<String>,
-}
-
 pub fn plan(args: &Args, progress: &dyn Progress) -> Result<Plan> {
-    let subject = subject(args)?;
+    let mut subject = Subject::new(args)?;
+    let is_neuron = subject.kind() == Some(Kind::Neuron);
     let given = &args.environments;
     let (listed, find) = listed(args)?;
     let mut indexes = Indexes {
@@ -29,13 +20,23 @@ pub fn plan(args: &Args, progress: &dyn Progress) -> Result<Plan> {
         extra: given.extra_index_url.clone(),
         find_links: given.find_links.clone(),
     };
+    // Versions that the user lists and switches to are only names, such as tags or commits.
+    let is_switched = args.setup.is_some() || args.container.is_some();
+    let is_sdk = args.package.is_none()
+        && (given.manifest.is_some()
+            || matches!(listed, Listed::Ends(_))
+            || is_neuron && (!is_switched || sdk::knows_all(listed.versions())));
+    let wants_aws = (is_sdk || is_neuron && args.package.is_some()) && args.container.is_none();
+    if wants_aws && indexes.default.is_none() && indexes.extra.is_empty() {
+        indexes.extra.push(sdk::INDEX.into());
+    }
+    let python = args.options.python.as_ref().map(|path| path.to_string_lossy().into_owned());
     let mut candidates = if let Some(package) = &args.package {
-        package_candidates(package, listed, &subject, &indexes, progress)?
-    } else if subject.is_neuron || given.manifest.is_some() || matches!(listed, Listed::Ends(_)) {
-        if indexes.default.is_none() && indexes.extra.is_empty() {
-            indexes.extra.push(sdk::INDEX.into());
-        }
-        sdk_candidates(args, listed, &subject)?
+        let needs = subject.needs(args, &bisect::requirement_name(package));
+        let python = python.as_deref().unwrap_or("python3");
+        package_candidates(package, listed, &needs, python, &indexes, progress)?
+    } else if is_sdk {
+        sdk_candidates(args, listed, &mut subject)?
     } else if given.with.is_empty() && indexes.arguments().is_empty() {
         listed.versions().iter().map(|version| Candidate::plain(version)).collect()
     } else {
@@ -47,11 +48,11 @@ pub fn plan(args: &Args, progress: &dyn Progress) -> Result<Plan> {
     for candidate in &mut candidates {
         let spec = candidate.environment.take().filter(|_| args.container.is_none());
         candidate.environment = spec.map(|spec| {
-            let python = subject.python.clone().unwrap_or(spec.python);
+            let python = python.clone().unwrap_or(spec.python);
             Spec { python, ..spec }.with(&given.with)
         });
     }
-    let follows = matches!(subject.test, Test::Scenario { .. }) && !args.any_failure;
+    let follows = subject.kind().is_some() && !args.any_failure;
     let follow = match args.finding {
         Some(number) => Follow::Finding(Some(usize::from(number) - 1)),
         None if follows || args.same_finding => Follow::Finding(None),
@@ -59,7 +60,7 @@ pub fn plan(args: &Args, progress: &dyn Progress) -> Result<Plan> {
     };
     let plan = Plan {
         candidates,
-        test: subject.test,
+        test: subject.into_test(args)?,
         setup: args.setup.clone(),
         container: args.container.clone(),
         indexes,
@@ -71,11 +72,6 @@ pub fn plan(args: &Args, progress: &dyn Progress) -> Result<Plan> {
         swap: !given.no_swap,
     };
     check(&plan).map(|()| plan)
-}
-
-fn subject(args: &Args) -> Result<Subject> {
-    let test = Test::Command(args.test.clone().unwrap_or_default());
-    Ok(Subject { test, is_neuron: false, stack: None, needs: &[], python: None })
 }
 
 /// Refuses a search whose answer could only mislead.
@@ -172,7 +168,14 @@ fn listed(args: &Args) -> Result<(Listed, Find)> {
     Ok((listed, find))
 }
 
-fn sdk_candidates(args: &Args, listed: Listed, subject: &Subject) -> Result<Vec<Candidate>> {
+fn sdk_candidates(args: &Args, listed: Listed, subject: &mut Subject) -> Result<Vec<Candidate>> {
+    if let Some(kind) = subject.kind().filter(|kind| matches!(kind, Kind::Sim | Kind::Transformers))
+    {
+        return Err(Error::input(
+            format!("the {kind} backend does not depend on the Neuron SDK's releases"),
+            "name the package that the versions belong to with --package",
+        ));
+    }
     let known = releases::load(args.environments.manifest.as_deref())?;
     let chosen = match &listed {
         Listed::Ends([oldest, newest]) => sdk::range(&known, [oldest, newest])?.to_vec(),
@@ -181,14 +184,16 @@ fn sdk_candidates(args: &Args, listed: Listed, subject: &Subject) -> Result<Vec<
             names.iter().map(release).collect::<Result<_>>()?
         }
     };
-    let stack = subject.stack.map_or_else(|| sdk::common_stack(&chosen), Ok)?;
+    let stack = subject.stack(args).map_or_else(|| sdk::common_stack(&chosen), Ok)?;
+    subject.hold_stack(stack);
     Ok(sdk::candidates(&chosen, stack))
 }
 
 fn package_candidates(
     package: &str,
     listed: Listed,
-    subject: &Subject,
+    needs: &[&str],
+    python: &str,
     indexes: &Indexes,
     progress: &dyn Progress,
 ) -> Result<Vec<Candidate>> {
@@ -209,7 +214,6 @@ fn package_candidates(
             "spell it as pip does, such as 4.41.2",
         ));
     }
-    let python = subject.python.as_deref().unwrap_or("python3");
     let versions = match listed {
         Listed::All(versions) => versions,
         Listed::Ends([oldest, newest]) => {
@@ -219,8 +223,7 @@ fn package_candidates(
     };
     let candidate = |version: &String| {
         let mut requirements = vec![format!("{package}=={version}")];
-        requirements
-            .extend(subject.needs.iter().filter(|&&need| need != name).map(|&need| need.into()));
+        requirements.extend(needs.iter().map(|&need| need.into()));
         let spec = Spec { python: python.into(), requirements, ..Spec::default() };
         Candidate { environment: Some(spec), ..Candidate::plain(version) }
     };

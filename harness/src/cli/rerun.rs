@@ -1,0 +1,40 @@
+//! The flags that `shrink` and `layers` share.
+
+use std::path::PathBuf;
+
+use crate::backend::Options;
+use crate::decoder::memory;
+use crate::error::Result;
+use crate::rerun::Failed;
+
+#[derive(clap::Args)]
+#[group(id = "rerun")]
+pub struct Args {
+    /// The folder of a run that failed. Its backend runs again, with the options saved there
+    run: PathBuf,
+
+    /// Which of the run's findings to follow
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    finding: u16,
+
+    /// Where the run's model is on this machine
+    #[arg(long, value_name = "HUB_ID|DIR")]
+    pub model: Option<String>,
+
+    /// Keep the reference within this much memory, such as 1500MB or 8GiB
+    #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
+    pub max_memory: Option<u64>,
+
+    /// Print the answer as JSON
+    #[arg(long)]
+    pub json: bool,
+
+    #[command(flatten)]
+    options: Options,
+}
+
+impl Args {
+    pub fn open(&self) -> Result<Failed> {
+        Failed::open(&self.run, usize::from(self.finding) - 1, self.options.clone())
+    }
+}

@@ -1,0 +1,73 @@
+//! A scenario, and the flags that override it.
+
+use std::path::PathBuf;
+
+use super::judging::{Precision, SamplingFlags};
+use crate::error::Result;
+use crate::scenario::{self, Scenario};
+
+#[derive(clap::Args)]
+#[group(id = "scenario-flags")]
+pub struct Flags {
+    /// A built-in scenario (see `logitdiff scenarios`) or a TOML file. Flags override it
+    #[arg(default_value = "quick", help_heading = "Arguments")]
+    scenario: String,
+
+    /// A Hub id or a folder
+    #[arg(long, value_name = "HUB_ID|DIR")]
+    model: Option<String>,
+
+    /// The model's branch, tag or commit on the Hub
+    #[arg(long)]
+    revision: Option<String>,
+
+    #[command(flatten)]
+    precision: Precision,
+
+    /// Batch sizes, such as 1,4,32
+    #[arg(long, value_delimiter = ',', value_name = "SIZES")]
+    batch: Option<Vec<usize>>,
+
+    /// Steps in each row, the prefill included
+    #[arg(long, value_name = "N")]
+    steps: Option<usize>,
+
+    /// One prompt a line, JSON or JSON Lines
+    #[arg(long, value_name = "FILE")]
+    prompts: Option<PathBuf>,
+
+    /// Moves prompts between slots, and picks the forced text and sampling seeds
+    #[arg(long, value_name = "N")]
+    seed: Option<u32>,
+
+    #[command(flatten)]
+    sampling: SamplingFlags,
+}
+
+impl Flags {
+    /// As its file has it.
+    pub fn load(&self) -> Result<Scenario> {
+        Scenario::load(&self.scenario)
+    }
+
+    pub fn over(&self, mut scenario: Scenario) -> Result<Scenario> {
+        if let Some(model) = &self.model {
+            (scenario.model, scenario.revision) = (model.clone(), None);
+        }
+        scenario.revision = self.revision.clone().or(scenario.revision);
+        let recipe = self.precision.over(scenario.recipe());
+        (scenario.dtype, scenario.weights, scenario.kv_cache) =
+            (recipe.dtype, recipe.weights, recipe.cache);
+        scenario.batch = self.batch.clone().unwrap_or(scenario.batch);
+        scenario.seed = self.seed.map_or(scenario.seed, u64::from);
+        scenario.sampling = self.sampling.over(scenario.sampling);
+        if let Some(steps) = self.steps {
+            scenario.replace_steps(steps);
+        }
+        if let Some(path) = &self.prompts {
+            scenario.replace_prompts(scenario::read_prompts(path)?);
+        }
+        scenario.validate()?;
+        Ok(scenario)
+    }
+}

@@ -1,0 +1,195 @@
+//! Finds the first block of the model whose error leaves the twin's band.
+
+mod answer;
+mod band;
+mod compare;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+pub use answer::{Layers, Outcome};
+
+use crate::backend::{Kind, Output, Shape};
+use crate::drive::{self, Cell};
+use crate::error::{Error, Result};
+use crate::judge::{self, ALLOWANCE, Settings, Sign};
+use crate::measure::Reference;
+use crate::progress::Progress;
+use crate::rerun::{Device, Failed};
+use crate::stats::Measured;
+use crate::verdict::{FlaggedRow, Symptom};
+
+const MOST_ROWS: usize = 6;
+/// Steps from a row's onset on that are compared.
+const WINDOW: usize = 16;
+/// Rows after the first are captured only while their hidden states fit in this.
+const CAPTURE_BYTES: usize = 256 << 20;
+
+/// Refuses what can be refused before a model is loaded or compiled.
+pub fn precheck(failed: &Failed) -> Result<()> {
+    let stack = failed.manifest.backend.facts.get("stack").filter(|_| failed.kind == Kind::Neuron);
+    let stack = failed.scenario.backend.stack.map(|stack| stack.to_string()).or(stack.cloned());
+    let blind = match failed.kind {
+        Kind::Openai => Some("an OpenAI-compatible server".to_owned()),
+        Kind::Neuron => stack.filter(|stack| stack != "nxdi"),
+        _ => None,
+    };
+    if let Some(blind) = blind {
+        return Err(Error::input(
+            format!("{blind} gives no hidden states"),
+            "use `logitdiff shrink`, or repeat the run with transformers or NxD Inference",
+        ));
+    }
+    if !failed.finding().rows.iter().any(has_wrong_logits) {
+        return Err(Error::input(
+            "this finding is about tokens or text, and not about the logits that the layers make",
+            "look at the sampler and what follows it, or choose another --finding",
+        ));
+    }
+    Ok(())
+}
+
+fn has_wrong_logits(row: &FlaggedRow) -> bool {
+    row.ratio.is_some() || row.symptom == Some(Symptom::NonFinite)
+}
+
+pub fn find(
+    failed: &Failed,
+    reference: &Reference,
+    device: &mut Device,
+    progress: &dyn Progress,
+) -> Result<Layers> {
+    let prompts = failed.scenario.tokenise(reference.model)?;
+    let (saved, _) = failed.folder.rows(&failed.manifest)?;
+    let target = Target::choose(failed, saved, reference)?;
+    let first = &target.saved[target.cell.start].row;
+    let mut cells = drive::plan(&failed.scenario, &prompts);
+    cells.retain(|cell| cell.id.batch == first.batch);
+    let is_ours = |cell: &Cell| cell.id.workload == first.workload && cell.id.pass == first.pass;
+    let place = cells.iter().position(is_ours).ok_or_else(mismatch)?;
+    if cells[place].requests.len() != target.cell.len() {
+        return Err(mismatch());
+    }
+    // What ran earlier in the session runs again, since a fault can live in what it left behind.
+    let session = [&cells[..place], &cells[place..=place]];
+    let plain = failed.shape(first.batch, &prompts);
+    let mut rerun = |shape: &Shape, watcher: crate::rerun::Watcher| {
+        device.run(reference, shape, session, watcher, progress)?.map_err(|e| device.broke(e))
+    };
+
+    let mut captured: BTreeMap<usize, Vec<Vec<f32>>> = BTreeMap::new();
+    let mut keep = |row: usize, output: &Output| {
+        if let Some(&steps) = target.captured_steps.get(&row) {
+            let states = captured.entry(row).or_default();
+            if states.len() < steps {
+                states.push(output.hidden_states.clone().unwrap_or_default());
+            }
+        }
+    };
+    let rows = rerun(&Shape { hidden_states: true, ..plain.clone() }, &mut keep)?;
+    let onsets = target.onsets(&rows);
+    if onsets.is_empty() {
+        progress.note("The fault is gone, so the rows run once more without the capture");
+        let is_back = !target.onsets(&rerun(&plain, &mut |_, _| {})?).is_empty();
+        let outcome = if is_back { Outcome::HiddenByCapture } else { Outcome::NotReproduced };
+        return Ok(Layers::without_fault(failed.index, first.batch, outcome));
+    }
+
+    progress.begin("Comparing the layers", onsets.len() as u64);
+    let mut ratios = Vec::new();
+    for (&row, &onset) in &onsets {
+        let states = captured.remove(&row).unwrap_or_default();
+        let steps = telling_steps(&rows[row], onset..states.len());
+        ratios.extend(compare::ratios(reference, &rows[row].row, &states, &steps)?);
+        progress.advance(1);
+    }
+    progress.end();
+    Ok(Layers::new(failed.index, first.batch, onsets.len(), &ratios))
+}
+
+fn mismatch() -> Error {
+    Error::input(
+        "the run's report, statistics and scenario do not belong together",
+        "copy the run's whole folder again, or repeat the run",
+    )
+}
+
+/// The rows to capture, all from one cell.
+struct Target {
+    /// Every row of the saved run.
+    saved: Vec<Measured>,
+    cell: Range<usize>,
+    /// By row of the cell.
+    captured_steps: BTreeMap<usize, usize>,
+    settings: Settings,
+}
+
+impl Target {
+    /// The smallest batch is the cheapest to compile, and in it the cell with most of the finding.
+    fn choose(failed: &Failed, saved: Vec<Measured>, reference: &Reference) -> Result<Self> {
+        let flagged = failed.finding().rows.iter().filter(|row| has_wrong_logits(row));
+        let flagged: Vec<(usize, &FlaggedRow)> =
+            flagged.filter_map(|row| Some((row.row?, row))).collect();
+        let mut start = 0;
+        let cells = saved.chunk_by(|a, b| a.row.shares_cell_with(&b.row)).map(|rows| {
+            start += rows.len();
+            start - rows.len()..start
+        });
+        let within = |cell: &Range<usize>| -> Vec<_> {
+            flagged.iter().copied().filter(|(index, _)| cell.contains(index)).collect()
+        };
+        let cell = cells
+            .filter(|cell| !within(cell).is_empty())
+            .min_by_key(|cell| (saved[cell.start].row.batch, Reverse(within(cell).len())))
+            .ok_or_else(mismatch)?;
+
+        let mut clearest = within(&cell);
+        let strength = |row: &FlaggedRow| row.ratio.unwrap_or(f32::INFINITY);
+        clearest.sort_by(|a, b| strength(b.1).total_cmp(&strength(a.1)));
+        let mut prompts = BTreeSet::new();
+        clearest.retain(|(_, row)| prompts.insert(&row.prompt));
+        let config = &reference.model.config;
+        let (mut captured_steps, mut bytes) = (BTreeMap::new(), 0);
+        for (index, row) in clearest.into_iter().take(MOST_ROWS) {
+            let steps = row.step.saturating_add(WINDOW).min(saved[index].steps.len());
+            bytes += steps * config.layers * 2 * config.hidden * size_of::<f32>();
+            if captured_steps.is_empty() || bytes <= CAPTURE_BYTES {
+                captured_steps.insert(index - cell.start, steps);
+            }
+        }
+        let false_alarm_rate = failed.scenario.false_alarm_rate;
+        let settings = Settings { false_alarm_rate, accepted_level: None };
+        Ok(Self { saved, cell, captured_steps, settings })
+    }
+
+    /// The captured rows that are wrong again in `rerun`, by their captured steps. They are judged
+    /// in their old place in the run, so that a faint fault has the company that it had then.
+    fn onsets(&self, rerun: &[Measured]) -> BTreeMap<usize, usize> {
+        let Range { start, end } = self.cell;
+        let rows = [&self.saved[..start], rerun, &self.saved[end..]].concat();
+        let flags = judge::judge(&rows, &self.settings).flags.into_iter();
+        flags
+            .filter(|flag| matches!(flag.sign, Sign::Logits | Sign::NonFinite))
+            .filter_map(|flag| Some((flag.row.checked_sub(start)?, flag.onset)))
+            .filter(|(row, onset)| {
+                *row < rerun.len() && self.captured_steps.get(row).is_some_and(|end| onset < end)
+            })
+            .collect()
+    }
+}
+
+/// The steps of `window` whose logits show the fault. A fault can pass, and a NaN never does.
+fn telling_steps(row: &Measured, window: Range<usize>) -> Vec<usize> {
+    let window = window.start..window.end.min(row.steps.len());
+    if row.steps.get(window.start).is_some_and(|step| step.non_finite) {
+        return vec![window.start];
+    }
+    let finite: Vec<usize> = window.take_while(|&step| !row.steps[step].non_finite).collect();
+    let shows = |&step: &usize| {
+        let errors = row.steps[step].errors.filter(|_| !row.steps[step].fragile);
+        errors.is_some_and(|errors| errors.head.ratio().max(errors.plain.ratio()) > ALLOWANCE)
+    };
+    let telling: Vec<usize> = finite.iter().copied().filter(shows).collect();
+    if telling.is_empty() { finite } else { telling }
+}

@@ -1,0 +1,152 @@
+//! A backend and the reference side by side, for runs that are measured but not saved.
+
+use std::path::{Path, PathBuf};
+
+use super::Failed;
+use crate::backend::{self, Backend, Failure, FailureKind, Job, Outcome, Output, Setup, Shape};
+use crate::drive::{Cell, Driver, Sink};
+use crate::error::{Error, Result};
+use crate::measure::Reference;
+use crate::model::Model;
+use crate::progress::Progress;
+use crate::stats::Measured;
+use crate::trace::file::{self, Writer};
+use crate::{files, interrupt, run};
+
+/// Sees each output of the measured cells, with the index of its row in its cell.
+pub type Watcher<'a> = &'a mut dyn FnMut(usize, &Output);
+
+pub struct Device<'m> {
+    backend: Box<dyn Backend + 'm>,
+    /// A folder in a run's `logs`, for the backend's own and for traces until they are measured.
+    dir: PathBuf,
+}
+
+struct Tee<'a> {
+    writer: Writer,
+    watcher: Watcher<'a>,
+    /// Our own failure to write, which must not pass for the backend's.
+    error: Option<Error>,
+}
+
+impl Sink for Tee<'_> {
+    fn push(&mut self, row: usize, output: &Output) -> Result<()> {
+        (self.watcher)(row, output);
+        self.error = self.writer.push(row, &output.scores).err();
+        self.error.as_ref().map_or(Ok(()), |_| Err(Error::Interrupted))
+    }
+}
+
+struct Discard;
+
+impl Sink for Discard {
+    fn push(&mut self, _: usize, _: &Output) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl<'m> Device<'m> {
+    /// Says so if the software is not what the run had, since the fault may then be gone.
+    pub fn start(
+        failed: &'m Failed,
+        model: &'m Model,
+        memory: Option<u64>,
+        dir: &Path,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        files::create_dir(dir)?;
+        let Failed { scenario, kind, folder, manifest, .. } = failed;
+        let setup = Setup { run_dir: dir.to_owned(), ..run::setup(scenario, model, folder) };
+        let backend = backend::build(&Job { kind: *kind, scenario, model, memory }, &setup)?;
+        for (name, now) in backend.describe().versions {
+            let then = manifest.backend.versions.get(&name);
+            if let Some(then) = then.filter(|then| !crate::releases::version::same(then, &now)) {
+                progress.note(&format!("The run had {name} {then}, and this has {now}"));
+            }
+        }
+        Ok(Self { backend, dir: dir.to_owned() })
+    }
+
+    /// Runs `history` and then `cells` in a new session, and measures the rows of `cells`.
+    pub fn run(
+        &mut self,
+        reference: &Reference,
+        shape: &Shape,
+        [history, cells]: [&[Cell]; 2],
+        watcher: Watcher,
+        progress: &dyn Progress,
+    ) -> Result<Outcome<Vec<Measured>>> {
+        let scratch = tempfile::Builder::new().prefix(files::PARTIAL_PREFIX).tempdir_in(&self.dir);
+        let scratch = scratch.map_err(|e| Error::file("write in", &self.dir, &e))?;
+        let recorded = self.record(shape, [history, cells], scratch.path(), watcher, progress)?;
+        interrupt::check()?;
+        let paths = match recorded {
+            Ok(paths) => paths,
+            Err(failure) if failure.kind == FailureKind::Interrupted => return Err(failure.into()),
+            Err(failure) => return Ok(Err(failure)),
+        };
+        let traces = paths.iter().map(|path| file::open(path)).collect::<Result<Vec<_>>>()?;
+        progress.begin("Scoring on the reference", reference.work(&traces));
+        Ok(Ok(reference.measure(&traces, progress)?.concat()))
+    }
+
+    /// The device is released when this returns.
+    fn record(
+        &mut self,
+        shape: &Shape,
+        [history, cells]: [&[Cell]; 2],
+        scratch: &Path,
+        watcher: Watcher,
+        progress: &dyn Progress,
+    ) -> Result<Outcome<Vec<PathBuf>>> {
+        let mut driver = match self.backend.open(shape, progress) {
+            Ok(session) if shape.hidden_states && !session.capabilities().hidden_states => {
+                return Ok(Err(Failure::with_remedy(
+                    FailureKind::Missing,
+                    "the backend gives no hidden states for this model",
+                    "narrow the finding down with `logitdiff shrink` or `logitdiff bisect`",
+                )));
+            }
+            Ok(session) => Driver::new(session, shape.batch),
+            Err(failure) => return Ok(Err(failure)),
+        };
+        let steps = history.iter().chain(cells).map(Cell::steps).sum();
+        progress.begin(&format!("Running batch {}", shape.batch), steps);
+        let mut paths = Vec::new();
+        for (index, cell) in history.iter().chain(cells).enumerate() {
+            if driver.obstacle(cell).is_some() {
+                continue;
+            }
+            if index < history.len() {
+                match driver.run(cell, &mut Discard, progress) {
+                    Ok(_) => continue,
+                    Err(failure) => return Ok(Err(failure)),
+                }
+            }
+            let path = scratch.join(index.to_string());
+            let mut tee = Tee { writer: Writer::create(&path)?, watcher, error: None };
+            match driver.run(cell, &mut tee, progress) {
+                Ok(rows) => tee.writer.finish(rows)?,
+                Err(failure) => return tee.error.map_or(Ok(Err(failure)), Err),
+            }
+            paths.push(path);
+        }
+        Ok(Ok(paths))
+    }
+
+    /// For a failure after which there is nothing to go on with.
+    pub fn broke(&self, failure: Failure) -> Error {
+        let log = failure.log.map(|log| format!("see {}", self.dir.join(log).display()));
+        let remedy = failure.remedy.or(log).unwrap_or_else(|| "repeat the run first".into());
+        Error::backend(failure.message, remedy)
+    }
+}
+
+impl Drop for Device<'_> {
+    /// Not every backend writes a log, and only empty folders can be removed this way.
+    fn drop(&mut self) {
+        for dir in self.dir.join("logs").ancestors().take(3) {
+            let _ = std::fs::remove_dir(dir);
+        }
+    }
+}

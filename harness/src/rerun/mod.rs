@@ -1,0 +1,81 @@
+//! Takes a finding of a saved run back to the device, for `shrink` and `layers`.
+
+mod device;
+
+use std::path::Path;
+
+use clap::ValueEnum;
+
+pub use device::{Device, Watcher};
+
+use crate::backend::{self, Kind, Options, Shape};
+use crate::drive;
+use crate::error::{Error, Result};
+use crate::model::Model;
+use crate::progress::Progress;
+use crate::report::{self, Report, words};
+use crate::run::{Folder, Manifest};
+use crate::scenario::{Scenario, Tokenised};
+use crate::verdict::Finding;
+
+/// A saved run, and the finding that is followed.
+pub struct Failed {
+    pub folder: Folder,
+    pub manifest: Manifest,
+    pub report: Report,
+    pub scenario: Scenario,
+    pub kind: Kind,
+    /// An index into the report's findings.
+    pub index: usize,
+}
+
+impl Failed {
+    /// `options` override the saved ones.
+    pub fn open(path: &Path, index: usize, options: Options) -> Result<Self> {
+        let folder = Folder::open(path)?;
+        let (manifest, report) = (folder.manifest()?, report::load(&folder)?);
+        let run = folder.path().display();
+        if report.findings.is_empty() {
+            return Err(Error::input(
+                format!("{run} has no finding to narrow down. {}", report.summary),
+                "give a run whose verdict is `fail`",
+            ));
+        }
+        if report.findings.get(index).is_none_or(|finding| finding.rows.is_empty()) {
+            let count = words::count(report.findings.len(), "finding");
+            return Err(Error::input(format!("{run} has only {count}"), "lower --finding"));
+        }
+        let kind = Kind::from_str(&manifest.backend.name, false).ok();
+        let Some(kind) = kind.filter(|_| folder.scenario().is_file()) else {
+            return Err(Error::input(
+                format!("{run} has no scenario and backend to run again"),
+                "give a folder that `logitdiff run` wrote; a capture cannot be repeated",
+            ));
+        };
+        let mut scenario = Scenario::load(&folder.scenario().to_string_lossy())?;
+        // The graphs of this installation are what is being examined, so they may be kept.
+        scenario.backend = options.or(Options { recompile: false, ..scenario.backend });
+        scenario.false_alarm_rate = report.false_alarm_rate;
+        scenario.validate()?;
+        backend::precheck(kind, &scenario.backend)?;
+        Ok(Self { folder, manifest, report, scenario, kind, index })
+    }
+
+    pub fn finding(&self) -> &Finding {
+        &self.report.findings[self.index]
+    }
+
+    /// The run's model, from `elsewhere` if it has moved.
+    pub fn load_model(&self, elsewhere: Option<&str>, progress: &dyn Progress) -> Result<Model> {
+        let recorded = &self.manifest.model;
+        let source = elsewhere.unwrap_or(&recorded.name);
+        let revision = recorded.revision.as_deref().filter(|_| !Path::new(source).is_dir());
+        let model = Model::load(source, revision, progress)?;
+        recorded.check(&model).map(|()| model)
+    }
+
+    /// What the run was compiled for at `batch`.
+    pub fn shape(&self, batch: usize, prompts: &[Tokenised]) -> Shape {
+        drive::shape(batch, &drive::plan(&self.scenario, prompts))
+    }
+}

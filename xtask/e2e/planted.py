@@ -1,0 +1,163 @@
+"""Faults to plant in one block of a transformers model, and a worker that has one.
+
+Run as a program with a socket's path, this imports transformers once and then forks a worker for
+each connection, which spares every session the import. The scenario's [backend.worker] table
+names the fault and its layer.
+"""
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+CONNECT = (
+    "import socket, sys; link = socket.socket(socket.AF_UNIX); link.connect(sys.argv[1]); "
+    "socket.send_fds(link, [b'.'], [0, 1, 2]); link.recv(1)"
+)
+Change = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Fault:
+    block: str
+    place: str
+    """`input` or `output` of the block, `first` projection's output, or `last` one's input."""
+    change: Change
+    weights: bool = False
+    """Changes the projection's weights instead."""
+
+    def plant(self, model: Any, index: int) -> None:
+        layer = (getattr(model.base_model, "layers", None) or model.base_model.h)[index]
+        names = ["mlp"] if self.block == "mlp" else ["self_attn", "attn"]
+        block = next(getattr(layer, name) for name in names if hasattr(layer, name))
+        projections = [part for name, part in block.named_children() if name[-4:] in ENDINGS]
+        last = next(getattr(block, name) for name in LAST if hasattr(block, name))
+        others = [part for part in projections if part is not last]
+        if self.weights:
+            weight = (last if self.place == "last" else others[-1]).weight
+            weight.data = self.change(weight.data)
+        elif self.place == "last":
+            last.register_forward_pre_hook(lambda _, inputs: self.change(inputs[0].clone()))
+        elif self.place == "input":
+            for part in others:
+                part.register_forward_pre_hook(lambda _, inputs: self.change(inputs[0].clone()))
+        else:
+            part = last if self.place == "output" else others[0]
+            part.register_forward_hook(lambda _, __, output: self.change(output.clone()))
+
+
+ENDINGS = ("proj", "attn", "c_fc")
+LAST = ("o_proj", "down_proj", "c_proj")
+
+
+def quantised(bits: int) -> Change:
+    def change(x: Any) -> Any:
+        scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-6) / (2 ** (bits - 1) - 1)
+        return (x / scale).round() * scale
+
+    return change
+
+
+def zeroed(share: int) -> Change:
+    def change(x: Any) -> Any:
+        x[..., -x.shape[-1] // share :] = 0
+        return x
+
+    return change
+
+
+def in_decode(change: Change) -> Change:
+    return lambda x: change(x) if x.shape[1] == 1 else x
+
+
+def in_prefill(change: Change) -> Change:
+    return lambda x: change(x) if x.shape[1] > 1 else x
+
+
+def in_slots(slots: slice, change: Change) -> Change:
+    def some(x: Any) -> Any:
+        x[slots] = change(x[slots].clone())
+        return x
+
+    return some
+
+
+def clipped(x: Any) -> Any:
+    limit = x.abs().amax(-1, keepdim=True) / 2
+    return x.clamp(-limit, limit)
+
+
+def as_fp8(x: Any) -> Any:
+    import torch
+
+    return x.to(torch.float8_e5m2).to(x.dtype)
+
+
+# The band's constants were chosen on these.
+TUNING = {
+    "sharper-scores": Fault("attention", "first", lambda x: x * 1.25),
+    "dropped-head": Fault("attention", "last", zeroed(4)),
+    "attention-weights-int4": Fault("attention", "last", quantised(4), weights=True),
+    "attention-scaled-in-decode": Fault("attention", "input", in_decode(lambda x: x * 1.1)),
+    "mlp-weights-int4": Fault("mlp", "last", quantised(4), weights=True),
+    "dropped-neurons": Fault("mlp", "last", zeroed(16)),
+    "gate-scaled": Fault("mlp", "first", lambda x: x * 1.1),
+    "mlp-skipped-in-slot-1": Fault("mlp", "output", in_slots(slice(1, 2), lambda x: x * 0)),
+}
+# The figure in the docs is from these.
+HELD_OUT = {
+    "attention-input-fp8": Fault("attention", "input", as_fp8),
+    "values-int3": Fault("attention", "first", quantised(3), weights=True),
+    "heads-from-next-row": Fault("attention", "last", in_decode(lambda x: x.roll(1, 0))),
+    "queries-halved-in-prefill": Fault("attention", "first", in_prefill(lambda x: x / 2)),
+    "attention-nan-in-slot-2": Fault("attention", "last", in_slots(slice(2, 3), lambda x: x / 0)),
+    "activations-clipped": Fault("mlp", "last", clipped),
+    "activations-int4": Fault("mlp", "last", quantised(4)),
+    "relu-gate": Fault("mlp", "first", lambda x: x.relu()),
+    "mlp-input-shifted-in-decode": Fault("mlp", "input", in_decode(lambda x: x.roll(1, -1))),
+    "partial-sum-lost-in-high-slots": Fault("mlp", "last", in_slots(slice(2, None), zeroed(2))),
+}
+
+
+def main(path: str) -> None:
+    sys.path.insert(0, str(Path(__file__).parents[2] / "harness" / "workers"))
+    import torch
+    import transformers
+    from logitdiff_worker import hf, hf_session, serve
+
+    torch.set_num_threads(1)
+    for family in ["Llama", "Mistral", "Qwen2", "Qwen3", "Gemma3", "Phi3", "AutoModel"]:
+        getattr(transformers, f"{family}ForCausalLM")
+    healthy = hf_session.load
+
+    def load(setup: Any, reporter: Any) -> Any:
+        model = healthy(setup, reporter)
+        {**TUNING, **HELD_OUT}[setup.options["fault"]].plant(model, setup.options["layer"])
+        return model
+
+    hf_session.load = load
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(path)
+    listener.listen()
+    print("ready", flush=True)
+    while True:
+        link, _ = listener.accept()
+        streams = socket.recv_fds(link, 1, 3)[1]
+        if os.fork() == 0:
+            for number, stream in enumerate(streams):
+                os.dup2(stream, number)
+                os.close(stream)
+            try:
+                serve(hf.TransformersEngine)
+            finally:
+                os._exit(0)
+        for stream in streams:
+            os.close(stream)
+        link.close()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,120 @@
+"""`layers` on faults planted in one block of transformers. With `-s`, it prints each case."""
+
+import json
+import random
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+
+import planted
+import pytest
+
+LAYERS = 8
+PROMPTS = [
+    "Plants need sunlight because",
+    "The capital of Australia is not Sydney but",
+    "In 1815 a volcano erupted in Indonesia. The following year",
+    "To make a good tomato soup, start by",
+]
+# Layer 1's MLP is wrong unless its norm is watched, as a fused kernel would be.
+SHY_FAULT = """
+import transformers
+
+block = transformers.models.llama.modeling_llama.LlamaDecoderLayer
+forward = block.forward
+
+def shy(self, *args, **kwargs):
+    is_watched = self.post_attention_layernorm._forward_pre_hooks
+    is_wrong = self.self_attn.layer_idx == 1 and not is_watched
+    return forward(self, *args, **kwargs) * (1.5 if is_wrong else 1)
+
+block.forward = shy
+"""
+
+
+@pytest.fixture(scope="module")
+def worker():
+    """The command of a transformers worker in which faults can be planted."""
+    with tempfile.TemporaryDirectory() as folder:
+        server = [sys.executable, planted.__file__, f"{folder}/socket"]
+        with subprocess.Popen(server, stdout=subprocess.PIPE) as process:
+            try:
+                assert process.stdout.readline() == b"ready\n"
+                yield shlex.join([sys.executable, "-S", "-c", planted.CONNECT, server[-1]])
+            finally:
+                process.kill()
+
+
+def deep_model(logitdiff, family, seed):
+    config = json.dumps({"n_layer" if family == "gpt2" else "num_hidden_layers": LAYERS})
+    logitdiff("tiny-model", family, "--family", family, "--seed", seed, "--config", config).expect(
+        0
+    )
+    return family, LAYERS
+
+
+def tally(logitdiff, worker, faults, models, dtypes):
+    """Plants each fault once in each model, in a layer and a dtype drawn from a seed."""
+    counts = Counter()
+    for model, layers in models:
+        for name, fault in faults.items():
+            draw = random.Random(f"{model} {name}")
+            layer, dtype = draw.randrange(layers), draw.choice(dtypes)
+            lines = ["batch = [4]", "steps = 10", f"backend.worker.fault = '{name}'"]
+            lines += [f"backend.worker.layer = {layer}", "[[workloads]]", "passes = ['forced']"]
+            lines += [f"[[prompts]]\ntext = '{text}'" for text in PROMPTS]
+            (logitdiff.cwd / "planted.toml").write_text("\n".join(lines))
+            flags = ["--backend", "exec", "--command", worker, "--model", model, "--dtype", dtype]
+            run = logitdiff("run", "planted.toml", *flags, "--out", "run")
+            outcome, named = "run passed", None
+            if run.code != 0:
+                run.expect(1)
+                named = logitdiff("layers", "run", "--json").json["first_bad"]
+                place = named and (named["layer"], named["block"])
+                outcome = "right" if place == (layer, fault.block) else "wrong" if named else "none"
+            counts[outcome] += 1
+            print(f"{model} {dtype} {name} in layer {layer}: {outcome} {named or ''}")
+    print(dict(counts))
+    return counts
+
+
+def assert_nine_in_ten(counts):
+    found = counts["right"] + counts["wrong"] + counts["none"]
+    assert found >= counts.total() / 2, counts
+    assert counts["right"] >= 0.9 * found, counts
+
+
+def test_the_planted_block_is_named(logitdiff, worker):
+    models = [deep_model(logitdiff, "llama", 2)]
+    assert_nine_in_ten(tally(logitdiff, worker, planted.HELD_OUT, models, ["bf16"]))
+
+
+@pytest.mark.slow
+def test_the_tuning_set(logitdiff, worker):
+    models = [deep_model(logitdiff, family, 1) for family in ["llama", "gpt2", "qwen2"]]
+    assert_nine_in_ten(tally(logitdiff, worker, planted.TUNING, models, ["bf16", "f16", "f32"]))
+
+
+@pytest.mark.slow
+def test_held_out_faults_in_tiny_models(logitdiff, worker):
+    families = ["llama", "gpt2", "mistral", "qwen3", "gemma3", "phi3"]
+    models = [deep_model(logitdiff, family, 3) for family in families]
+    assert_nine_in_ten(tally(logitdiff, worker, planted.HELD_OUT, models, ["bf16", "f16", "f32"]))
+
+
+@pytest.mark.slow
+def test_held_out_faults_in_trained_models(logitdiff, worker):
+    models = [("HuggingFaceTB/SmolLM2-135M", 30), ("distilbert/distilgpt2", 6)]
+    assert_nine_in_ten(tally(logitdiff, worker, planted.HELD_OUT, models, ["bf16"]))
+
+
+@pytest.mark.slow
+def test_a_fault_that_the_capture_removes_blames_no_layer(logitdiff, tiny_model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SHY_FAULT)
+    env = {"PYTHONPATH": tmp_path}
+    flags = ["--backend", "transformers", "--model", tiny_model(), "--batch", "1", "--steps", "4"]
+    logitdiff("run", *flags, "--out", "run", env=env).expect(1)
+    answer = logitdiff("layers", "run", "--json", env=env).expect(4).json
+    assert (answer["outcome"], answer["first_bad"]) == ("hidden-by-capture", None)
