@@ -29,6 +29,9 @@ pub struct Finding {
     /// What to try next.
     #[serde(default)]
     pub advice: Option<String>,
+    /// The reason, where this is a listed known failure. It then does not fail the job.
+    #[serde(default)]
+    pub known: Option<String>,
     pub rows: Vec<FlaggedRow>,
 }
 

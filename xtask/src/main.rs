@@ -4,9 +4,13 @@ mod e2e;
 
 mod releases;
 
+mod reports;
+
 mod setup;
 
 mod shell;
+
+mod wheel;
 
 use clap::Parser;
 
@@ -19,8 +23,14 @@ enum Task {
     /// Make the built-in table of Neuron SDK releases again, from AWS's manifest
     Releases(releases::Args),
 
+    /// Make the JSON schemas under reports/ again, and on request the example report
+    Reports(reports::Args),
+
     /// Install the Python tools under target/e2e
     Setup,
+
+    /// Build a Python wheel that holds the binary, for hosts that have pip and no Rust
+    Wheel(wheel::Args),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -29,6 +39,10 @@ fn main() -> anyhow::Result<()> {
 
         Task::Releases(args) => releases::run(&args),
 
+        Task::Reports(args) => reports::run(&args),
+
         Task::Setup => setup::python().map(drop),
+
+        Task::Wheel(args) => wheel::run(&args),
     }
 }

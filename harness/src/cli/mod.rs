@@ -19,6 +19,8 @@ mod lists;
 
 mod releases;
 
+mod report;
+
 mod rerun;
 
 mod run;
@@ -55,6 +57,12 @@ enum Command {
     Judge(run::JudgeArgs),
     /// Judge logits or tokens that were captured elsewhere
     Check(Box<check::Args>),
+    /// Write a saved run's reports again, with no model
+    Report(report::Args),
+    /// Say what broke, was fixed, drifted and changed between two saved runs
+    Diff(report::DiffArgs),
+    /// Print the JSON schema of report.json, or of `diff --json`
+    Schema(report::SchemaArgs),
     /// List the known kinds of fault, with their signatures
     Faults(lists::FaultsArgs),
     /// List the built-in scenarios, or print one to copy
@@ -115,6 +123,9 @@ fn dispatch(command: Command) -> Result<Exit> {
         Command::Record(args) => run::record(&args),
         Command::Judge(args) => run::judge(&args),
         Command::Check(args) => check::run(&args),
+        Command::Report(args) => report::report(&args),
+        Command::Diff(args) => report::diff(&args),
+        Command::Schema(args) => report::schema(&args),
         Command::Faults(args) => lists::faults(&args),
         Command::Scenarios { name } => lists::scenarios(name.as_deref()),
         Command::Bisect(args) => bisect::run(&args),

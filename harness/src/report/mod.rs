@@ -1,5 +1,15 @@
 //! `report.json` and its renderings. All of them come from a saved run alone.
 
+pub mod diff;
+pub mod history;
+mod html;
+mod junit;
+mod markdown;
+mod packing;
+mod page;
+mod phrases;
+mod setup;
+pub mod suite;
 pub mod terminal;
 pub mod words;
 
@@ -10,11 +20,16 @@ use crate::backend::Description;
 use crate::error::Result;
 use crate::files;
 use crate::judge::Sensitivity;
+use crate::measure::store::Pieces;
 use crate::precision::Recipe;
 use crate::run::{BatchFailure, Folder, ModelId};
+use crate::stats::Measured;
 use crate::verdict::{Finding, Verdict};
 
 pub const SCHEMA: u32 = 1;
+pub const HTML: &str = "report.html";
+const MARKDOWN: &str = "report.md";
+const JUNIT: &str = "junit.xml";
 
 /// Fields are only ever added.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -81,8 +96,46 @@ pub struct Example {
     pub reference: String,
 }
 
+/// Writes `report.json` and every rendering of it.
 pub fn save(report: &Report, folder: &Folder) -> Result<()> {
-    files::write_json(&folder.report(), report)
+    files::write_json(&folder.report(), report)?;
+    write_renderings(report, folder, measured(report, folder)?)
+}
+
+/// Writes the renderings of a saved report, and leaves `report.json` as it is.
+pub fn render_again(report: &Report, folder: &Folder) -> Result<()> {
+    let Some(measured) = measured(report, folder)? else {
+        return Err(crate::error::Error::input(
+            format!("the statistics in {} are not those of its report", folder.path().display()),
+            "copy the whole folder again, or run `logitdiff judge` on it",
+        ));
+    };
+    write_renderings(report, folder, Some(measured))
+}
+
+fn write_renderings(
+    report: &Report,
+    folder: &Folder,
+    measured: Option<(Vec<Measured>, Pieces)>,
+) -> Result<()> {
+    let setup = setup::read(report, Some(folder));
+    let (rows, pieces) = measured.unwrap_or_default();
+    let write = |name: &str, text: String| files::write(&folder.path().join(name), text.as_bytes());
+    write(MARKDOWN, markdown::render(report))?;
+    write(JUNIT, junit::render(&[(&phrases::subject(report), Some(report))]))?;
+    write(HTML, html::render(report, &setup, &rows, &pieces))
+}
+
+/// None where the folder's rows are not the ones that the report counts and points to.
+fn measured(report: &Report, folder: &Folder) -> Result<Option<(Vec<Measured>, Pieces)>> {
+    let (rows, pieces) = folder.rows(&folder.manifest()?)?;
+    let counted: usize = report.batches.iter().map(|batch| batch.rows).sum();
+    let is_there = |flagged: &crate::verdict::FlaggedRow| {
+        let row = flagged.row.and_then(|index| rows.get(index));
+        row.is_some_and(|own| (own.row.batch, own.row.slot) == (flagged.batch, flagged.slot))
+    };
+    let mut flagged = report.findings.iter().flat_map(|finding| &finding.rows);
+    Ok((rows.len() == counted && flagged.all(is_there)).then_some((rows, pieces)))
 }
 
 pub fn load(folder: &Folder) -> Result<Report> {
@@ -94,3 +147,8 @@ pub fn load(folder: &Folder) -> Result<Report> {
     }
     files::read_versioned(&folder.report(), SCHEMA)
 }
+
+#[cfg(test)]
+mod samples;
+#[cfg(test)]
+mod tests;

@@ -2,40 +2,47 @@
 
 use console::{Style, measure_text_width, truncate_str};
 
-use super::{BatchSummary, Example, Report, words};
+use super::phrases::ONSET_MARK;
+use super::{BatchSummary, Example, Report, phrases, words};
 use crate::escape::terminal_line;
-use crate::trace::Pass;
-use crate::verdict::{Finding, Verdict};
+use crate::verdict::{Finding, FlaggedRow, Verdict};
 
 const FINDINGS_SHOWN: usize = 3;
 const LOG_LINES_SHOWN: usize = 6;
 const SLOTS_A_LINE: usize = 32;
-const ONSET_MARK: &str = ">>";
 
-struct Screen {
+pub(super) struct Screen {
     lines: Vec<String>,
     width: usize,
     colour: bool,
 }
 
 pub fn render(report: &Report, width: usize, colour: bool) -> String {
-    let mut screen = Screen { lines: Vec::new(), width: width.clamp(40, 120), colour };
+    let mut screen = Screen::new(width, colour);
     screen.header(report);
     screen.grid(&report.batches);
-    for (index, finding) in report.findings.iter().enumerate().take(FINDINGS_SHOWN) {
-        let example = report.examples.iter().find(|example| example.finding == index);
-        screen.finding(finding, example.filter(|_| index == 0));
+    for (rank, (index, finding)) in phrases::by_urgency(report).take(FINDINGS_SHOWN).enumerate() {
+        let example = phrases::example(report, index);
+        screen.finding(finding, example.filter(|_| rank == 0 && finding.known.is_none()));
     }
     if let more @ 1.. = report.findings.len().saturating_sub(FINDINGS_SHOWN) {
         screen.wrapped("", &format!("{} more in report.json", words::count(more, "finding")));
     }
     screen.errors(report);
     screen.footer(report);
-    screen.lines.join("\n") + "\n"
+    screen.text()
 }
 
 impl Screen {
-    fn paint(&self, verdict: Verdict, text: &str) -> String {
+    pub(super) fn new(width: usize, colour: bool) -> Self {
+        Self { lines: Vec::new(), width: width.clamp(40, 120), colour }
+    }
+
+    pub(super) fn text(self) -> String {
+        self.lines.join("\n") + "\n"
+    }
+
+    pub(super) fn paint(&self, verdict: Verdict, text: &str) -> String {
         let style = match verdict {
             Verdict::Pass => Style::new().green(),
             Verdict::Fail => Style::new().red(),
@@ -44,12 +51,12 @@ impl Screen {
         style.bold().force_styling(self.colour).apply_to(text).to_string()
     }
 
-    fn gap(&mut self) {
+    pub(super) fn gap(&mut self) {
         self.lines.push(String::new());
     }
 
     /// Breaks at spaces, with later lines indented under the label.
-    fn wrapped(&mut self, label: &str, text: &str) {
+    pub(super) fn wrapped(&mut self, label: &str, text: &str) {
         let indent = measure_text_width(label);
         let mut line = label.to_owned();
         for (index, word) in terminal_line(text).split(' ').enumerate() {
@@ -64,12 +71,9 @@ impl Screen {
     }
 
     fn header(&mut self, report: &Report) {
-        let verdict = self.paint(report.verdict, &format!("{:?}", report.verdict).to_uppercase());
+        let verdict = self.paint(report.verdict, phrases::verdict(report.verdict));
         self.wrapped(&format!("{verdict}  "), &report.summary);
-        let Report { backend, model, precision, scenario, .. } = report;
-        let simulated = if backend.name == "sim" { " (a simulator, not a device)" } else { "" };
-        let (name, dtype) = (&backend.name, precision.dtype);
-        self.wrapped("", &format!("{} in {dtype} on {name}{simulated}, {scenario}", model.name));
+        self.wrapped("", &phrases::subject(report));
     }
 
     fn grid(&mut self, batches: &[BatchSummary]) {
@@ -97,34 +101,31 @@ impl Screen {
                     console::pad_str(&eights.join(" "), column, console::Alignment::Left, None)
                         .into_owned();
                 self.lines.push(match line {
-                    0 => format!("{:>5}  {marks}  {}", batch.batch, note(batch)),
+                    0 => format!("{:>5}  {marks}  {}", batch.batch, phrases::batch_note(batch)),
                     _ => format!("       {}", marks.trim_end()),
                 });
             }
         }
     }
 
-    fn finding(&mut self, finding: &Finding, example: Option<&Example>) {
+    fn finding(&mut self, finding: &Finding, example: Option<(&Example, &FlaggedRow)>) {
         self.gap();
         self.wrapped("", &finding.summary);
+        if let Some(reason) = &finding.known {
+            self.wrapped("  known      ", reason);
+        }
         let cause = finding.cause.as_deref().unwrap_or("not confirmed");
         let evidence = finding.evidence.last().map_or("", String::as_str);
         self.wrapped("  cause      ", format!("{cause}. {evidence}").trim_end());
         if let Some(advice) = &finding.advice {
             self.wrapped("  try        ", advice);
         }
-        let Some(example) = example else { return };
-        let Some(row) = finding.rows.iter().find(|row| row.row == Some(example.row)) else {
-            return;
-        };
-        let forced = if row.pass == Some(Pass::Forced) { " (picks on forced text)" } else { "" };
+        let Some((example, row)) = example else { return };
         let place = format!("batch {}, slot {}, prompt {:?}", row.batch, row.slot, row.prompt);
-        self.wrapped(
-            "  example    ",
-            &format!("{place}; {ONSET_MARK} marks step {}{forced}", row.step),
-        );
+        let mark = format!("{ONSET_MARK} marks step {}{}", row.step, phrases::forced_note(row));
+        self.wrapped("  example    ", &format!("{place}; {mark}"));
         let room = self.width - "  reference  ".len() - ONSET_MARK.len();
-        let before = ending(&terminal_line(&example.before), room / 3);
+        let before = words::ending(&terminal_line(&example.before), room / 3);
         let room = room - measure_text_width(&before);
         for (side, text, verdict) in [
             ("device   ", &example.device, Verdict::Fail),
@@ -136,17 +137,12 @@ impl Screen {
     }
 
     fn errors(&mut self, report: &Report) {
-        for same in report.errors.chunk_by(|a, b| a.failure.message == b.failure.message) {
+        for (batches, failure) in phrases::errors(report) {
             self.gap();
-            let failure = &same[0].failure;
-            let label = match words::list(same.iter().filter_map(|error| error.batch)) {
-                batches if batches.is_empty() => String::new(),
-                batches => format!("Batch {batches}: "),
-            };
+            let label = batches.map_or_else(String::new, |batches| format!("{batches}: "));
             let message = words::capitalised(&format!("{label}{}", failure.message));
             message.lines().for_each(|line| self.wrapped("", line));
-            let tail: Vec<&str> = failure.log_tail.iter().flat_map(|tail| tail.lines()).collect();
-            for line in &tail[tail.len().saturating_sub(LOG_LINES_SHOWN)..] {
+            for line in phrases::log_tail(failure, LOG_LINES_SHOWN) {
                 self.lines.push(format!("  | {}", terminal_line(line)));
             }
             for (label, text) in
@@ -161,12 +157,8 @@ impl Screen {
 
     fn footer(&mut self, report: &Report) {
         self.gap();
-        if let Some(unseen) = report.sensitivity {
-            let [all, row, step] =
-                [unseen.in_every_row, unseen.in_one_row, unseen.in_one_step].map(words::times);
-            let limits =
-                format!("{all}x the noise in every row, {row}x in one row, or {step}x in one step");
-            self.wrapped("Could miss   ", &format!("an error under {limits}"));
+        if let Some(unseen) = phrases::could_miss(report) {
+            self.wrapped("Could miss   ", &unseen);
         }
         let is_all_broken =
             report.batches.iter().all(|batch| batch.rows == 0) && !report.errors.is_empty();
@@ -175,22 +167,4 @@ impl Screen {
         }
         self.lines.push(format!("Repeat       {}", terminal_line(&report.command)));
     }
-}
-
-fn note(batch: &BatchSummary) -> String {
-    let level = batch.level.map_or_else(|| "no logits".into(), |level| words::times(level) + "x");
-    match (batch.verdict, batch.harmless_flips) {
-        (Verdict::Error, _) => "the backend broke".into(),
-        (Verdict::Inconclusive, _) => "not finished".into(),
-        (Verdict::Pass, flips @ 1..) => {
-            format!("{level}, {}", words::count(flips, "harmless flip"))
-        }
-        _ => level,
-    }
-}
-
-/// As much of the end of `text` as fits in `width` columns.
-fn ending(text: &str, width: usize) -> String {
-    let reversed = |text: &str| text.chars().rev().collect::<String>();
-    reversed(&truncate_str(&reversed(text), width, "..."))
 }

@@ -35,3 +35,14 @@ pub fn capitalised(text: &str) -> String {
 pub fn times(ratio: f32) -> String {
     if ratio < 9.95 { format!("{ratio:.1}") } else { format!("{ratio:.0}") }
 }
+
+/// As much of the start of `text` as fits in `width` columns.
+pub fn beginning(text: &str, width: usize) -> String {
+    console::truncate_str(text, width, "...").into_owned()
+}
+
+/// As much of the end of `text` as fits in `width` columns.
+pub fn ending(text: &str, width: usize) -> String {
+    let reversed = |text: &str| text.chars().rev().collect::<String>();
+    reversed(&beginning(&reversed(text), width))
+}

@@ -8,6 +8,8 @@ mod layers;
 
 mod reported;
 
+mod reports;
+
 mod run;
 
 mod shrink;

@@ -1,0 +1,61 @@
+//! Whether findings in two runs are the same fault. A faint one flags other rows each night.
+
+use std::collections::BTreeSet;
+
+use crate::report::phrases;
+use crate::verdict::{Finding, FlaggedRow};
+
+/// Without causes to go by, errors that differ by more than this factor are different faults.
+const SAME_SIZE: f32 = 4.0;
+/// A finding has spread within its batch sizes once it hits twice the slots, and this many more.
+const MORE_SLOTS: usize = 3;
+
+type Places = BTreeSet<(usize, usize)>;
+
+fn places<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> Places {
+    findings.into_iter().flat_map(|f| &f.rows).map(|row| (row.batch, row.slot)).collect()
+}
+
+fn typical(finding: &Finding, value: fn(&FlaggedRow) -> Option<f32>) -> Option<f32> {
+    let mut values: Vec<f32> = finding.rows.iter().filter_map(value).collect();
+    values.sort_by(f32::total_cmp);
+    values.get(values.len() / 2).copied()
+}
+
+pub fn is_same(old: &Finding, new: &Finding) -> bool {
+    if let (Some(old), Some(new)) = (&old.cause, &new.cause) {
+        return old == new;
+    }
+    let agree = |value, near: fn(f32, f32) -> bool| match (typical(old, value), typical(new, value))
+    {
+        (Some(a), Some(b)) => near(a.min(b), a.max(b)),
+        (a, b) => a == b,
+    };
+    let near = |early: f32, late: f32| late - early <= (late / 4.0).max(2.0);
+    let (before, after) = (places([old]), places([new]));
+    2 * before.intersection(&after).count() >= before.len().min(after.len())
+        && (agree(|row| Some(row.step as f32), near) || agree(|r| Some(r.position as f32), near))
+        && agree(|row| row.ratio, |small, large| large <= SAME_SIZE * small)
+}
+
+/// Where `new` reaches beyond the `earlier` findings of the same fault, in words.
+pub fn spread(earlier: &[&Finding], new: &Finding) -> Option<String> {
+    let (before, after) = (places(earlier.iter().copied()), places([new]));
+    let sizes = |places: &Places| places.iter().map(|&(batch, _)| batch).collect::<BTreeSet<_>>();
+    let reached = &sizes(&after) - &sizes(&before);
+    if !reached.is_empty() {
+        return Some(format!("to {}", phrases::batches(&reached)));
+    }
+    (after.len() >= (2 * before.len()).max(before.len() + MORE_SLOTS))
+        .then(|| format!("from {} to {} slots", before.len(), after.len()))
+}
+
+/// Every slot that `old` hit is still wrong by then, under other findings.
+pub fn is_hidden(old: &Finding, new: &[Finding]) -> bool {
+    let wrong: Vec<&FlaggedRow> = new.iter().flat_map(|finding| &finding.rows).collect();
+    old.rows.iter().all(|row| {
+        wrong
+            .iter()
+            .any(|now| (now.batch, now.slot) == (row.batch, row.slot) && now.step <= row.step)
+    })
+}

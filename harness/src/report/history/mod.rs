@@ -1,0 +1,158 @@
+//! A history of runs: a folder for each series, a small file for each run, and a trend page.
+//!
+//! No file is shared between runs but the page, so jobs that add at once lose nothing.
+
+mod chart;
+mod trend;
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::setup::{self, Setup};
+use super::{Report, phrases};
+use crate::error::{Error, Result};
+use crate::files;
+use crate::run::Folder;
+use crate::verdict::Verdict;
+
+const SCHEMA: u32 = 1;
+const SERIES: &str = "series";
+const PAGE: &str = "index.html";
+const LOCK: &str = ".lock";
+
+/// Runs are compared only within a series.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct Series {
+    model: String,
+    dtype: String,
+    scenario: String,
+    backend: String,
+}
+
+/// One run. Fields are only ever added.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Entry {
+    schema: u32,
+    series: Series,
+    started: String,
+    /// Orders runs that started within one second.
+    added: String,
+    verdict: Verdict,
+    summary: String,
+    /// By batch size: the typical error, as a multiple of what rounding alone costs.
+    levels: BTreeMap<usize, f32>,
+    findings: Vec<Found>,
+    setup: Setup,
+    /// The path from the history's folder to the run's.
+    run: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Found {
+    summary: String,
+    cause: Option<String>,
+    known: Option<String>,
+}
+
+/// Adds a judged run and writes the trend page again. Adding a run twice replaces its entry.
+pub fn add(dir: &Path, report: &Report, folder: &Folder) -> Result<()> {
+    files::create_dir(&dir.join(SERIES))?;
+    store(dir, &Entry::new(report, setup::read(report, Some(folder)), route(dir, folder.path())))?;
+    write_page(dir).map(drop)
+}
+
+pub fn is_history(dir: &Path) -> bool {
+    dir.join(SERIES).is_dir()
+}
+
+/// Writes the trend page from the entries, and gives its path.
+pub fn write_page(dir: &Path) -> Result<PathBuf> {
+    // The last job to hold the lock sees every entry. Where the file system has no locks, the
+    // page can lag by a run until it is next written.
+    let lock = std::fs::File::options().create(true).append(true).open(dir.join(LOCK));
+    let _held = lock.and_then(|file| file.lock().map(|()| file));
+    let (entries, unreadable) = read(dir)?;
+    files::write(&dir.join(PAGE), trend::render(dir, &entries, &unreadable).as_bytes())?;
+    Ok(dir.join(PAGE))
+}
+
+impl Entry {
+    fn new(report: &Report, setup: Setup, run: Vec<String>) -> Self {
+        let found = report.findings.iter().map(|finding| Found {
+            summary: finding.summary.clone(),
+            cause: finding.cause.clone(),
+            known: finding.known.clone(),
+        });
+        let levels = report.batches.iter().filter_map(|batch| Some((batch.batch, batch.level?)));
+        Self {
+            schema: SCHEMA,
+            series: Series {
+                model: report.model.name.clone(),
+                dtype: phrases::precision(report.precision),
+                scenario: report.scenario.clone(),
+                backend: report.backend.name.clone(),
+            },
+            started: report.started.clone(),
+            added: format!("{:.6}", jiff::Timestamp::now()),
+            verdict: report.verdict,
+            summary: report.summary.clone(),
+            levels: levels.filter(|(_, level)| level.is_finite()).collect(),
+            findings: found.collect(),
+            setup,
+            run,
+        }
+    }
+}
+
+fn store(dir: &Path, entry: &Entry) -> Result<()> {
+    let Series { model, dtype, scenario, backend } = &entry.series;
+    let model = model.rsplit('/').next().unwrap_or_default();
+    let series = file_name(&format!("{model}-{dtype}-{scenario}-{backend}"), &entry.series)?;
+    let name = file_name(&entry.started, &(&entry.started, &entry.run, &entry.setup))?;
+    files::write_json(&dir.join(SERIES).join(series).join(name + ".json"), entry)
+}
+
+/// Readable, safe on any file system, and different for each `identity`.
+fn file_name(label: &str, identity: &impl Serialize) -> Result<String> {
+    let plain = label.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '-').take(80);
+    let hash = blake3::hash(files::to_json(identity)?.as_bytes()).to_hex();
+    Ok(format!("{}-{}", plain.collect::<String>().trim_start_matches('-'), &hash[..12]))
+}
+
+/// Entries by series and then by age, and the files that could not be read. One bad file must
+/// not fail every later night.
+fn read(dir: &Path) -> Result<(Vec<Entry>, Vec<String>)> {
+    let list = |folder: &Path| -> Result<Vec<PathBuf>> {
+        let found = std::fs::read_dir(folder).map_err(|e| Error::file("read", folder, &e))?;
+        let shown = found.flatten().filter(|e| !e.file_name().to_string_lossy().starts_with('.'));
+        Ok(shown.map(|entry| entry.path()).collect())
+    };
+    let (mut entries, mut unreadable) = (Vec::<Entry>::new(), Vec::new());
+    for series in list(&dir.join(SERIES))?.iter().filter(|path| path.is_dir()) {
+        for path in list(series)?.iter().filter(|p| p.extension().is_some_and(|e| e == "json")) {
+            match files::read_versioned(path, SCHEMA) {
+                Ok(entry) => entries.push(entry),
+                Err(error) => unreadable.push(error.to_string()),
+            }
+        }
+    }
+    entries
+        .sort_by(|a, b| (&a.series, &a.started, &a.added).cmp(&(&b.series, &b.started, &b.added)));
+    unreadable.sort();
+    Ok((entries, unreadable))
+}
+
+/// The relative path from one folder to another, so that the two can be published together.
+fn route(from: &Path, to: &Path) -> Vec<String> {
+    let [from, to] = [from, to].map(|path| Path::new(".").join(path).canonicalize());
+    let (Ok(from), Ok(to)) = (from, to) else { return Vec::new() };
+    let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();
+    let up = from.components().skip(shared).map(|_| Component::ParentDir);
+    let parts = up.chain(to.components().skip(shared));
+    parts.map(|part| part.as_os_str().to_string_lossy().into_owned()).collect()
+}
+
+#[cfg(test)]
+mod tests;

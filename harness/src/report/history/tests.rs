@@ -1,0 +1,63 @@
+use super::*;
+use crate::report::samples;
+
+fn night(day: usize, report: &Report) -> Entry {
+    let started = format!("2026-03-{day:02}T02:00:00Z");
+    Entry { started, ..Entry::new(report, setup::read(report, None), Vec::new()) }
+}
+
+fn marked(runs: &[Entry]) -> Vec<usize> {
+    let setbacks = trend::setbacks(runs);
+    (0..runs.len()).filter(|&index| !setbacks[index].is_empty()).collect()
+}
+
+fn marked_levels(levels: &[f32]) -> Vec<usize> {
+    let run = |&level| Entry { levels: [(4, level)].into(), ..night(1, &samples::passing()) };
+    marked(&levels.iter().map(run).collect::<Vec<_>>())
+}
+
+#[test]
+fn only_the_night_on_which_the_error_rose_is_marked() {
+    assert_eq!(marked_levels(&[1.0, 0.95, 1.08, 1.0, 1.1, 0.97]), [0; 0]);
+    assert_eq!(marked_levels(&[1.0, 1.02, 1.3, 1.31, 1.28, 1.3]), [2]);
+    assert_eq!(marked_levels(&[1.0, 3.0, 3.0, 3.0, 1.0, 1.0, 1.5]), [1, 6]);
+}
+
+#[test]
+fn a_slow_climb_is_marked_too() {
+    let levels: Vec<f32> = (0..30).map(|night| 1.0 + 0.01 * night as f32).collect();
+    assert_eq!(marked_levels(&levels), [24]);
+}
+
+#[test]
+fn a_finding_is_marked_once_even_across_a_broken_night() {
+    let mut late = samples::failing();
+    late.batches[1].level = samples::passing().batches[1].level;
+    let reports = [samples::passing(), late.clone(), late.clone(), samples::broken(), late];
+    assert_eq!(marked(&reports.map(|report| night(1, &report))), [1, 3]);
+}
+
+#[test]
+fn the_page_says_what_changed_that_night_and_names_files_that_it_cannot_read() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut upgraded = samples::failing();
+    upgraded.backend.versions.insert("compiler".into(), "2.21<b>".into());
+    let other = Report { scenario: "../nightly".into(), ..samples::passing() };
+    for entry in [night(2, &upgraded), night(1, &samples::passing()), night(1, &other)] {
+        store(dir.path(), &entry).unwrap();
+        store(dir.path(), &entry).unwrap();
+    }
+    files::write(&dir.path().join("series/x/cut.json"), b"{\"schema\": 1, \"ser").unwrap();
+    files::write(&dir.path().join("series/x/newer.json"), b"{\"schema\": 2}").unwrap();
+    assert_eq!(read(dir.path()).unwrap().0.len(), 3);
+    let page = std::fs::read_to_string(write_page(dir.path()).unwrap()).unwrap();
+    for expected in [
+        "1 of 2 series",
+        "The error rose from 1.10x to 38.00x at batch 4",
+        "compiler: 2.20 -&gt; 2.21&lt;b&gt;",
+        "cut.json is damaged",
+        "newer.json has format 2",
+    ] {
+        assert!(page.contains(expected), "{expected}");
+    }
+}

@@ -1,0 +1,122 @@
+//! The trend page: for each series, the runs on which the error rose, and what changed then.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::{Entry, Found, chart};
+use crate::report::diff::DRIFT;
+use crate::report::{HTML, page, phrases, setup, words};
+use crate::run::Folder;
+use crate::verdict::Verdict;
+
+const RUNS_SHOWN: usize = 120;
+const MARKS_SHOWN: usize = 5;
+/// The usual error is taken from the first runs since it last moved, so a slow climb shows too.
+const RUNS_THAT_SET_THE_USUAL: usize = 7;
+
+/// For each run, how it is worse than the runs before it, in sentences.
+pub(super) fn setbacks(runs: &[Entry]) -> Vec<Vec<String>> {
+    let mut settled: BTreeMap<usize, Vec<f32>> = BTreeMap::new();
+    let mut all = Vec::new();
+    for (index, run) in runs.iter().enumerate() {
+        let mut rises = Vec::new();
+        for (&batch, &level) in &run.levels {
+            let since = settled.entry(batch).or_default();
+            since.sort_by(f32::total_cmp);
+            let usual = since.get(since.len() / 2).copied().unwrap_or(level);
+            if level > DRIFT * usual {
+                rises.push(format!("from {usual:.2}x to {level:.2}x at batch {batch}"));
+            }
+            if level.max(usual) > DRIFT * level.min(usual) {
+                since.clear();
+            }
+            if since.len() < RUNS_THAT_SET_THE_USUAL {
+                since.push(level);
+            }
+        }
+        let rose = (!rises.is_empty()).then(|| format!("The error rose {}", words::list(rises)));
+        all.push(rose.into_iter().chain(news(&runs[..index], run)).collect());
+    }
+    all
+}
+
+/// A fault in a few rows leaves the typical error where it was, so findings count too.
+fn news(earlier: &[Entry], run: &Entry) -> Vec<String> {
+    let Some(previous) = earlier.last() else { return Vec::new() };
+    let compared = earlier.iter().rfind(|run| matches!(run.verdict, Verdict::Pass | Verdict::Fail));
+    let before = &compared.unwrap_or(previous).findings;
+    let is_new = |found: &&Found| {
+        let may_be = |old: &Found| {
+            old.cause == found.cause
+                || (old.cause.is_none() || found.cause.is_none())
+                    && run.findings.len() <= before.len()
+        };
+        !before.iter().any(may_be)
+    };
+    let mut news: Vec<String> = run.findings.iter().filter(is_new).map(sentence).collect();
+    if matches!(run.verdict, Verdict::Error | Verdict::Inconclusive)
+        && run.verdict != previous.verdict
+    {
+        news.push(run.summary.clone());
+    }
+    news
+}
+
+fn sentence(found: &Found) -> String {
+    phrases::tagged(&found.summary, found.cause.as_deref(), found.known.as_deref())
+}
+
+pub(super) fn render(dir: &Path, entries: &[Entry], unreadable: &[String]) -> String {
+    let mut all: Vec<&[Entry]> = entries.chunk_by(|a, b| a.series == b.series).collect();
+    let latest = |runs: &[Entry]| runs[runs.len() - 1].verdict;
+    all.sort_by_key(|runs| std::cmp::Reverse(latest(runs)));
+    let context = json!({
+        "verdict": all.first().map_or(Verdict::Inconclusive, |runs| latest(runs)),
+        "passing": all.iter().filter(|runs| latest(runs) == Verdict::Pass).count(),
+        "series": all.iter().map(|runs| series(dir, runs)).collect::<Vec<_>>(),
+        "unreadable": unreadable,
+    });
+    page::render("trend.html", context)
+}
+
+fn series(dir: &Path, runs: &[Entry]) -> Value {
+    let setbacks = setbacks(runs);
+    let first = runs.len().saturating_sub(RUNS_SHOWN);
+    let marked: Vec<usize> = (first..runs.len()).filter(|&i| !setbacks[i].is_empty()).collect();
+    let describe = |index: usize| {
+        let run = &runs[index];
+        let previous = runs[..index].last().unwrap_or(run);
+        let changes = setup::changes(&previous.setup, &run.setup);
+        let levels = run.levels.iter().map(|(batch, level)| format!("{batch}: {level:.2}x"));
+        json!({
+            "started": phrases::moment(&run.started),
+            "verdict": run.verdict,
+            "summary": run.summary,
+            "findings": run.findings.iter().map(sentence).collect::<Vec<_>>(),
+            "levels": levels.collect::<Vec<_>>(),
+            "mark": marked.binary_search(&index).ok().map(|number| number + 1),
+            "setbacks": setbacks[index],
+            "changes": changes.iter().map(ToString::to_string).collect::<Vec<_>>(),
+            "link": link(dir, run),
+        })
+    };
+    let described: Vec<Value> = (first..runs.len()).map(describe).collect();
+    let marks = marked.iter().rev().take(MARKS_SHOWN).map(|index| &described[index - first]);
+    json!({
+        "name": runs[0].series,
+        "backend": phrases::backend(&runs[0].series.backend),
+        "count": words::count(runs.len(), "run"),
+        "marks": marks.collect::<Vec<_>>(),
+        "chart": chart::layout(&runs[first..]),
+        "runs": described,
+    })
+}
+
+/// To the run's report, unless its folder is gone or now holds a later run.
+fn link(dir: &Path, entry: &Entry) -> Option<String> {
+    let folder = Folder::open(&dir.join(entry.run.iter().collect::<PathBuf>())).ok()?;
+    (folder.manifest().ok()?.started == entry.started)
+        .then(|| page::link(entry.run.iter().map(String::as_str).chain([HTML])))
+}

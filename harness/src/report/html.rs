@@ -1,0 +1,63 @@
+//! `report.html`. The verdict and findings are plain HTML; a script draws the rows.
+
+use serde_json::{Value, json};
+
+use super::setup::Setup;
+use super::{Report, packing, page, phrases, words};
+use crate::escape::terminal_line;
+use crate::measure::store::Pieces;
+use crate::stats::Measured;
+use crate::verdict::Finding;
+
+const COLUMNS_BEFORE_ONSET: usize = 64;
+const LOG_LINES_SHOWN: usize = 40;
+
+pub fn render(report: &Report, setup: &Setup, rows: &[Measured], pieces: &Pieces) -> String {
+    let findings = phrases::by_urgency(report).map(|(index, own)| finding(report, index, own));
+    let errors = phrases::errors(report).map(|(batches, failure)| {
+        let tail = phrases::log_tail(failure, LOG_LINES_SHOWN).join("\n");
+        let message = words::capitalised(&failure.message);
+        json!({"batches": batches, "message": message, "failure": failure, "tail": tail})
+    });
+    let batches = report.batches.iter().map(|batch| {
+        json!({
+            "size": batch.batch, "verdict": batch.verdict, "rows": batch.rows,
+            "wrong": batch.slots.iter().map(|slot| slot.flagged).sum::<usize>(),
+            "level": batch.level.map(words::times), "note": phrases::batch_note(batch),
+        })
+    });
+    let settings = setup.settings.iter().chain(setup.scenario.iter().flatten());
+    let data = (!rows.is_empty()).then(|| page::embedded_json(packing::pack(report, rows, pieces)));
+    let context = json!({
+        "report": report,
+        "subject": phrases::subject(report),
+        "started": phrases::moment(&report.started),
+        "findings": findings.collect::<Vec<_>>(),
+        "errors": errors.collect::<Vec<_>>(),
+        "batches": batches.collect::<Vec<_>>(),
+        "could_miss": phrases::could_miss(report),
+        "versions": setup.versions.iter().collect::<Vec<_>>(),
+        "settings": settings.collect::<Vec<_>>(),
+        "data": data,
+    });
+    page::render("report.html", context)
+}
+
+fn finding(report: &Report, index: usize, finding: &Finding) -> Value {
+    let example = phrases::example(report, index);
+    let earliest = || finding.rows.iter().min_by_key(|row| row.step);
+    let texts = example.map(|(example, row)| {
+        json!({
+            "before": words::ending(&terminal_line(&example.before), COLUMNS_BEFORE_ONSET),
+            "device": terminal_line(&example.device),
+            "reference": terminal_line(&example.reference),
+            "note": phrases::forced_note(row),
+        })
+    });
+    json!({
+        "finding": finding,
+        "meaning": phrases::cause_meaning(finding),
+        "row": example.map(|(_, row)| row).or_else(earliest),
+        "example": texts,
+    })
+}

@@ -1,0 +1,132 @@
+//! The versions and settings that a run had, and which of them differ between two runs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Report, phrases, words};
+use crate::run::Folder;
+
+/// Scenario keys that change no number, or that the report states itself.
+const LEFT_OUT: [&str; 9] = [
+    "schema",
+    "name",
+    "description",
+    "model",
+    "revision",
+    "dtype",
+    "weights",
+    "kv_cache",
+    "false_alarm_rate",
+];
+const LARGEST_SCENARIO: u64 = 256 << 20;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Setup {
+    pub versions: BTreeMap<String, String>,
+    pub settings: BTreeMap<String, String>,
+    /// The resolved scenario's keys, where the run has one.
+    pub scenario: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct Change {
+    pub kind: ChangeKind,
+    pub name: String,
+    /// Null where that run did not have it.
+    pub old: Option<String>,
+    pub new: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ChangeKind {
+    Version,
+    Setting,
+}
+
+pub fn versions(report: &Report) -> BTreeMap<String, String> {
+    let mut versions = report.backend.versions.clone();
+    versions.insert("logitdiff".into(), report.logitdiff.clone());
+    let model = &report.model;
+    versions.extend(model.revision.clone().map(|commit| ("model revision".into(), commit)));
+    versions.extend(model.fingerprint.clone().map(|hash| ("model fingerprint".into(), hash)));
+    versions
+}
+
+pub fn read(report: &Report, folder: Option<&Folder>) -> Setup {
+    let mut settings = report.backend.facts.clone();
+    let stated = [
+        ("model", report.model.name.clone()),
+        ("dtype", phrases::precision(report.precision)),
+        ("backend", report.backend.name.clone()),
+        ("scenario", report.scenario.clone()),
+        ("false_alarm_rate", report.false_alarm_rate.to_string()),
+    ];
+    settings.extend(stated.map(|(name, value)| (name.to_owned(), value)));
+    Setup { versions: versions(report), settings, scenario: folder.and_then(scenario) }
+}
+
+/// Read as plain TOML, so that a key which this version does not know still shows.
+fn scenario(folder: &Folder) -> Option<BTreeMap<String, String>> {
+    let text = crate::input::read_text(&folder.scenario(), LARGEST_SCENARIO).ok()?;
+    let table: toml::Table = toml::from_str(&text).ok()?;
+    let mut keys = BTreeMap::new();
+    for (key, value) in table.iter().filter(|(key, _)| !LEFT_OUT.contains(&key.as_str())) {
+        flatten(key.clone(), value, &mut keys);
+    }
+    Some(keys)
+}
+
+fn flatten(key: String, value: &toml::Value, keys: &mut BTreeMap<String, String>) {
+    use toml::Value;
+    let shown = match value {
+        Value::Table(table) => {
+            return table.iter().for_each(|(k, v)| flatten(format!("{key}.{k}"), v, keys));
+        }
+        Value::Array(items) if items.is_empty() => return,
+        Value::Array(items) if items[0].is_table() => {
+            let hash = blake3::hash(value.to_string().as_bytes()).to_hex();
+            format!("{} (hash {})", items.len(), &hash[..8])
+        }
+        Value::String(text) => text.clone(),
+        // Settings are f32, whose 0.9 would otherwise read 0.8999999761581421.
+        Value::Float(number) => (*number as f32).to_string(),
+        other => other.to_string(),
+    };
+    keys.insert(key, shown);
+}
+
+pub fn changes(old: &Setup, new: &Setup) -> Vec<Change> {
+    let mut pairs = vec![
+        (ChangeKind::Version, &old.versions, &new.versions),
+        (ChangeKind::Setting, &old.settings, &new.settings),
+    ];
+    if let (Some(old), Some(new)) = (&old.scenario, &new.scenario) {
+        pairs.push((ChangeKind::Setting, old, new));
+    }
+    let mut changes = Vec::new();
+    for (kind, old, new) in pairs {
+        let names: BTreeSet<&String> = old.keys().chain(new.keys()).collect();
+        changes.extend(names.into_iter().filter(|name| old.get(*name) != new.get(*name)).map(
+            |name| Change {
+                kind,
+                name: name.clone(),
+                old: old.get(name).cloned(),
+                new: new.get(name).cloned(),
+            },
+        ));
+    }
+    changes
+}
+
+impl std::fmt::Display for Change {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let side = |value: &Option<String>| {
+            let value = value.as_deref().map(crate::escape::terminal_line);
+            value.map_or_else(|| "(none)".into(), |value| words::beginning(&value, 200))
+        };
+        write!(f, "{}: {} -> {}", self.name, side(&self.old), side(&self.new))
+    }
+}

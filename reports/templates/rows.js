@@ -1,0 +1,99 @@
+// Unpacks the rows that packing.rs wrote. Text reaches the page only as text nodes.
+
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+
+const DIGITS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_";
+const DIGIT_VALUES = new Uint8Array(128);
+[...DIGITS].forEach((digit, value) => (DIGIT_VALUES[digit.charCodeAt(0)] = value));
+
+function reader(digits) {
+  let at = 0;
+  const number = () => {
+    for (let value = 0, weight = 1; ; weight *= 32) {
+      const digit = DIGIT_VALUES[digits.charCodeAt(at++)];
+      value += (digit & 31) * weight;
+      if (!(digit & 32)) return value;
+    }
+  };
+  const size = () => {
+    const code = number();
+    return code ? 2 ** ((code - 720) / 24) : null;
+  };
+  return { number, size, more: () => at < digits.length };
+}
+
+// Tokens are numbered from 1; 0 is the lack of one.
+const pieces = ["(end)", ...data.pieces];
+const tokenIds = [null];
+for (const read = reader(data.ids); read.more(); ) tokenIds.push(read.number());
+
+function unpackSteps(digits) {
+  const steps = [];
+  for (const read = reader(digits); read.more(); ) {
+    const bits = read.number();
+    steps.push({
+      nonFinite: bits & 1,
+      forbidden: bits & 2,
+      fragile: bits & 4,
+      ratio: read.size(),
+      noise: read.size(),
+      regret: read.size(),
+      token: read.number(),
+      best: read.number(),
+      forced: read.number(),
+    });
+  }
+  return steps;
+}
+
+const rows = data.rows.map((row, index) => ({
+  ...row,
+  index,
+  steps: unpackSteps(row.steps),
+  wrong: row.onset !== null,
+}));
+
+// The device's and the reference's top tokens, or null where the page had no room for them.
+function topTokens(row, step) {
+  if (row.tops === undefined) return null;
+  const read = reader(row.tops);
+  const list = () =>
+    Array.from({ length: read.number() }, () => ({ token: read.number(), gap: read.number() / 100 }));
+  for (let skipped = 0; skipped < 2 * step; skipped++) list();
+  return [list(), list()];
+}
+
+// "real" or "harmless" where the device's token is not the reference's, and otherwise null.
+function flip(row, index) {
+  const step = row.steps[index];
+  const pastOnset = row.wrong && index >= row.onset;
+  if (step.forbidden && pastOnset) return "real";
+  if (step.regret === null || !row.greedy) return null;
+  return pastOnset ? "real" : "harmless";
+}
+
+function element(tag, attributes = {}, ...children) {
+  const isSvg = ["svg", "path", "rect", "text"].includes(tag);
+  const made = isSvg
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value !== null) made.setAttribute(name, value);
+  }
+  made.append(...children.filter((child) => child !== null));
+  return made;
+}
+
+const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
+const largest = (values, floor) => values.reduce((a, b) => Math.max(a, b), floor);
+const figure = (value) => String(Number(value.toPrecision(2)));
+const times = (ratio) => `${ratio < 9.95 ? ratio.toFixed(1) : figure(ratio)}×`;
+const place = (row) => `Batch ${row.batch}, slot ${row.slot}`;
+
+// Round steps at which to label an axis, at least `gap` pixels apart.
+function stepTicks(steps, width, gap = 44) {
+  let stride = 1;
+  while ((stride * width) / steps < gap) stride *= 2;
+  return Array.from({ length: Math.ceil(steps / stride) }, (_, index) => index * stride);
+}
