@@ -86,9 +86,14 @@ def pad_right(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Token ids, their mask and their positions, all [rows, width].
 
-    Padding gets position 0, since the graphs take a row's highest position as its end.
+    Padding gets position 0, since the graphs take a row's highest position as its end. In a
+    one-token prompt all positions then tie, so it is padded with itself: any of them will do.
     """
-    ids = torch.tensor([row.tokens + [token] * (width - len(row.tokens)) for row in rows])
+
+    def padded(tokens: list[int]) -> list[int]:
+        return tokens * width if len(tokens) == 1 else tokens + [token] * (width - len(tokens))
+
+    ids = torch.tensor([padded(row.tokens) for row in rows])
     mask = (torch.arange(width) < torch.tensor([[len(row.tokens)] for row in rows])).long()
     return ids, mask, torch.arange(width) * mask
 

@@ -1,0 +1,178 @@
+"""NxD Inference 0.9's Llama, as a caller sees it. Each trap is silent, as in the original."""
+
+import copy
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from cached_decoder import Decoder, causal, read_config
+from stand_in import publish, run_compiler
+from torch.nn import functional
+
+
+class OnDeviceSamplingConfig:
+    def __init__(self, dynamic=False, global_topk=256):
+        self.dynamic, self.global_topk = dynamic, global_topk
+
+
+class NeuronConfig:
+    def __init__(self, **given):
+        """Trap: an unknown keyword is ignored."""
+        length, batch = given.get("seq_len", 128), given.get("batch_size", 1)
+        defaults = {
+            "batch_size": batch,
+            "ctx_batch_size": batch,
+            "seq_len": length,
+            "max_length": length,
+            "max_context_length": length,
+            "tp_degree": 1,
+            "torch_dtype": torch.bfloat16,
+            "padding_side": "right",
+            "is_continuous_batching": False,
+            "enable_bucketing": False,
+            "context_encoding_buckets": None,
+            "token_generation_buckets": None,
+            "on_device_sampling_config": None,
+            "output_logits": False,
+            "async_mode": False,
+            "fused_qkv": False,
+        }
+        vars(self).update({name: given.get(name, value) for name, value in defaults.items()})
+        if isinstance(self.torch_dtype, str):
+            self.torch_dtype = getattr(torch, self.torch_dtype)
+        if isinstance(self.on_device_sampling_config, dict):
+            self.on_device_sampling_config = OnDeviceSamplingConfig(
+                **self.on_device_sampling_config
+            )
+        assert self.max_context_length <= self.max_length
+
+
+class InferenceConfig:
+    def __init__(self, neuron_config, load_config):
+        self.neuron_config = neuron_config
+        load_config(self)
+
+    def save(self, folder):
+        def plain(value):
+            return str(value).split(".")[1] if isinstance(value, torch.dtype) else vars(value)
+
+        Path(folder, "neuron_config.json").write_text(json.dumps(self, default=plain))
+
+    @classmethod
+    def load(cls, model_path):
+        saved = json.loads(Path(model_path, "neuron_config.json").read_text())
+        neuron_config = NeuronConfig(**saved.pop("neuron_config"))
+        return cls(neuron_config, lambda config: vars(config).update(saved))
+
+
+def load_pretrained_config(path):
+    return lambda config: vars(config).update(read_config(path), _name_or_path=path)
+
+
+def _graph(config, batch, buckets, longest):
+    config = copy.deepcopy(config)
+    settings = config.neuron_config
+    settings.batch_size = batch
+    settings.buckets = buckets if settings.enable_bucketing else [longest]
+    config.pad_token_id = config.pad_token_id or 0
+    return SimpleNamespace(config=config, neuron_config=settings, compiler_args="--auto-cast=none")
+
+
+def _bucket(graph, width):
+    """A width that fills a bucket exactly moves to the next, if there is one."""
+    buckets = graph.neuron_config.buckets
+    assert width <= buckets[-1], f"Input len {width} exceeds largest bucket"
+    return next((bucket for bucket in buckets if width < bucket), width)
+
+
+def _sample(logits, params, sampler):
+    top_k, top_p, temperature = params.T[..., None]
+    assert ((top_k > 0) & (top_k <= sampler.global_topk) & (temperature > 0)).all()
+    if not sampler.dynamic:
+        return logits.argmax(dim=1)
+    best, ids = logits.topk(sampler.global_topk)
+    chances = (
+        (best / temperature).masked_fill(torch.arange(ids.shape[1]) >= top_k, -3000).softmax(1)
+    )
+    # Trap: top-p drops the token that crosses it.
+    chances[:, 1:] *= (chances.cumsum(1)[:, 1:] <= top_p) | (top_p == 1)
+    return ids.gather(1, chances.multinomial(1))[:, 0]
+
+
+class NeuronLlamaForCausalLM:
+    get_config_cls = staticmethod(lambda: InferenceConfig)
+    get_neuron_config_cls = staticmethod(lambda: NeuronConfig)
+
+    def __init__(self, model_path, config):
+        self.model_path, self.config = model_path, config
+        own = self.neuron_config = config.neuron_config
+        self.models = [
+            _graph(
+                config, own.ctx_batch_size, own.context_encoding_buckets, own.max_context_length
+            ),
+            _graph(config, own.batch_size, own.token_generation_buckets, own.max_length),
+        ]
+        self.context_encoding_model, self.token_generation_model = self.models
+
+    def compile(self, compiled_model_path):
+        own = self.neuron_config
+        assert not own.is_continuous_batching or own.ctx_batch_size == 1, "only a single seq_id"
+        self.config.save(compiled_model_path)
+        for graph in self.models:
+            run_compiler(graph.neuron_config.batch_size, graph.compiler_args)
+        Path(compiled_model_path, "model.pt").touch()
+
+    def load(self, compiled_model_path):
+        own = self.neuron_config
+        assert Path(compiled_model_path, "model.pt").exists()
+        self.decoder = Decoder(self.model_path, own.torch_dtype, own.batch_size, own.max_length)
+        torch.manual_seed(0)
+
+    def __call__(self, input_ids, seq_ids, attention_mask, position_ids, sampling_params):
+        own = self.neuron_config
+        assert input_ids.dtype == seq_ids.dtype == position_ids.dtype == torch.int64
+        assert input_ids.shape == position_ids.shape and seq_ids.shape == (len(input_ids),)
+        assert sampling_params.shape == (len(input_ids), 3)
+        run = self._prefill if position_ids.min() == 0 else self._decode
+        logits = self.decoder.logits(run(input_ids, seq_ids, attention_mask, position_ids))
+        # Trap: the head is padded for tensor parallelism.
+        padded = functional.pad(logits, (0, own.tp_degree), value=torch.finfo().min)[:, None]
+        if own.on_device_sampling_config is None:
+            assert not own.output_logits, "output_logits needs a sampler"
+            return SimpleNamespace(logits=padded, tokens=padded)
+        tokens = _sample(logits, sampling_params, own.on_device_sampling_config)
+        return SimpleNamespace(logits=padded if own.output_logits else None, tokens=tokens)
+
+    def _prefill(self, ids, slots, mask, positions):
+        graph = self.context_encoding_model
+        assert mask.shape == ids.shape and len(ids) % graph.neuron_config.batch_size == 0
+        if not self.neuron_config.is_continuous_batching:
+            slots = torch.arange(len(ids))
+        length = _bucket(graph, ids.shape[1])
+        extra = (0, length - ids.shape[1])
+        ids = functional.pad(ids, extra, value=graph.config.pad_token_id)
+        # Trap: padding has position 1, and the highest position marks the end. Which of two
+        # equal ones a device takes is unknown, so this takes the harmful one.
+        positions = functional.pad(positions, extra, value=1)
+        ends = length - 1 - positions.flip(1).argmax(dim=1)
+        hidden = self.decoder.prefill(ids, positions, slots, causal(length)[None])
+        return hidden[torch.arange(len(ids)), ends]
+
+    def _decode(self, ids, slots, mask, positions):
+        batch = self.neuron_config.batch_size
+        assert ids.shape[1] == 1
+        length = _bucket(self.token_generation_model, mask.shape[1])
+        assert positions.max() < length
+        # Trap: the mask is over the cache before this step, so one entry too many is stale.
+        mask = functional.pad(mask, (0, length - mask.shape[1]))
+        # Trap: only a partial batch is sorted, and a copy of row 0 runs in each absent slot.
+        if len(ids) == batch:
+            slots = torch.arange(batch)
+        rows = torch.zeros(batch, dtype=torch.int64).index_put_((slots,), torch.arange(len(ids)))
+        return self.decoder.decode(ids[rows], positions[rows], positions[rows], mask[rows])[slots]
+
+
+publish(f"{__name__}.models.config", OnDeviceSamplingConfig=OnDeviceSamplingConfig)
+publish(f"{__name__}.models.llama.modeling_llama", NeuronLlamaForCausalLM=NeuronLlamaForCausalLM)
+publish(f"{__name__}.utils.hf_adapter", load_pretrained_config=load_pretrained_config)
