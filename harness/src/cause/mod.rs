@@ -1,26 +1,149 @@
 //! From flagged rows to findings: the pattern in words, and the cause where one is confirmed.
+//!
+//! Nothing here knows which backend ran, or whether a fault was injected.
 
 mod describe;
+mod fit;
+mod pattern;
+mod plot;
+mod replay;
+mod screen;
+mod search;
+mod suspects;
+mod timeline;
 
 use crate::error::Result;
-use crate::judge::{Flag, Settings, Sign};
+use crate::judge::{self, Flag, Settings, Sign};
 use crate::measure::Reference;
 use crate::progress::Progress;
+use crate::report::words;
 use crate::stats::Measured;
 use crate::verdict::Finding;
+use pattern::Match;
+use plot::Plot;
+use replay::Stage;
+
+const UNKNOWN: &str = "Run `logitdiff layers` on this run to find the first bad layer, and \
+    `logitdiff shrink` for the smallest case.";
 
 pub fn findings(
-    _reference: &Reference,
+    reference: &Reference,
     rows: &[Measured],
     flags: Vec<Flag>,
-    _settings: &Settings,
-    _progress: &dyn Progress,
+    settings: &Settings,
+    progress: &dyn Progress,
 ) -> Result<Vec<Finding>> {
-    let families: [&[Sign]; 3] =
-        [&[Sign::Logits, Sign::NonFinite, Sign::Tokens], &[Sign::Picks], &[Sign::Text]];
-    let of = |signs: &[Sign]| {
-        flags.iter().copied().filter(|f| signs.contains(&f.sign)).collect::<Vec<_>>()
+    let of = |signs: &[Sign]| -> Vec<Flag> {
+        flags.iter().copied().filter(|flag| signs.contains(&flag.sign)).collect()
     };
-    let groups = families.into_iter().map(of).filter(|flags| !flags.is_empty());
-    Ok(groups.map(|flags| describe::finding(rows, &flags)).collect())
+    let mut stage = Stage::new(reference, rows, progress);
+    let mut findings = Vec::new();
+    match of(&[Sign::Logits, Sign::NonFinite, Sign::Tokens]) {
+        wrong if wrong.is_empty() => {
+            progress.begin("Looking for faults below the noise", 0);
+            findings.extend(faint(&mut stage, settings)?);
+        }
+        wrong => {
+            progress.begin("Replaying suspects on the reference", 0);
+            findings.extend(diagnose_apart(&mut stage, wrong)?);
+        }
+    }
+    type Rule = fn(&[Measured], &[Flag]) -> Option<Match>;
+    for (sign, rule) in [(Sign::Picks, pattern::of_picks as Rule), (Sign::Text, pattern::of_text)] {
+        let flags = of(&[sign]);
+        if !flags.is_empty() {
+            findings.push(finding(rows, &flags, rule(rows, &flags)));
+        }
+    }
+    Ok(findings)
+}
+
+fn finding(rows: &[Measured], flags: &[Flag], cause: Option<Match>) -> Finding {
+    let mut finding = describe::finding(rows, flags);
+    if let Some((kind, evidence)) = cause {
+        finding.cause = Some(kind.to_string());
+        finding.evidence.push(evidence);
+        finding.advice = Some(kind.about().advice.clone());
+    }
+    finding
+}
+
+/// NaN rows are a finding of their own where they have a cause of their own.
+fn diagnose_apart(stage: &mut Stage, flags: Vec<Flag>) -> Result<Vec<Finding>> {
+    let (nan, finite): (Vec<Flag>, Vec<Flag>) =
+        flags.iter().partition(|flag| flag.sign == Sign::NonFinite);
+    if !nan.is_empty() && !finite.is_empty() {
+        let apart = diagnose(stage, nan)?;
+        if apart.cause.is_some() {
+            let rest = diagnose(stage, finite)?;
+            if rest.cause != apart.cause {
+                return Ok(vec![apart, rest]);
+            }
+        }
+    }
+    Ok(vec![diagnose(stage, flags)?])
+}
+
+fn diagnose(stage: &mut Stage, mut flags: Vec<Flag>) -> Result<Finding> {
+    let rows = stage.rows;
+    if let found @ Some(_) = pattern::unmistakable(rows, &flags) {
+        return Ok(finding(rows, &flags, found));
+    }
+    let outcome = search::search(stage, &flags)?;
+    if let Some(search::Confirmed { kind, plot, rows: count, ratios }) = outcome.confirmed {
+        screen::add_fainter_rows(stage, &mut flags, kind, plot)?;
+        place_faint_onsets(rows, &mut flags, plot);
+        let [before, after] = ratios.map(words::times);
+        let evidence = format!(
+            "The reference with {} repeats the error: in {} it falls from {before} to {after} \
+             times rounding.",
+            plot.words(),
+            words::count(count, "replayed row")
+        );
+        return Ok(finding(rows, &flags, Some((kind, evidence))));
+    }
+    let cause = match pattern::of_reuse(rows, &flags) {
+        None => pattern::overflow(stage, &flags)?,
+        found => found,
+    };
+    let mut finding = finding(rows, &flags, cause);
+    if let Some(format) = outcome.weights {
+        finding.evidence.push(format!("The reference with {format} weights repeats the error."));
+        finding.advice = Some(format!("If that is intended, declare it with --weights {format}."));
+    } else if finding.cause.is_none() {
+        if outcome.tried > 0 {
+            let tried = outcome.tried;
+            finding.evidence.insert(0, format!("No replay of {tried} known kinds matched it."));
+        }
+        finding.advice = Some(UNKNOWN.into());
+    }
+    Ok(finding)
+}
+
+/// A faint fault takes some steps to show, but its mechanism says where it began.
+fn place_faint_onsets(rows: &[Measured], flags: &mut [Flag], plot: Plot) {
+    for flag in flags.iter_mut().filter(|flag| flag.sign == Sign::Logits) {
+        let row = &rows[flag.row];
+        let Some(onset) = plot.onset(&row.row).filter(|&onset| onset < row.steps.len()) else {
+            continue;
+        };
+        if flag.ratio.is_some_and(|ratio| ratio < 8.0) || flag.onset.abs_diff(onset) <= 3 {
+            flag.onset = onset;
+        }
+    }
+}
+
+fn faint(stage: &mut Stage, settings: &Settings) -> Result<Option<Finding>> {
+    let budget = settings.false_alarm_rate * judge::DIRECTION_SHARE;
+    let Some(screen::Found { lead, flags, share }) = screen::screen(stage, budget)? else {
+        return Ok(None);
+    };
+    let mut finding = diagnose(stage, flags)?;
+    let evidence = format!(
+        "The error is no larger than rounding can be, but it has a direction: it holds {share:.2} \
+         times the effect of {}.",
+        lead.plot.words()
+    );
+    finding.evidence.insert(if finding.cause.is_some() { 0 } else { finding.evidence.len() }, evidence);
+    Ok(Some(finding))
 }

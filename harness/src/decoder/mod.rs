@@ -18,9 +18,7 @@ use std::sync::Arc;
 
 use ndarray::{Array2, ArrayView2, ArrayViewMut2};
 
-#[allow(unused_imports)]
 pub use head_space::HeadSpace;
-#[allow(unused_imports)]
 pub use score::{Scored, Sequence};
 
 use crate::error::Result;
@@ -113,6 +111,16 @@ impl<'m> Decoder<'m> {
             self.recipe.dtype.round_all(&mut logits);
         }
         ops::array(logits, config.vocabulary)
+    }
+
+    /// The length of a hidden state.
+    pub fn width(&self) -> usize {
+        self.model.config.hidden
+    }
+
+    /// How many tokens' keys and values may be kept for all layers at once.
+    pub fn cached_tokens(&self) -> usize {
+        self.budget.cached_tokens(&self.model.config)
     }
 
     fn formats(&self) -> ops::Formats {

@@ -7,6 +7,9 @@ use crate::sampling::Sampling;
 use crate::scenario::{Scenario, Schedule, Tokenised, Workload};
 use crate::trace::{Pass, Row};
 
+/// The lengths of staggered rows. Even at batch 4, a low slot empties while higher ones decode.
+const EIGHTHS: [usize; 6] = [3, 5, 8, 7, 3, 6];
+
 /// The unit that is recorded, measured, resumed and sharded.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct CellId {
@@ -118,7 +121,7 @@ fn cell<'p>(
             _ => row + turn,
         };
         let steps = match workload.schedule {
-            Schedule::Staggered => (steps * (3 + (row * 5 + 1) % 6)).div_ceil(8),
+            Schedule::Staggered => (steps * EIGHTHS[row % EIGHTHS.len()]).div_ceil(8),
             _ => steps,
         };
         let settings = match (id.pass, &workload.sampling[..]) {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use ndarray::Array2;
 use rayon::prelude::*;
 
+use super::cells::{Cells, Graft};
 use super::rotary::Rotation;
 use super::softmax;
 use super::twist::{Change, PadQueries, Twist};
@@ -14,13 +15,6 @@ use crate::error::Result;
 use crate::model::Config;
 use crate::precision::Recipe;
 use crate::trace::Padding;
-
-/// One layer's keys and values, a cell for each position.
-#[derive(Clone, Default)]
-pub struct Cells {
-    keys: Vec<f32>,
-    values: Vec<f32>,
-}
 
 #[derive(Clone)]
 pub struct Lane<'m> {
@@ -35,7 +29,10 @@ pub struct Lane<'m> {
     pub strays: Vec<Cells>,
     /// By layer: cells that [`Change::Spill`] sent elsewhere.
     pub spilled: Vec<Cells>,
-    pub largest_score: f32,
+    /// Cells from elsewhere that land in the cache while the row decodes.
+    pub grafts: Vec<Graft>,
+    /// By step: the largest attention score of any layer.
+    pub largest_scores: Vec<f32>,
 }
 
 /// The columns of one lane in one call: perhaps its prefill, then these decode positions.
@@ -47,29 +44,6 @@ pub struct Work {
 
 /// Lanes side by side, as the decoder's attention.
 pub struct Lanes<'a, 'm>(pub Vec<(&'a mut Lane<'m>, Work)>);
-
-impl Cells {
-    /// Overwrites cells from `at` on, growing with zeros as needed.
-    pub fn write(&mut self, at: usize, width: usize, source: &Cells) {
-        for (target, source) in [(&mut self.keys, &source.keys), (&mut self.values, &source.values)]
-        {
-            let end = at * width + source.len();
-            target.resize(target.len().max(end), 0.0);
-            target[at * width..end].copy_from_slice(source);
-        }
-    }
-
-    /// A copy of those of `cells` that exist.
-    pub fn slice(&self, cells: Range<usize>, width: usize) -> Self {
-        let end = cells.end.saturating_mul(width).min(self.keys.len());
-        let range = (cells.start * width).min(end)..end;
-        Self { keys: self.keys[range.clone()].to_vec(), values: self.values[range].to_vec() }
-    }
-
-    pub fn count(&self, width: usize) -> usize {
-        self.keys.len() / width
-    }
-}
 
 impl<'m> Lane<'m> {
     pub fn new(
@@ -90,8 +64,22 @@ impl<'m> Lane<'m> {
             cache,
             strays,
             spilled,
-            largest_score: 0.0,
+            grafts: Vec::new(),
+            largest_scores: Vec::new(),
         }
+    }
+
+    /// This lane as its prefill would have left it under `twist`, which acts in decode alone.
+    pub fn fork(&self, twist: Option<Twist>) -> Self {
+        let mut fork = Self::new(self.config, self.recipe, twist, self.prompt_len, self.padding);
+        for (layer, cells) in self.cache.iter().enumerate() {
+            fork.store(layer, 0, cells.slice(0..self.prompt_len, self.width()));
+        }
+        fork
+    }
+
+    pub fn padding(&self) -> Padding {
+        self.padding
     }
 
     /// Values in one cell.
@@ -101,6 +89,15 @@ impl<'m> Lane<'m> {
 
     fn change(&self, prefill: bool) -> Option<Change> {
         self.twist.filter(|twist| twist.prefill || !prefill).map(|twist| twist.change)
+    }
+
+    fn change_in_decode(&self, position: usize) -> Option<Change> {
+        self.twist.filter(|twist| position >= twist.from).map(|twist| twist.change)
+    }
+
+    fn note_score(&mut self, step: usize, score: f32) {
+        self.largest_scores.resize(self.largest_scores.len().max(step + 1), 0.0);
+        self.largest_scores[step] = self.largest_scores[step].max(score);
     }
 
     fn prefill_columns(&self, work: &Work) -> usize {
@@ -116,19 +113,19 @@ impl<'m> Lane<'m> {
     fn positions(&self, work: &Work) -> Vec<f32> {
         let in_prefill =
             |column: usize| match (column.checked_sub(self.padding.left), self.change(true)) {
-                (None, Some(Change::Strays { pads: PadQueries::Counted, .. })) => {
+                (None, _) if self.pads_are_counted() => {
                     column as f32 - self.padding.left as f32
                 }
                 (None, _) => 0.0,
-                (Some(position), Some(Change::Restart { at })) if position >= at => {
-                    (position - at) as f32
+                (Some(position), Some(Change::Restart { at, repeats })) if position >= at => {
+                    (if repeats { position % at } else { position - at }) as f32
                 }
                 (Some(position), Some(Change::PositionShift(shift))) => position as f32 + shift,
                 (Some(position), _) => position as f32,
             };
-        let in_decode = |position: usize| match self.change(false) {
+        let in_decode = |position: usize| match self.change_in_decode(position) {
             Some(Change::PositionShift(shift)) => position as f32 + shift,
-            Some(Change::PositionZero) => 0.0,
+            Some(Change::PositionStuck(stuck)) => stuck as f32,
             _ => position as f32,
         };
         let prefill = (0..self.prefill_columns(work)).map(in_prefill);
@@ -150,16 +147,19 @@ impl<'m> Lane<'m> {
         }
         for (index, out) in decode_out.chunks_exact_mut(wide).enumerate() {
             let (column, position) = (prefill + index, work.decode.start + index);
+            let grafts = self.grafts.iter().filter(|graft| graft.before == position);
+            grafts.for_each(|graft| graft.land(layer, width, &mut self.cache[layer]));
             self.store(layer, position, fresh.slice(column..column + 1, width));
             let q = &q[column * wide..][..wide];
-            let top = self.read(layer, &self.cache[layer], position, q, out, self.change(false));
-            self.largest_score = self.largest_score.max(top);
+            let change = self.change_in_decode(position);
+            let top = self.read(layer, &self.cache[layer], position, q, out, change);
+            self.note_score(position + 1 - self.prompt_len, top);
         }
         self.recipe.dtype.round_all(out);
     }
 
     fn rotate(&self, layer: usize, position: f32, decoded: Option<usize>, pair: [&mut [f32]; 2]) {
-        let change = self.change(decoded.is_none()).filter(
+        let change = decoded.map_or(self.change(true), |at| self.change_in_decode(at)).filter(
             |change| !matches!(change, Change::RopeSwitch { at, .. } if self.prompt_len > *at),
         );
         let length = decoded.map_or(self.prompt_len, |position| position + 1);
@@ -189,7 +189,7 @@ impl<'m> Lane<'m> {
 
         // Prefill reads the fresh keys and values, so damage to the cache waits for step 1.
         let change = self.change(true);
-        damage(&mut prompt, width, change);
+        prompt.damage(width, change);
         let column = |(column, out): (usize, &mut [f32])| {
             let q = &q[column * wide..][..wide];
             match column.checked_sub(left) {
@@ -198,12 +198,15 @@ impl<'m> Lane<'m> {
                 }
                 _ if change == Some(Change::MaskedNan) => out.fill(f32::NAN),
                 Some(_) => _ = self.read(layer, &prompt, self.prompt_len - 1, q, out, None),
+                None if self.pads_are_counted() => {
+                    self.read(layer, &columns, column, q, out, None);
+                }
                 None => self.read_as_left_pad(&columns, column, out),
             }
             0.0
         };
         let top = out.par_chunks_exact_mut(wide).enumerate().map(column).reduce(|| 0.0, f32::max);
-        self.largest_score = self.largest_score.max(top);
+        self.note_score(0, top);
         if self.change(false) == Some(Change::PadWrite) {
             self.cache[layer].write(self.prompt_len - 1, width, &last_pad);
         }
@@ -212,9 +215,9 @@ impl<'m> Lane<'m> {
     fn store(&mut self, layer: usize, position: usize, mut cells: Cells) {
         let width = self.width();
         if let Some(format) = self.recipe.cache {
-            damage(&mut cells, width, Some(Change::CacheBits { format, scaled: true }));
+            cells.damage(width, Some(Change::CacheBits { format, scaled: true }));
         }
-        damage(&mut cells, width, self.change(false));
+        cells.damage(width, self.change_in_decode(position));
         if let Some(Change::Spill { from }) = self.change(false) {
             let kept = from.saturating_sub(position).min(cells.count(width));
             let lost = cells.slice(kept..usize::MAX, width);
@@ -239,8 +242,13 @@ impl<'m> Lane<'m> {
     ) -> f32 {
         let Config { heads, kv_heads, head_dim, .. } = *self.config;
         let (width, scale) = (self.width(), self.config.scale(layer));
-        let wider = if let Some(Change::WindowWider(keys)) = change { keys as isize } else { 0 };
-        let window = self.config.window(layer).map(|keys| keys.saturating_add_signed(wider).max(1));
+        let window = match (change, self.config.window(layer)) {
+            (Some(Change::WindowOf(keys)), _) => Some(keys),
+            (Some(Change::WindowWider(more)), Some(keys)) => {
+                Some(keys.saturating_add_signed(more as isize).max(1))
+            }
+            (_, window) => window,
+        };
         let first = (position + 1).saturating_sub(window.unwrap_or(usize::MAX));
         let strays = &self.strays[layer];
         let (seen_strays, stray_weight) = match change {
@@ -272,6 +280,10 @@ impl<'m> Lane<'m> {
         top
     }
 
+    fn pads_are_counted(&self) -> bool {
+        matches!(self.change(false), Some(Change::Strays { pads: PadQueries::Counted, .. }))
+    }
+
     fn read_as_left_pad(&self, columns: &Cells, column: usize, out: &mut [f32]) {
         let Config { heads, kv_heads, head_dim, .. } = *self.config;
         let seen = match self.change(false) {
@@ -292,24 +304,6 @@ impl<'m> Lane<'m> {
     /// Leaves NaN in every hidden cell.
     pub fn poison_strays(&mut self) {
         self.strays.iter_mut().for_each(|cells| cells.values.fill(f32::NAN));
-    }
-}
-
-/// What `change` does to cells on their way into the cache.
-fn damage(cells: &mut Cells, width: usize, change: Option<Change>) {
-    let Cells { keys, values } = cells;
-    match change {
-        Some(Change::CacheBits { format, scaled: true }) => {
-            keys.chunks_mut(width)
-                .chain(values.chunks_mut(width))
-                .for_each(|c| format.round_scaled(c));
-        }
-        Some(Change::CacheBits { format, scaled: false }) => {
-            keys.iter_mut().chain(values).for_each(|value| *value = format.round(*value));
-        }
-        Some(Change::KeyScale(scale)) => keys.iter_mut().for_each(|key| *key *= scale),
-        Some(Change::ValueScale(scale)) => values.iter_mut().for_each(|value| *value *= scale),
-        _ => {}
     }
 }
 

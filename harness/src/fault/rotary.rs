@@ -54,6 +54,7 @@ fn angle(position: f32, frequency: f32, change: Option<Change>) -> f32 {
         Some(Change::RopeSwitch { at, factor }) if position >= at as f32 => {
             position * frequency / factor
         }
+        Some(Change::RopeStretched(factor)) => position * frequency / factor,
         _ => position * frequency,
     }
 }

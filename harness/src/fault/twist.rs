@@ -7,6 +7,8 @@ pub struct Twist {
     pub change: Change,
     /// The change reaches the prefill too, not only one-token steps.
     pub prefill: bool,
+    /// Earlier positions are computed rightly.
+    pub from: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,21 +34,34 @@ pub enum Change {
     TileDropped(usize),
     /// The sliding window is this many keys wider.
     WindowWider(i32),
-    /// The prompt's positions start again from 0 here.
+    /// Every layer sees only this many keys.
+    WindowOf(usize),
+    /// The prompt's positions start again from 0 here, and perhaps at each multiple.
     Restart {
         at: usize,
+        repeats: bool,
     },
     /// The cache has 8 bits, with a scale for each token or with a scale of 1.
     CacheBits {
         format: Quant,
         scaled: bool,
     },
-    KeyScale(f32),
-    ValueScale(f32),
+    /// The cache keeps this many mantissa bits.
+    CacheRounded {
+        bits: u32,
+    },
+    /// The cache is read back this many times too large.
+    CacheScale {
+        keys: f32,
+        values: f32,
+    },
     PositionShift(f32),
-    PositionZero,
+    /// Every token gets this position.
+    PositionStuck(usize),
     Theta(f64),
     RopeUnscaled,
+    /// All frequencies are divided by this.
+    RopeStretched(f32),
     /// Pairs (2i, 2i+1) are rotated in place of (i, i + d/2).
     Interleaved,
     /// Something on the way to the rotation angle keeps this many mantissa bits.
@@ -74,7 +89,7 @@ pub enum Change {
 pub enum PadQueries {
     #[default]
     Themselves,
-    /// As `Themselves`, with the pads counting up to the prompt instead of sharing position 0.
+    /// Unmasked pads see those before them, and count up to the prompt.
     Counted,
     /// A row masked everywhere by a finite value weighs every column alike.
     Everything,
@@ -91,11 +106,15 @@ pub enum Rounded {
 
 impl Change {
     pub fn in_decode(self) -> Twist {
-        Twist { change: self, prefill: false }
+        Twist { change: self, prefill: false, from: 0 }
     }
 
     pub fn everywhere(self) -> Twist {
-        Twist { change: self, prefill: true }
+        Twist { change: self, prefill: true, from: 0 }
+    }
+
+    pub fn in_prefill_if(self, prefill: bool) -> Twist {
+        Twist { change: self, prefill, from: 0 }
     }
 }
 

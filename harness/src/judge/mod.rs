@@ -2,6 +2,7 @@
 //!
 //! Nothing here touches a file, a model or a backend.
 
+pub mod aligned;
 mod band;
 mod logits;
 mod onset;
@@ -16,8 +17,10 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::stats::Measured;
 
-pub use band::{ALLOWANCE, level};
+pub use band::{ALLOWANCE, level, median};
 
+/// The part of the false-alarm budget that [`judge`] leaves for the [`aligned`] test.
+pub const DIRECTION_SHARE: f64 = 0.1;
 /// With fewer tokens than this and no logits, even salad could go unnoticed.
 const FEWEST_TOKENS_ALONE: usize = 8;
 
@@ -90,10 +93,9 @@ pub fn judge(rows: &[Measured], settings: &Settings) -> Judgement {
     for flag in tokens::judge(rows, budget * 0.3) {
         let repeats = |other: &Flag| other.row == flag.row && other.onset <= flag.onset + 1;
         // Wrong logits give wrong tokens, which are then no news.
-        if flag.sign == Sign::Picks || !flags.iter().any(|other| other.row == flag.row) {
-            if !flags.iter().any(|other| other.sign == Sign::NonFinite && repeats(other)) {
-                flags.push(flag);
-            }
+        let is_news = flag.sign == Sign::Picks || !flags.iter().any(|other| other.row == flag.row);
+        if is_news && !flags.iter().any(|other| other.sign == Sign::NonFinite && repeats(other)) {
+            flags.push(flag);
         }
     }
     for (row, measured) in rows.iter().enumerate() {

@@ -19,7 +19,6 @@ use std::sync::OnceLock;
 pub use chat::Message;
 pub use config::{Activation, Config, Experts, NormKind};
 pub use matrix::Matrix;
-#[allow(unused_imports)]
 pub use rope::{Frequencies, Rope, Scaling};
 pub use tokenizer::Tokenizer;
 

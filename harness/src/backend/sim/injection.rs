@@ -104,13 +104,13 @@ impl Injection {
         let strays = Change::Strays { weight: strength, pads: PadQueries::default() };
         let rounded = |what| Change::RopeRounded { what, bits }.everywhere();
         let unit_scale = |format| Change::CacheBits { format, scaled: false }.in_decode();
+        let misread = |keys, values| Change::CacheScale { keys, values }.in_decode();
         Some(match (self.kind, self.variant) {
-            (Kind::PadLeak, variant) => Twist { change: strays, prefill: variant == "always" },
+            (Kind::PadLeak, variant) => strays.in_prefill_if(variant == "always"),
             (Kind::MaskedRowNan, _) => Change::MaskedNan.everywhere(),
-            (Kind::RowStride, variant) if row.slot >= self.slot.unwrap_or(1) => Twist {
-                change: Change::RotatedScale(1.0 - strength),
-                prefill: variant == "prefill",
-            },
+            (Kind::RowStride, variant) if row.slot >= self.slot.unwrap_or(1) => {
+                Change::RotatedScale(1.0 - strength).in_prefill_if(variant == "prefill")
+            }
             (Kind::PadWrite, "own") => Change::PadWrite.in_decode(),
             (Kind::StaleSlot, "length") if row.has_leftovers => strays.in_decode(),
             (Kind::StaleSlot, "nan") if row.has_leftovers => Change::MaskedNan.in_decode(),
@@ -122,20 +122,20 @@ impl Injection {
             (Kind::Window, "ignored") => Change::WindowWider(i32::MAX).in_decode(),
             (Kind::Window, _) => Change::WindowWider(-1).in_decode(),
             (Kind::PrefixResume, "chunk") => {
-                Change::Restart { at: self.at.unwrap_or(64) }.everywhere()
+                Change::Restart { at: self.at.unwrap_or(64), repeats: false }.everywhere()
             }
             (Kind::PrefixResume, _) => {
                 let block = self.at.unwrap_or(16);
                 let at = row.cached_prefix.min(row.prompt_len - 1) / block * block;
-                Change::Restart { at }.everywhere()
+                Change::Restart { at, repeats: false }.everywhere()
             }
             (Kind::IndexWrap, _) => Change::Spill { from: row.wraps_from? }.in_decode(),
-            (Kind::KvScale, "values") => Change::ValueScale(1.0 + strength / 2.0).in_decode(),
-            (Kind::KvScale, "keys") => Change::KeyScale(1.0 + strength / 2.0).in_decode(),
+            (Kind::KvScale, "values") => misread(1.0, 1.0 + strength / 2.0),
+            (Kind::KvScale, "keys") => misread(1.0 + strength / 2.0, 1.0),
             (Kind::KvScale, "fp8") => unit_scale(Quant::Fp8),
             (Kind::KvScale, _) => unit_scale(Quant::Int8),
             (Kind::DecodePosition, "plus-one") => Change::PositionShift(strength).in_decode(),
-            (Kind::DecodePosition, "zero") => Change::PositionZero.in_decode(),
+            (Kind::DecodePosition, "zero") => Change::PositionStuck(0).in_decode(),
             (Kind::DecodePosition, _) => {
                 Change::PositionShift((row.longest_live_prompt - row.prompt_len) as f32).in_decode()
             }

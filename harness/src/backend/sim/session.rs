@@ -146,7 +146,7 @@ impl<'s, 'm> Slots<'s, 'm> {
         }
     }
 
-    /// Moves the last row into each gap without its cache, or shifts samplers over the gap.
+    /// Moves the last row into each gap without its cache.
     fn close_gaps(&mut self) {
         let mut moved = Vec::new();
         for gap in std::mem::take(&mut self.gaps) {
@@ -159,12 +159,15 @@ impl<'s, 'm> Slots<'s, 'm> {
                 mover.lane.cache.clone_from(&left.lane.cache);
                 moved.push(last);
             }
-            if self.sim.planted(Kind::SamplerRowState).is_some() {
-                for slot in above {
-                    if let Ok([Some(left), Some(row)]) = self.rows.get_disjoint_mut([gap, slot]) {
-                        std::mem::swap(&mut left.sampler, &mut row.sampler);
-                    }
-                }
+        }
+    }
+
+    /// Rows above a gap move down a place, and their samplers stay where they were.
+    fn shift_samplers(&mut self, gap: usize) {
+        let above: Vec<usize> = self.live().map(|(slot, _)| slot).filter(|&s| s > gap).collect();
+        for slot in above {
+            if let Ok([Some(left), Some(row)]) = self.rows.get_disjoint_mut([gap, slot]) {
+                std::mem::swap(&mut left.sampler, &mut row.sampler);
             }
         }
     }
@@ -210,7 +213,6 @@ impl<'s, 'm> Slots<'s, 'm> {
             Output {
                 scores: Scores::Full(logits),
                 token: Some(token),
-
                 padding: Some(row.padding),
                 hidden_states: states.next(),
                 ..Output::default()
@@ -218,7 +220,7 @@ impl<'s, 'm> Slots<'s, 'm> {
         };
         let outputs = rows.iter_mut().zip(logits).map(output).collect();
         if self.sim.score_limit.is_none() {
-            self.sim.score_limit = rows.first().map(|row| row.lane.largest_score * 1.05);
+            self.sim.score_limit = rows.first().map(|row| row.lane.largest_scores[0] * 1.05);
         }
         self.land_spills();
         Ok(outputs)
@@ -292,6 +294,9 @@ impl Session for Slots<'_, '_> {
             picking::text(self.sim, &row.picks)
         });
         let texts = texts.collect();
+        if self.sim.planted(Kind::SamplerRowState).is_some() {
+            slots.iter().for_each(|&gap| self.shift_samplers(gap));
+        }
         if self.live().next().is_none() {
             self.gaps.clear();
         }

@@ -1,0 +1,114 @@
+//! One account of what a device did to a row, which the reference can act out.
+
+use crate::fault::{Change, Rounded, Twist};
+use crate::trace::Row;
+
+/// `from` is the index of another measured row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Plot {
+    Twisted(Twist),
+    /// This token was fed into `step`.
+    Fed { step: usize, token: u32 },
+    /// The cells that `from` left past the prompt's end are attended to.
+    Leftovers { from: usize },
+    /// From `step` on, the row has the cache of `from`.
+    Moved { from: usize, step: usize },
+    /// The padding of `from` is written over the prompt before `step`.
+    Pads { from: usize, step: usize },
+    /// Cell `c` of the row is also cell `c + offset` of `from`, which writes last.
+    Aliased { from: usize, offset: isize },
+    /// The logits have nothing to do with the hidden state.
+    NoHead,
+}
+
+impl Plot {
+    /// Rounding errors depend on each other chaotically, so a replay matches them only in part.
+    pub fn is_rounding(self) -> bool {
+        use Change::*;
+        let Self::Twisted(twist) = self else { return false };
+        matches!(twist.change, CacheBits { .. } | CacheRounded { .. } | CoarseSums { .. })
+    }
+
+    pub fn involves_others(self) -> bool {
+        !matches!(self, Self::Twisted(_) | Self::NoHead)
+    }
+
+    /// The first step that this changes in any row that it hits, where the mechanism tells.
+    pub fn onset(self, row: &Row) -> Option<usize> {
+        use Change::*;
+        let Self::Twisted(Twist { change, prefill, from: 0 }) = self else { return None };
+        let first = usize::from(!prefill);
+        match change {
+            TilesUnscaled(at) | TileDropped(at) | WindowOf(at) | RopeSwitch { at, .. } => {
+                Some((at + 1).saturating_sub(row.prompt_tokens.len()).max(first))
+            }
+            Strays { .. } | PadWrite | RotatedScale(_) | CacheBits { .. } | CacheRounded { .. } => {
+                Some(first)
+            }
+            CacheScale { .. } | PositionShift(_) | Theta(_) | RopeUnscaled | RopeStretched(_) => {
+                Some(first)
+            }
+            _ => None,
+        }
+    }
+
+    /// Completes "The reference with ...".
+    pub fn words(self) -> String {
+        match self {
+            Self::Twisted(Twist { change, prefill, from }) => match (prefill, from) {
+                (true, _) => words(change),
+                (false, 0) => format!("{} in decode", words(change)),
+                (false, _) => format!("{} from the onset", words(change)),
+            },
+            Self::Fed { step, token } => format!("token {token} fed into step {step}"),
+            Self::Leftovers { .. } => "the slot's previous row left visible".into(),
+            Self::Moved { .. } => "the cache of a row that had just ended".into(),
+            Self::Pads { .. } => "a newly admitted row's padding written over the prompt".into(),
+            Self::Aliased { .. } => "another slot's cache writes landing in this one".into(),
+            Self::NoHead => "a random output head".into(),
+        }
+    }
+}
+
+fn words(change: Change) -> String {
+    use Change::*;
+    match change {
+        Strays { weight, .. } if weight > 0.9 => "padding attended to".into(),
+        Strays { weight, .. } => format!("padding attended to at {weight:.3} of its weight"),
+        MaskedNan => "NaN in masked cells".into(),
+        PadWrite => "the last pad written over the last prompt token".into(),
+        Spill { from } => format!("cache writes lost from position {from}"),
+        RotatedScale(scale) => format!("rotated queries and keys multiplied by {scale:.2}"),
+        TilesUnscaled(keys) => format!("tiles of {keys} keys merged without rescaling"),
+        TileDropped(keys) => format!("the last partial tile of {keys} keys dropped"),
+        WindowWider(i32::MAX) => "no sliding window".into(),
+        WindowWider(keys) => format!("the window's width changed by {keys:+}"),
+        WindowOf(keys) => format!("a window of {keys} keys"),
+        Restart { at, .. } => format!("positions restarting after {at} tokens"),
+        CacheBits { format, .. } => format!("the cache in {format}"),
+        CacheRounded { bits } => format!("a cache of {bits} mantissa bits"),
+        CacheScale { keys, values } => {
+            format!("cached keys multiplied by {keys:.2} and values by {values:.2}")
+        }
+        PositionShift(shift) => format!("positions shifted by {shift:+.2}"),
+        PositionStuck(position) => format!("the position stuck at {position}"),
+        Theta(theta) => format!("a RoPE theta of about {theta:.0}"),
+        RopeUnscaled => "no RoPE scaling".into(),
+        RopeStretched(factor) => format!("RoPE frequencies divided by {factor:.2}"),
+        Interleaved => "interleaved RoPE pairs".into(),
+        RopeRounded { what, bits } => {
+            let what = match what {
+                Rounded::Positions => "positions",
+                Rounded::Frequencies => "frequencies",
+                Rounded::Angles => "angles",
+            };
+            format!("RoPE {what} rounded to {bits} mantissa bits")
+        }
+        RopeSwitch { at, factor } => {
+            format!("RoPE frequencies divided by {factor:.2} from position {at}")
+        }
+        ScoreLimit(limit) => format!("attention scores overflowing at {limit:.1}"),
+        CoarseSums { bits } => format!("attention summed with {bits} mantissa bits"),
+        HeadModulo => "query heads mapped to KV heads in turn".into(),
+    }
+}

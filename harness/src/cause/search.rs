@@ -1,0 +1,245 @@
+//! Replays every suspect on a few flagged rows, fits the likeliest, and confirms at most one.
+
+use std::collections::HashSet;
+
+use super::fit::{Fit, Probe};
+use super::plot::Plot;
+use super::replay::{Effect, Script, Stage};
+use super::suspects::{self, Suspect};
+use super::timeline::{self, Timeline};
+use crate::decoder::Decoder;
+use crate::error::Result;
+use crate::fault::Kind;
+use crate::judge::{Flag, median};
+use crate::precision::{Quant, Recipe};
+
+/// Below this multiple of the twin's error, a fault needs more steps to show its direction.
+const FAINT: f32 = 4.0;
+const PROBES: usize = 5;
+/// Suspects that go on from the first rows to fitting and to the other rows.
+const FINALISTS: usize = 4;
+const FITTING_ROUNDS: usize = 4;
+/// Another kind that explains the rows with a loss this near the best leaves the cause open.
+const TOO_CLOSE: f32 = 0.9;
+
+pub struct Confirmed {
+    pub kind: Kind,
+    pub plot: Plot,
+    pub rows: usize,
+    /// The error before and after the replay is taken off, as multiples of the twin's.
+    pub ratios: [f32; 2],
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub confirmed: Option<Confirmed>,
+    /// Kinds that were replayed.
+    pub tried: usize,
+    /// Undeclared quantisation of the weights, which is no listed kind.
+    pub weights: Option<Quant>,
+}
+
+/// One suspect at one size: for each probe, its best plot.
+struct Trial {
+    suspect: usize,
+    size: f32,
+    best: Vec<Option<(Plot, Effect, Fit)>>,
+}
+
+impl Trial {
+    fn loss(&self) -> f32 {
+        self.best.iter().flatten().map(|best| best.2.loss).sum::<f32>() / self.best.len() as f32
+    }
+
+    fn cosine(&self) -> f32 {
+        let cosines = self.best.iter().flatten().map(|best| best.2.cosine.abs());
+        cosines.filter(|cosine| cosine.is_finite()).sum::<f32>() / self.best.len() as f32
+    }
+
+    fn explained(&self) -> impl Iterator<Item = (Plot, Fit)> {
+        let plots = self.best.iter().flatten().map(|(plot, _, fit)| (*plot, *fit));
+        plots.filter(|(plot, fit)| fit.explains(plot.is_rounding()))
+    }
+
+    /// A plot that involves other rows fails where those were damaged too, but when it takes
+    /// away nearly all of a large error, that is no chance.
+    fn is_convincing(&self) -> bool {
+        let is_striking = |(_, fit): (Plot, Fit)| fit.ratios[0] > 8.0 * fit.ratios[1];
+        2 * self.explained().count() > self.best.len()
+            || self.explained().any(|explained| {
+                is_striking(explained) && (explained.0.involves_others() || self.best.len() <= 2)
+            })
+    }
+}
+
+pub fn search(stage: &mut Stage, flags: &[Flag]) -> Result<Outcome> {
+    let mut probes = probes(stage, flags);
+    let Some(first) = probes.first() else { return Ok(Outcome::default()) };
+    let is_long = stage.rows[first.row].position(first.steps) > 100;
+    let (config, time) = (&stage.reference.model.config, Timeline(stage.rows));
+    let suspects = suspects::line_up(config, time, flags, &probes);
+    // A long row costs as much as many short ones.
+    probes.retain(|probe| is_long || stage.rows[probe.row].position(probe.onset) < 400);
+    let few = &probes[..probes.len().min(if is_long { 1 } else { 2 })];
+
+    let sizes = |(index, suspect): (usize, &Suspect)| match &suspect.sizes[..] {
+        [] => vec![(index, 1.0)],
+        sizes => sizes.iter().map(|&size| (index, size)).collect(),
+    };
+    let asked: Vec<_> = suspects.iter().enumerate().flat_map(sizes).collect();
+    let mut trials = try_out(stage, &suspects, &asked, few)?;
+    trials.retain(|trial| trial.best.iter().any(Option::is_some));
+    let tried: HashSet<_> = trials.iter().map(|t| suspects[t.suspect].kind as usize).collect();
+
+    let sized = |trial: &&Trial| !suspects[trial.suspect].sizes.is_empty();
+    let fitted = leaders(trials.iter().filter(sized), |trial| -trial.cosine());
+    for _ in 0..FITTING_ROUNDS {
+        let next = |&(suspect, _): &(usize, f32)| Some((suspect, next_size(&trials, suspect, few)?));
+        let asked: Vec<_> = fitted.iter().filter_map(next).collect();
+        trials.extend(try_out(stage, &suspects, &asked, few)?);
+    }
+
+    let mut asked = leaders(trials.iter().filter(|trial| trial.loss() < -0.03), Trial::loss);
+    // What passes between rows may not have touched the first few.
+    let is_shared = |trial: &&Trial| trial.best.iter().flatten().any(|b| b.0.involves_others());
+    for trial in trials.iter().filter(is_shared) {
+        if !asked.contains(&(trial.suspect, trial.size)) {
+            asked.push((trial.suspect, trial.size));
+        }
+    }
+    let mut finals = try_out(stage, &suspects, &asked, &probes)?;
+    finals.sort_by(|a, b| a.loss().total_cmp(&b.loss()));
+    if std::env::var_os("XDBG").is_some() {
+        for t in finals.iter().take(4) {
+            eprintln!("{} size {} loss {:.2}", suspects[t.suspect].kind, t.size, t.loss());
+            for (p, b) in probes.iter().zip(&t.best) {
+                if let Some((plot, _, f)) = b {
+                    eprintln!("   row {} on {} {} | l {:.2} ex {:.2} cos {:.2} size {:.2} {:.1?}", p.row, p.onset, plot.words(), f.loss, f.excess, f.cosine, f.size, f.ratios);
+                }
+            }
+        }
+    }
+    finals.retain(Trial::is_convincing);
+    let confirmed = winner(&finals, &suspects);
+    let is_everywhere = 2 * flags.len() > stage.rows.len();
+    let weights = match confirmed.is_none() && is_everywhere {
+        true => quantised_weights(stage, &probes[0])?,
+        false => None,
+    };
+    Ok(Outcome { confirmed, tried: tried.len(), weights })
+}
+
+/// Cheap rows with different prompts, early enough that the fault had spoiled nothing else.
+fn probes(stage: &Stage, flags: &[Flag]) -> Vec<Probe> {
+    let rows = stage.rows;
+    let mut order: Vec<&Flag> = flags.iter().collect();
+    order.sort_by_key(|flag| {
+        let row = &rows[flag.row].row;
+        let length = rows[flag.row].position(flag.onset) / 48;
+        let is_faint = flag.ratio.is_none_or(|ratio| ratio < FAINT);
+        (row.prompt_tokens.len() == 1, length, is_faint, flag.pooled, timeline::call(row, flag.onset) / 8)
+    });
+    let vocabulary = stage.reference.model.config.vocabulary;
+    let probe = |flag: &Flag| {
+        let after = if flag.ratio.is_some_and(|ratio| ratio >= FAINT) { 5 } else { 14 };
+        let probe = Probe::new(rows, flag.row, flag.onset, flag.onset + after, vocabulary);
+        (probe.shows_fault() && stage.fits(probe.row, probe.steps)).then_some(probe)
+    };
+    let mut seen = HashSet::new();
+    let distinct = order.into_iter().filter(|flag| seen.insert(&rows[flag.row].row.prompt_tokens));
+    distinct.filter_map(probe).take(PROBES).collect()
+}
+
+fn try_out(
+    stage: &mut Stage,
+    suspects: &[Suspect],
+    asked: &[(usize, f32)],
+    probes: &[Probe],
+) -> Result<Vec<Trial>> {
+    let (mut scripts, mut owners) = (Vec::new(), Vec::new());
+    for (index, probe) in probes.iter().enumerate() {
+        for (trial, &(suspect, size)) in asked.iter().enumerate() {
+            for plot in (suspects[suspect].plots)(probe, size) {
+                // Such a fault may strike again, so only its first steps are its own.
+                let end = if plot.involves_others() { probe.onset.max(1) + 1 } else { usize::MAX };
+                scripts.push(Script { row: probe.row, steps: probe.steps.min(end), plot });
+                owners.push((trial, index));
+            }
+        }
+    }
+    let blank = |&(suspect, size)| Trial { suspect, size, best: vec![None; probes.len()] };
+    let mut trials: Vec<Trial> = asked.iter().map(blank).collect();
+    for ((script, effect), (trial, index)) in scripts.iter().zip(stage.effects(&scripts)?).zip(owners) {
+        let fit = match script.plot {
+            Plot::NoHead => {
+                let config = &stage.reference.model.config;
+                let share = config.hidden as f32 / config.vocabulary as f32;
+                probes[index].with_random_head(&stage.rows[script.row], share).fit(&effect)
+            }
+            _ => probes[index].fit(&effect),
+        };
+        let best = &mut trials[trial].best[index];
+        if best.as_ref().is_none_or(|best| fit.loss < best.2.loss) {
+            *best = Some((script.plot, effect, fit));
+        }
+    }
+    Ok(trials)
+}
+
+/// The suspects whose trials have the lowest `key`, each with that trial's size.
+fn leaders<'t>(
+    trials: impl Iterator<Item = &'t Trial>,
+    key: impl Fn(&Trial) -> f32,
+) -> Vec<(usize, f32)> {
+    let mut trials: Vec<&Trial> = trials.collect();
+    trials.sort_by(|a, b| key(a).total_cmp(&key(b)));
+    let mut seen = HashSet::new();
+    trials.retain(|trial| seen.insert(trial.suspect));
+    trials.iter().take(FINALISTS).map(|trial| (trial.suspect, trial.size)).collect()
+}
+
+/// A secant step from the best size so far, by way of the nearest other one or of no fault.
+fn next_size(trials: &[Trial], suspect: usize, probes: &[Probe]) -> Option<f32> {
+    let own = || trials.iter().filter(|trial| trial.suspect == suspect);
+    let best = own().min_by(|a, b| a.loss().total_cmp(&b.loss()))?;
+    let distance = |trial: &Trial| (trial.size - best.size).abs();
+    let other = (own().filter(|trial| (1e-9..best.size.abs()).contains(&distance(trial))))
+        .min_by(|a, b| distance(a).total_cmp(&distance(b)));
+    let (mut along, mut length) = (0.0, 0.0);
+    for (index, probe) in probes.iter().enumerate() {
+        let Some((_, near, _)) = &best.best[index] else { continue };
+        let far = other.and_then(|other| other.best[index].as_ref()).map(|far| &far.1);
+        let sums = probe.interpolation(near, far);
+        (along, length) = (along + sums[0], length + sums[1]);
+    }
+    let towards = other.map_or(0.0, |other| other.size) - best.size;
+    let size = best.size + (along / length).clamp(-3.0, 1.2) * towards;
+    let is_new = own().all(|trial| (trial.size - size).abs() > 0.004 * size.abs());
+    (size.is_finite() && is_new).then_some(size)
+}
+
+fn winner(convincing: &[Trial], suspects: &[Suspect]) -> Option<Confirmed> {
+    let (best, rest) = convincing.split_first()?;
+    let kind = suspects[best.suspect].kind;
+    let is_rival = |trial: &Trial| {
+        suspects[trial.suspect].kind != kind && trial.loss() < TOO_CLOSE * best.loss()
+    };
+    if rest.iter().any(is_rival) {
+        return None;
+    }
+    let ratio = |side: usize| median(best.explained().map(|(_, fit)| fit.ratios[side]));
+    let (plot, _) = best.explained().next()?;
+    Some(Confirmed { kind, plot, rows: best.explained().count(), ratios: [ratio(0)?, ratio(1)?] })
+}
+
+fn quantised_weights(stage: &mut Stage, probe: &Probe) -> Result<Option<Quant>> {
+    for format in [Quant::Int8, Quant::Fp8] {
+        let recipe = Recipe { weights: Some(format), ..Recipe::EXACT };
+        // With no room to keep converted weights, since they are used once.
+        let decoder = Decoder::new(stage.reference.model, recipe).with_memory(Some(0));
+        if probe.fit(&stage.effect_of(&decoder, probe.row, probe.steps)?).explains(false) {
+            return Ok(Some(format));
+        }
+    }
+    Ok(None)
+}
