@@ -174,6 +174,13 @@ def test_an_optimum_neuron_artifact_names_its_compiler(run, tmp_path, stack):
     assert report["backend"]["facts"]["compiled_by"] == f"neuronx-cc {compiler}"
 
 
+@pytest.mark.slow
+def test_conformance_checks_the_backend_that_was_asked_for(logitdiff, tiny_model):
+    python, env = stacks.nxdi()
+    flags = ["--backend", "neuron", "--python", python, "--model", tiny_model(), "--json"]
+    assert logitdiff("conformance", *flags, env=env).expect(0).json["backend"]["name"] == "neuron"
+
+
 def test_busy_cores_are_found_before_compiling(run):
     [error] = run(stacks.nxdi(), "--batch 1", holder=77, uncompilable=1).expect(3).json["errors"]
     assert "process 77" in error["message"]

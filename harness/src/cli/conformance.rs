@@ -6,16 +6,18 @@ use serde_json::json;
 
 use super::Exit;
 use super::console::{self, Console};
-use crate::backend::{self, Kind, Options, Setup};
+use crate::backend::{self, Job, Kind, Options, Setup};
 use crate::conformance::{self, Check, Sizes, Status};
 use crate::error::Result;
 use crate::model::Model;
 use crate::precision::{Dtype, Recipe};
 use crate::progress::Progress;
+use crate::scenario::Scenario;
 use crate::{escape, files};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// What runs the model
     #[arg(long, value_enum, default_value = "exec")]
     backend: Kind,
     /// The model that the worker runs
@@ -35,6 +37,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<Exit> {
     let console = Console::default();
+    backend::precheck(args.backend, &args.options)?;
     let model = Model::load(&args.model, None, &console)?;
     let config = &model.config;
     let setup = Setup {
@@ -48,11 +51,9 @@ pub fn run(args: Args) -> Result<Exit> {
         run_dir: args.out,
         options: args.options,
     };
-    let mut backend = match args.backend {
-        Kind::Exec => backend::worker::exec(&setup)?,
-        Kind::Openai => backend::openai::connect(&setup)?,
-        _ => backend::worker::transformers(&setup)?,
-    };
+    let scenario = Scenario::default();
+    let job = Job { kind: args.backend, scenario: &scenario, model: &model, memory: None };
+    let mut backend = backend::build(&job, &setup)?;
     let hidden_states = config.layers * 2 * config.hidden;
     let sizes = Sizes { vocabulary: config.vocabulary, hidden_states };
     let checks = conformance::run(backend.as_mut(), sizes, &console)?;
