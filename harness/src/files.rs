@@ -45,6 +45,65 @@ pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     commit(staged, path)
 }
 
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    let mut source = std::fs::File::open(from).map_err(|e| Error::file("read", from, &e))?;
+    let mut staged = stage(to)?;
+    std::io::copy(&mut source, staged.as_file_mut()).map_err(|e| Error::file("write", to, &e))?;
+    commit(staged, to)
+}
+
+/// The files in `dir` that have this extension, by name. A folder that is not there has none.
+pub fn list(dir: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let entries = match std::fs::read_dir(dir) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.map_err(|e| Error::file("read", dir, &e))?,
+    };
+    let mut paths: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
+    paths.retain(|path| path.extension().is_some_and(|own| own == extension));
+    paths.sort();
+    Ok(paths)
+}
+
+/// Removes what a killed process was writing in `dir`. What stays costs only disk.
+pub fn remove_partial(dir: &Path) {
+    for entry in std::fs::read_dir(dir).into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().starts_with(PARTIAL_PREFIX) {
+            let _ = std::fs::remove_file(entry.path());
+        }
+    }
+}
+
+/// A name for a file or folder that says what `text` does, and is never a path.
+pub fn safe_name(text: &str) -> String {
+    let safe = |c: char| if c.is_alphanumeric() || "._".contains(c) { c } else { '-' };
+    text.trim_start_matches('.').chars().map(safe).take(100).collect()
+}
+
+/// Parses TOML that a user wrote, refusing it if its `schema` is newer than `newest`.
+pub fn parse_toml<T: DeserializeOwned>(
+    text: &str,
+    newest: u32,
+    name: &str,
+    remedy: &str,
+) -> Result<T> {
+    let invalid = |error: toml::de::Error| {
+        Error::input(format!("{name} is not valid: {}", error.to_string().trim_end()), remedy)
+    };
+    // The version comes first, since a newer file is likely to have keys that we do not know.
+    let table: toml::Table = toml::from_str(text).map_err(invalid)?;
+    match table.get("schema").and_then(toml::Value::as_integer) {
+        Some(schema) if schema > i64::from(newest) => Err(too_new(name, schema, newest)),
+        _ => toml::from_str(text).map_err(invalid),
+    }
+}
+
+fn too_new(name: impl std::fmt::Display, schema: i64, newest: u32) -> Error {
+    Error::input(
+        format!("{name} has format {schema}; this logitdiff reads up to {newest}"),
+        "upgrade logitdiff",
+    )
+}
+
 pub fn to_json(value: &impl Serialize) -> Result<String> {
     serde_json::to_string_pretty(value).map(|text| text + "\n").map_err(|e| {
         Error::input(format!("cannot express this as JSON: {e}"), "use UTF-8 names and paths")
@@ -70,10 +129,7 @@ pub fn parse_versioned<T: DeserializeOwned>(json: &[u8], newest: u32, path: &Pat
     };
     let Version { schema } = serde_json::from_slice(json).map_err(damaged)?;
     if schema > newest {
-        return Err(Error::input(
-            format!("{} has format {schema}; this logitdiff reads up to {newest}", path.display()),
-            "upgrade logitdiff",
-        ));
+        return Err(too_new(path.display(), schema.into(), newest));
     }
     serde_json::from_slice(json).map_err(damaged)
 }

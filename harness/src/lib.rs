@@ -31,6 +31,8 @@ mod fault;
 
 mod files;
 
+mod golden;
+
 mod http;
 
 mod input;

@@ -2,6 +2,8 @@
 
 mod e2e;
 
+mod python;
+
 mod releases;
 
 mod reports;
@@ -26,6 +28,12 @@ enum Task {
     /// Make the JSON schemas under reports/ again, and on request the example report
     Reports(reports::Args),
 
+    /// Measure false alarms, detection and causes, beside the peers' rules
+    Scorecard(python::Args),
+
+    /// Measure the reference's speed and memory beside transformers
+    Bench(python::Args),
+
     /// Install the Python tools under target/e2e
     Setup,
 
@@ -40,6 +48,10 @@ fn main() -> anyhow::Result<()> {
         Task::Releases(args) => releases::run(&args),
 
         Task::Reports(args) => reports::run(&args),
+
+        Task::Scorecard(args) => python::run("scorecard", &args),
+
+        Task::Bench(args) => python::run("benchmarks", &args),
 
         Task::Setup => setup::python().map(drop),
 

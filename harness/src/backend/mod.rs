@@ -63,6 +63,32 @@ pub struct Description {
     pub facts: BTreeMap<String, String>,
 }
 
+impl Description {
+    /// The facts that say what kind of device this is, whatever software it has today.
+    pub fn hardware(&self) -> BTreeMap<String, String> {
+        const KEYS: [&str; 5] = ["instance_type", "stack", "tp", "device_name", "attention"];
+        let facts = self.facts.iter().filter(|(key, _)| KEYS.contains(&key.as_str()));
+        facts.map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+
+    /// Why results from the two must not be mixed. What only one of them knows does not count.
+    pub fn difference(&self, other: &Self) -> Option<String> {
+        // One may have read a version from its package, and the other from the loaded library.
+        let release = |version: &str| version.split('+').next().map(str::to_owned);
+        let known = |backend: &Self| {
+            let mut known = backend.hardware();
+            known.extend(backend.versions.clone());
+            known.insert("the backend".into(), backend.name.clone());
+            known
+        };
+        let theirs = known(other);
+        known(self).iter().find_map(|(key, own)| {
+            let other = theirs.get(key).filter(|other| release(other) != release(own))?;
+            Some(format!("{key} is {own}, not {other}"))
+        })
+    }
+}
+
 /// What a session is compiled for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shape {

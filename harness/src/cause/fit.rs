@@ -50,7 +50,13 @@ pub fn centred(mut values: Vec<f32>) -> Vec<f32> {
 
 impl Probe {
     /// Leaves out steps without finite logits, and those that a router's near-tie could explain.
-    pub fn new(rows: &[Measured], row: usize, onset: usize, steps: usize, vocabulary: usize) -> Self {
+    pub fn new(
+        rows: &[Measured],
+        row: usize,
+        onset: usize,
+        steps: usize,
+        vocabulary: usize,
+    ) -> Self {
         let measured = &rows[row];
         let steps = steps.min(measured.steps.len());
         let see = |step: usize| {
@@ -58,10 +64,17 @@ impl Probe {
             let noise = stats.errors.filter(|_| !stats.fragile)?.head.noise;
             let (error, count): (Vec<f32>, _) = match &stats.sparse_errors[..] {
                 [] if step >= measured.residuals.nrows() => return None,
-                [] => (measured.residuals.row(step).iter().map(|x| x.to_f32()).collect(), vocabulary),
+                [] => {
+                    (measured.residuals.row(step).iter().map(|x| x.to_f32()).collect(), vocabulary)
+                }
                 sparse => (centred(sparse.iter().map(|pair| pair.1).collect()), sparse.len()),
             };
-            Some(Seen { step, power: dot(&error, &error), error, noise: noise * noise * count as f32 })
+            Some(Seen {
+                step,
+                power: dot(&error, &error),
+                error,
+                noise: noise * noise * count as f32,
+            })
         };
         Self { row, onset, steps, seen: (0..steps).filter_map(see).collect() }
     }
@@ -74,7 +87,11 @@ impl Probe {
             let outside = (errors.plain.error / errors.head.error).powi(2) - 1.0;
             let noise = seen.noise + seen.power * outside * share / (1.0 - share).max(0.01);
             // Logits that are only flattened lie inside the space, and are no random head's.
-            (seen.power * outside > 4.0 * seen.noise).then(|| Seen { noise, error: seen.error.clone(), ..*seen })
+            (seen.power * outside > 4.0 * seen.noise).then(|| Seen {
+                noise,
+                error: seen.error.clone(),
+                ..*seen
+            })
         };
         Self { seen: self.seen.iter().filter_map(noisier).collect(), ..*self }
     }
@@ -139,6 +156,7 @@ impl Fit {
     pub fn explains(&self, is_rounding: bool) -> bool {
         let is_aligned = self.cosine >= LEAST_COSINE && self.loss < 0.0;
         let is_whole = self.excess <= 1.0 && (0.75..1.35).contains(&(self.cosine / self.size));
-        is_aligned && is_whole || is_rounding && self.cosine >= 0.55 && (0.6..1.4).contains(&self.size)
+        is_aligned && is_whole
+            || is_rounding && self.cosine >= 0.55 && (0.6..1.4).contains(&self.size)
     }
 }

@@ -144,6 +144,8 @@ fn faint(stage: &mut Stage, settings: &Settings) -> Result<Option<Finding>> {
          times the effect of {}.",
         lead.plot.words()
     );
-    finding.evidence.insert(if finding.cause.is_some() { 0 } else { finding.evidence.len() }, evidence);
+    finding
+        .evidence
+        .insert(if finding.cause.is_some() { 0 } else { finding.evidence.len() }, evidence);
     Ok(Some(finding))
 }

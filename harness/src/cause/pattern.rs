@@ -78,7 +78,8 @@ pub fn overflow(stage: &mut Stage, flags: &[Flag]) -> Result<Option<Match>> {
     for row in order {
         let (onset, steps) = (onsets.get(&row), steps(row));
         let count = &mut counts[usize::from(onset.is_some())];
-        let context: Vec<u32> = rows[row].row.context().into_iter().take(rows[row].position(steps)).collect();
+        let context: Vec<u32> =
+            rows[row].row.context().into_iter().take(rows[row].position(steps)).collect();
         if *count >= ROWS / 2 || !seen.insert((context, onset)) {
             continue;
         }
@@ -138,13 +139,16 @@ impl<'a> Pattern<'a> {
     }
 
     fn idle_slots(&self) -> Option<Match> {
-        let first_idle: Vec<_> = (0..self.time.0.len()).map(|r| self.time.first_idle_step(r)).collect();
+        let first_idle: Vec<_> =
+            (0..self.time.0.len()).map(|r| self.time.first_idle_step(r)).collect();
         let is_timely = |flag: &Flag| {
             first_idle[flag.row].is_some_and(|step| flag.pooled || step.abs_diff(flag.onset) <= 1)
         };
         // Rows that meet an idle slot only in their last steps have too little to show.
         let is_exposed = |row: usize| {
-            first_idle[row].is_some_and(|step| self.hit.contains(&row) || step + 4 < self.time.row(row).steps())
+            first_idle[row].is_some_and(|step| {
+                self.hit.contains(&row) || step + 4 < self.time.row(row).steps()
+            })
         };
         let holds = self.flags.len() >= 3 && self.nearly_all(is_timely) && self.follows(is_exposed);
         let evidence = "Rows go wrong on their first step beside an idle slot, and full batches \
@@ -157,13 +161,14 @@ impl<'a> Pattern<'a> {
         let is_clean_when_first = |flag: &Flag| {
             let own = time.row(flag.row);
             let firsts = time.0.iter().filter(|other| !other.row.reused_slot);
-            firsts.map(|other| &other.row).any(|other| {
-                other.prompt_tokens == own.prompt_tokens && other.batch == own.batch
-            })
+            firsts
+                .map(|other| &other.row)
+                .any(|other| other.prompt_tokens == own.prompt_tokens && other.batch == own.batch)
         };
         let is_forced = |row: &Measured| row.row.pass == Pass::Forced && row.row.reused_slot;
         let slots: HashSet<usize> = self.flags.iter().map(|flag| time.row(flag.row).slot).collect();
-        let cells: HashSet<&str> = self.flags.iter().map(|flag| &*time.row(flag.row).workload).collect();
+        let cells: HashSet<&str> =
+            self.flags.iter().map(|flag| &*time.row(flag.row).workload).collect();
         let reused = time.0.iter().filter(|row| row.row.reused_slot).count();
         let holds = self.flags.iter().all(|flag| time.row(flag.row).reused_slot)
             && self.nearly_all(|flag| flag.onset <= 1)

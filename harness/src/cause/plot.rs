@@ -8,15 +8,29 @@ use crate::trace::Row;
 pub enum Plot {
     Twisted(Twist),
     /// This token was fed into `step`.
-    Fed { step: usize, token: u32 },
+    Fed {
+        step: usize,
+        token: u32,
+    },
     /// The cells that `from` left past the prompt's end are attended to.
-    Leftovers { from: usize },
+    Leftovers {
+        from: usize,
+    },
     /// From `step` on, the row has the cache of `from`.
-    Moved { from: usize, step: usize },
+    Moved {
+        from: usize,
+        step: usize,
+    },
     /// The padding of `from` is written over the prompt before `step`.
-    Pads { from: usize, step: usize },
+    Pads {
+        from: usize,
+        step: usize,
+    },
     /// Cell `c` of the row is also cell `c + offset` of `from`, which writes last.
-    Aliased { from: usize, offset: isize },
+    Aliased {
+        from: usize,
+        offset: isize,
+    },
     /// The logits have nothing to do with the hidden state.
     NoHead,
 }

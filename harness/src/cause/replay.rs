@@ -91,7 +91,8 @@ impl<'a> Stage<'a> {
     pub fn effect_of(&mut self, decoder: &Decoder<'a>, row: usize, steps: usize) -> Result<Effect> {
         self.rehearse(BTreeSet::from([(row, false, steps)]))?;
         let played = play(decoder, vec![self.fresh(row, steps, None, false)])?;
-        let change = &played[0].hidden - &self.faithful[&(row, false)].hidden.slice(s![..steps, ..]);
+        let change =
+            &played[0].hidden - &self.faithful[&(row, false)].hidden.slice(s![..steps, ..]);
         self.observed_as(row, change.view())
     }
 

@@ -90,7 +90,12 @@ fn flag(rows: &[Measured], row: usize, plot: Plot) -> Flag {
 }
 
 /// Flags the rows in which a confirmed fault was too faint to show by its size.
-pub fn add_fainter_rows(stage: &mut Stage, flags: &mut Vec<Flag>, kind: Kind, plot: Plot) -> Result<()> {
+pub fn add_fainter_rows(
+    stage: &mut Stage,
+    flags: &mut Vec<Flag>,
+    kind: Kind,
+    plot: Plot,
+) -> Result<()> {
     let rows = stage.rows;
     let is_faint = |flag: &Flag| flag.ratio.is_some_and(|ratio| ratio < 3.0);
     if !flags.iter().any(is_faint) {
@@ -103,7 +108,8 @@ pub fn add_fainter_rows(stage: &mut Stage, flags: &mut Vec<Flag>, kind: Kind, pl
     };
     let open: Vec<usize> = usable(stage).into_iter().filter(is_open).collect();
     let lead = Lead { kind, plot, least: 0.0 };
-    let alignments = align(stage, &[lead], &within(rows, &open, MORE_TOKENS), MORE_STEPS)?.remove(0);
+    let alignments =
+        align(stage, &[lead], &within(rows, &open, MORE_TOKENS), MORE_STEPS)?.remove(0);
     let carriers = alignments.iter().filter(|alignment| alignment.holds_all_of_it());
     flags.extend(carriers.map(|alignment| flag(rows, alignment.row, plot)));
     flags.sort_by_key(|flag| flag.row);
@@ -122,9 +128,12 @@ pub fn screen(stage: &mut Stage, budget: f64) -> Result<Option<Found>> {
     if let Some(path) = std::env::var_os("XDUMP") {
         let mut out = Vec::new();
         let mut seen = HashSet::new();
-        for &row in order.iter().filter(|&&r| seen.insert((&rows[r].row.prompt_tokens, rows[r].row.pass))) {
+        for &row in
+            order.iter().filter(|&&r| seen.insert((&rows[r].row.prompt_tokens, rows[r].row.pass)))
+        {
             let steps = rows[row].steps.len().min(24);
-            let scripts: Vec<Script> = leads(stage).iter().map(|l| Script { row, steps, plot: l.plot }).collect();
+            let scripts: Vec<Script> =
+                leads(stage).iter().map(|l| Script { row, steps, plot: l.plot }).collect();
             let probe = Probe::new(rows, row, 0, steps, stage.reference.model.config.vocabulary);
             let errors: Vec<_> = probe.seen.iter().map(|s| (s.error.clone(), s.noise)).collect();
             out.push((rows[row].row.prompt.clone(), errors, stage.effects(&scripts)?));
@@ -133,7 +142,8 @@ pub fn screen(stage: &mut Stage, budget: f64) -> Result<Option<Found>> {
         return Ok(None);
     }
     let mut prompts = HashSet::new();
-    let distinct = order.iter().copied().filter(|&row| prompts.insert(&rows[row].row.prompt_tokens));
+    let distinct =
+        order.iter().copied().filter(|&row| prompts.insert(&rows[row].row.prompt_tokens));
     let first: Vec<usize> = distinct.take(FIRST_ROWS).collect();
 
     let leads = leads(stage);
@@ -144,11 +154,13 @@ pub fn screen(stage: &mut Stage, budget: f64) -> Result<Option<Found>> {
         }
     }
     let nominees = leads.iter().zip(&nominees);
-    let scored = nominees.filter_map(|(lead, rows)| Some((lead, aligned::nomination(rows, lead.least)?)));
+    let scored =
+        nominees.filter_map(|(lead, rows)| Some((lead, aligned::nomination(rows, lead.least)?)));
     let Some((&lead, _)) = scored.max_by(|a, b| a.1.total_cmp(&b.1)) else { return Ok(None) };
 
     let budget = budget / leads.len() as f64;
-    let second = align(stage, &[lead], &within(rows, &order, MORE_TOKENS / 3), MORE_STEPS)?.remove(0);
+    let second =
+        align(stage, &[lead], &within(rows, &order, MORE_TOKENS / 3), MORE_STEPS)?.remove(0);
     if std::env::var_os("XDBG").is_some() {
         eprintln!("second {:?} {}", aligned::summary(&second), lead.plot.words());
     }
@@ -162,7 +174,10 @@ pub fn screen(stage: &mut Stage, budget: f64) -> Result<Option<Found>> {
 }
 
 /// Rows that agree in this get the same effect from any lead.
-fn replay_key(row: &Measured, steps: usize) -> (Vec<u32>, usize, Option<[usize; 2]>, Option<usize>) {
+fn replay_key(
+    row: &Measured,
+    steps: usize,
+) -> (Vec<u32>, usize, Option<[usize; 2]>, Option<usize>) {
     let tokens = row.row.context().into_iter().take(row.position(steps)).collect();
     let padding = row.row.padding.map(|padding| [padding.left, padding.right]);
     let is_sparse = row.steps.iter().any(|step| !step.sparse_errors.is_empty());
@@ -170,7 +185,12 @@ fn replay_key(row: &Measured, steps: usize) -> (Vec<u32>, usize, Option<[usize; 
 }
 
 /// For each lead, how each row's error lines up with it.
-fn align(stage: &mut Stage, leads: &[Lead], rows: &[usize], steps: usize) -> Result<Vec<Vec<Alignment>>> {
+fn align(
+    stage: &mut Stage,
+    leads: &[Lead],
+    rows: &[usize],
+    steps: usize,
+) -> Result<Vec<Vec<Alignment>>> {
     let (all, vocabulary) = (stage.rows, stage.reference.model.config.vocabulary);
     let (mut scripts, mut known, mut wanted) = (Vec::new(), HashMap::new(), Vec::new());
     for &row in rows {
@@ -179,10 +199,11 @@ fn align(stage: &mut Stage, leads: &[Lead], rows: &[usize], steps: usize) -> Res
             if lead.kind == Kind::PadLeak && !all[row].row.is_padded() {
                 continue;
             }
-            let script = *known.entry((index, steps, replay_key(&all[row], steps))).or_insert_with(|| {
-                scripts.push(Script { row, steps, plot: lead.plot });
-                scripts.len() - 1
-            });
+            let script =
+                *known.entry((index, steps, replay_key(&all[row], steps))).or_insert_with(|| {
+                    scripts.push(Script { row, steps, plot: lead.plot });
+                    scripts.len() - 1
+                });
             wanted.push((index, row, steps, script));
         }
     }

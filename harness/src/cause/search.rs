@@ -94,7 +94,8 @@ pub fn search(stage: &mut Stage, flags: &[Flag]) -> Result<Outcome> {
     let sized = |trial: &&Trial| !suspects[trial.suspect].sizes.is_empty();
     let fitted = leaders(trials.iter().filter(sized), |trial| -trial.cosine());
     for _ in 0..FITTING_ROUNDS {
-        let next = |&(suspect, _): &(usize, f32)| Some((suspect, next_size(&trials, suspect, few)?));
+        let next =
+            |&(suspect, _): &(usize, f32)| Some((suspect, next_size(&trials, suspect, few)?));
         let asked: Vec<_> = fitted.iter().filter_map(next).collect();
         trials.extend(try_out(stage, &suspects, &asked, few)?);
     }
@@ -114,7 +115,17 @@ pub fn search(stage: &mut Stage, flags: &[Flag]) -> Result<Outcome> {
             eprintln!("{} size {} loss {:.2}", suspects[t.suspect].kind, t.size, t.loss());
             for (p, b) in probes.iter().zip(&t.best) {
                 if let Some((plot, _, f)) = b {
-                    eprintln!("   row {} on {} {} | l {:.2} ex {:.2} cos {:.2} size {:.2} {:.1?}", p.row, p.onset, plot.words(), f.loss, f.excess, f.cosine, f.size, f.ratios);
+                    eprintln!(
+                        "   row {} on {} {} | l {:.2} ex {:.2} cos {:.2} size {:.2} {:.1?}",
+                        p.row,
+                        p.onset,
+                        plot.words(),
+                        f.loss,
+                        f.excess,
+                        f.cosine,
+                        f.size,
+                        f.ratios
+                    );
                 }
             }
         }
@@ -137,7 +148,13 @@ fn probes(stage: &Stage, flags: &[Flag]) -> Vec<Probe> {
         let row = &rows[flag.row].row;
         let length = rows[flag.row].position(flag.onset) / 48;
         let is_faint = flag.ratio.is_none_or(|ratio| ratio < FAINT);
-        (row.prompt_tokens.len() == 1, length, is_faint, flag.pooled, timeline::call(row, flag.onset) / 8)
+        (
+            row.prompt_tokens.len() == 1,
+            length,
+            is_faint,
+            flag.pooled,
+            timeline::call(row, flag.onset) / 8,
+        )
     });
     let vocabulary = stage.reference.model.config.vocabulary;
     let probe = |flag: &Flag| {
@@ -169,7 +186,9 @@ fn try_out(
     }
     let blank = |&(suspect, size)| Trial { suspect, size, best: vec![None; probes.len()] };
     let mut trials: Vec<Trial> = asked.iter().map(blank).collect();
-    for ((script, effect), (trial, index)) in scripts.iter().zip(stage.effects(&scripts)?).zip(owners) {
+    for ((script, effect), (trial, index)) in
+        scripts.iter().zip(stage.effects(&scripts)?).zip(owners)
+    {
         let fit = match script.plot {
             Plot::NoHead => {
                 let config = &stage.reference.model.config;

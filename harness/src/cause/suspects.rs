@@ -46,7 +46,8 @@ pub fn line_up<'a>(
 ) -> Vec<Suspect<'a>> {
     let is_clean_at_first = |probe: &Probe| {
         let ratio = |index: usize| probe.seen[index].power / probe.seen[index].noise;
-        probe.onset > 0 && (1..probe.seen.len()).any(|index| ratio(index) > 100.0 * ratio(0).max(1.0))
+        probe.onset > 0
+            && (1..probe.seen.len()).any(|index| ratio(index) > 100.0 * ratio(0).max(1.0))
     };
     let maybe_prefill = !probes.iter().all(is_clean_at_first);
     let mut lineup = Lineup { config, time, flags, maybe_prefill, suspects: Vec::new() };
@@ -74,7 +75,12 @@ impl<'a> Lineup<'a> {
     }
 
     /// A change in decode alone, and in the prefill too where that may be hit.
-    fn either_way(&mut self, kind: Kind, sizes: &[f32], change: impl Fn(f32) -> Change + Copy + 'a) {
+    fn either_way(
+        &mut self,
+        kind: Kind,
+        sizes: &[f32],
+        change: impl Fn(f32) -> Change + Copy + 'a,
+    ) {
         self.twist(kind, sizes, move |size| change(size).in_decode());
         if self.maybe_prefill {
             self.twist(kind, sizes, move |size| change(size).everywhere());
@@ -128,7 +134,8 @@ impl<'a> Lineup<'a> {
             let changes = shifts.map(|shift| Change::PositionShift(shift as f32)).chain(stuck);
             changes.map(|change| Plot::Twisted(change.in_decode())).collect()
         });
-        let spares_slot_zero = |flag: &Flag| time.row(flag.row).slot > 0 && time.row(flag.row).slot_known;
+        let spares_slot_zero =
+            |flag: &Flag| time.row(flag.row).slot > 0 && time.row(flag.row).slot_known;
         if self.flags.iter().all(spares_slot_zero) {
             let lose = |share: f32| Change::RotatedScale(1.0 - share);
             self.either_way(Kind::RowStride, &[1.0, 0.3], lose);
@@ -138,7 +145,8 @@ impl<'a> Lineup<'a> {
 
     fn cache_and_weights(&mut self) {
         let kind = Kind::KvScale;
-        let scale = |keys: f32, values: f32| Change::CacheScale { keys: keys.exp(), values: values.exp() };
+        let scale =
+            |keys: f32, values: f32| Change::CacheScale { keys: keys.exp(), values: values.exp() };
         let sizes = [0.4, -0.4];
         self.either_way(kind, &sizes, move |size| scale(0.0, size));
         self.twist(kind, &sizes, move |size| scale(size, size).in_decode());
@@ -164,9 +172,12 @@ impl<'a> Lineup<'a> {
     fn rotation(&mut self) {
         let prefill = self.maybe_prefill;
         for bits in 3..=7 {
-            self.twist(Kind::AttnPrecision, &[], move |_| Change::CoarseSums { bits }.in_prefill_if(prefill));
+            self.twist(Kind::AttnPrecision, &[], move |_| {
+                Change::CoarseSums { bits }.in_prefill_if(prefill)
+            });
         }
-        let Some(rope) = (0..self.config.layers).rev().find_map(|layer| self.config.rope(layer)) else {
+        let Some(rope) = (0..self.config.layers).rev().find_map(|layer| self.config.rope(layer))
+        else {
             return;
         };
         self.either_way(Kind::RopeLayout, &[], |_| Change::Interleaved);
@@ -271,7 +282,8 @@ impl<'a> Lineup<'a> {
             });
             let before = own.context().get(own.prompt_tokens.len() + step - 2).copied();
             let picked = own.tokens.get(step - 1).copied().filter(|_| own.pass == Pass::Forced);
-            let tokens: BTreeSet<u32> = fed_beside.take(4 * SOURCES).chain(before).chain(picked).collect();
+            let tokens: BTreeSet<u32> =
+                fed_beside.take(4 * SOURCES).chain(before).chain(picked).collect();
             let known = tokens.into_iter().filter(|&token| token < vocabulary);
             known.map(|token| Plot::Fed { step, token }).collect()
         });
@@ -288,7 +300,9 @@ fn wrapped_addresses(time: Timeline, &Probe { row, onset, .. }: &Probe) -> Vec<P
     let mut plots = Vec::new();
     if 2 * own.slot >= own.batch && onset > 0 {
         let starts = BTreeSet::from([0, time.0[row].position(onset) - 1]);
-        plots.extend(starts.into_iter().map(|from| Plot::Twisted(Change::Spill { from }.in_decode())));
+        plots.extend(
+            starts.into_iter().map(|from| Plot::Twisted(Change::Spill { from }.in_decode())),
+        );
     }
     for from in time.beside(row, onset) {
         let other = time.row(from);

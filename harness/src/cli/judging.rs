@@ -87,6 +87,10 @@ fn false_alarm_rate(text: &str) -> Result<f64, String> {
 
 /// This process's command as `subcommand`, without its output flags or any credentials.
 pub fn repeat_command(subcommand: &str) -> String {
+    escape::shell_command(&repeat_words(subcommand))
+}
+
+pub fn repeat_words(subcommand: &str) -> Vec<String> {
     let mut words = vec!["logitdiff".to_owned(), subcommand.to_owned()];
     let mut given = std::env::args_os().skip(2).map(|word| word.to_string_lossy().into_owned());
     while let Some(word) = given.next() {
@@ -94,22 +98,27 @@ pub fn repeat_command(subcommand: &str) -> String {
         let mut value = || attached.map(str::to_owned).or_else(|| given.next()).unwrap_or_default();
         match flag {
             "--json" | "--resume" => {}
-            "--out" => drop(value()),
+            "--out" | "--shard" | "--history" => drop(value()),
             "--url" => words
                 .extend([flag.to_owned(), crate::backend::openai::without_credentials(&value())]),
             _ => words.push(word.clone()),
         }
     }
-    escape::shell_command(&words)
+    words
+}
+
+/// The width of standard output, and whether it takes colour.
+pub fn screen() -> (usize, bool) {
+    let size = ::console::Term::stdout().size_checked();
+    (size.map_or(100, |(_, columns)| columns.into()), ::console::colors_enabled())
 }
 
 pub fn show(report: &Report, folder: &Folder, json: bool) -> Result<Exit> {
     if json {
         console::print(&files::to_json(report)?);
     } else {
-        let width =
-            ::console::Term::stdout().size_checked().map_or(100, |(_, columns)| columns.into());
-        console::print(&terminal::render(report, width, ::console::colors_enabled()));
+        let (width, colour) = screen();
+        console::print(&terminal::render(report, width, colour));
         let saved = escape::terminal_line(&folder.path().to_string_lossy());
         console::print(&format!("Saved in     {saved}\n"));
     }

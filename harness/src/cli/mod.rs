@@ -11,11 +11,19 @@ mod console;
 mod doctor;
 mod logits;
 
+mod golden;
+
+mod judge;
+
 mod judging;
 
 mod layers;
 
 mod lists;
+
+mod members;
+
+mod merge;
 
 mod releases;
 
@@ -54,7 +62,11 @@ enum Command {
     /// Do only the device's half of `run`, and save the traces
     Record(Box<run::Args>),
     /// Judge a recorded run, on any CPU machine
-    Judge(run::JudgeArgs),
+    Judge(judge::Args),
+    /// Join the shards of a run or suite, and judge them as one
+    Merge(merge::Args),
+    /// Build, list, show, verify and prune goldens, and accept baselines
+    Golden(golden::Args),
     /// Judge logits or tokens that were captured elsewhere
     Check(Box<check::Args>),
     /// Write a saved run's reports again, with no model
@@ -121,7 +133,9 @@ fn dispatch(command: Command) -> Result<Exit> {
     match command {
         Command::Run(args) => run::run(&args),
         Command::Record(args) => run::record(&args),
-        Command::Judge(args) => run::judge(&args),
+        Command::Judge(args) => judge::run(&args),
+        Command::Merge(args) => merge::run(&args),
+        Command::Golden(args) => golden::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Report(args) => report::report(&args),
         Command::Diff(args) => report::diff(&args),

@@ -1,16 +1,19 @@
-//! `run`, and its two halves `record` and `judge`.
+//! `run`, and its first half `record`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::Exit;
 use super::console::{self, Console};
-use super::judging::{self, Judging};
+use super::judge::{self, Recorded};
+use super::judging;
+use super::members::{Member, Members};
 use crate::backend::{self, Job, Kind, Options};
-use crate::error::Result;
-use crate::measure::Reference;
+use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::progress::Progress;
-use crate::run::{self, Folder, Manifest, ModelId};
+use crate::run::suite::{self, SuiteManifest};
+use crate::run::{self, Folder, Manifest, ModelId, Shard, resume};
+use crate::scenario::Scenario;
 use crate::{escape, files};
 
 #[derive(clap::Args)]
@@ -27,149 +30,208 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
 
+    /// Go on with the run in --out, or else the newest of this scenario, keeping finished work
+    #[arg(long)]
+    resume: bool,
+
+    /// Run only this share of the batch sizes, for `merge` to join
+    #[arg(long, value_name = "I/N")]
+    shard: Option<Shard>,
+
     /// Keep the device's logits once they are judged
     #[arg(long)]
     keep_traces: bool,
 
     #[command(flatten)]
-    judging: Judging,
+    flags: judge::Flags,
 
     #[command(flatten)]
     options: Options,
 }
 
-#[derive(clap::Args)]
-pub struct JudgeArgs {
-    /// The folder that `record` wrote
-    run: PathBuf,
-
-    /// Where the recorded model is on this machine
-    #[arg(long, value_name = "HUB_ID|DIR")]
-    model: Option<String>,
-
-    #[command(flatten)]
-    judging: Judging,
-}
-
-/// A run whose device work is done.
-struct Recorded {
-    folder: Folder,
-    manifest: Manifest,
-    /// None where the backend was found missing before the model was fetched.
-    model: Option<Model>,
+/// Where a job's members are saved.
+struct Place {
+    /// None leaves a lone scenario to get a new folder, once it is known to be able to start.
+    out: Option<PathBuf>,
+    is_suite: bool,
 }
 
 impl Args {
-    fn record(&self, progress: &dyn Progress) -> Result<Recorded> {
-        let mut scenario = self.scenario.load()?;
-        scenario.backend = self.options.clone().or(scenario.backend);
-        if let (Kind::Neuron, Some(dir)) = (self.backend, &scenario.backend.compiled) {
-            backend::neuron::Compiled::read(dir)?.settle(&mut scenario);
-        }
-        let mut scenario = self.scenario.over(scenario)?;
-        scenario.false_alarm_rate =
-            self.judging.false_alarm_rate.unwrap_or(scenario.false_alarm_rate);
-        let asked = ModelId {
-            name: scenario.model.clone(),
-            revision: scenario.revision.clone(),
-            fingerprint: None,
+    fn members(&self) -> Result<Members> {
+        let settle = |mut scenario: Scenario| {
+            scenario.backend = self.options.clone().or(scenario.backend);
+            if let (Kind::Neuron, Some(dir)) = (self.backend, &scenario.backend.compiled) {
+                backend::neuron::Compiled::read(dir)?.settle(&mut scenario);
+            }
+            self.scenario.over(scenario)
         };
-        let (command, rate) = (judging::repeat_command("run"), scenario.false_alarm_rate);
+        let (rate, shard) =
+            (self.flags.judging.false_alarm_rate, self.shard.unwrap_or(Shard::WHOLE));
+        let members = Members::new(&self.scenario, rate, shard, settle)?;
+        if members.own().next().is_none() {
+            let units: usize = members.all.iter().map(|member| member.scenario.batch.len()).sum();
+            return Err(Error::inconclusive(
+                format!("shard {shard} has nothing to run"),
+                format!("use at most {units} shards: one for each batch size of each scenario"),
+            ));
+        }
+        Ok(members)
+    }
+
+    fn place(&self, members: &Members) -> Result<Place> {
+        let name = members.suite.as_ref().unwrap_or(&members.all[0].name);
+        let out = self.out.clone().or_else(|| Folder::newest(name).filter(|_| self.resume));
+        if members.suite.is_none() {
+            return Ok(Place { out, is_suite: false });
+        }
+        let names = members.all.iter().map(|member| member.name.clone()).collect();
+        let manifest = SuiteManifest::new(name, names, self.shard);
+        let dir = match out {
+            Some(out) if self.resume && out.join(suite::MANIFEST).exists() => {
+                if SuiteManifest::read(&out)? != manifest {
+                    return Err(resume::refusal(&out, "it is another suite, or another shard"));
+                }
+                out
+            }
+            out => Folder::create(out.as_deref(), name)?.path().to_owned(),
+        };
+        manifest.save(&dir, members.own().map(|member| &member.name))?;
+        Ok(Place { out: Some(dir), is_suite: true })
+    }
+
+    fn record(&self, member: &Member, place: &Place, progress: &dyn Progress) -> Result<Recorded> {
+        let mut scenario = member.scenario.clone();
+        let (name, revision) = (scenario.model.clone(), scenario.revision.clone());
+        let asked = ModelId { name, revision, fingerprint: None };
+        let (own, all) = (member.batches.len(), scenario.batch.len());
+        let rate = crate::judge::share_of_rate(scenario.false_alarm_rate, own, all);
+        let command = member.command.clone();
         let mut manifest =
             Manifest::new(command, scenario.name.clone(), asked, scenario.recipe(), rate);
         manifest.backend.name = self.backend.to_string();
+        manifest.shard = self.shard;
+        manifest.cells = crate::drive::cell_ids(&scenario);
+        manifest.cells.retain(|cell| member.batches.contains(&cell.batch));
 
         let present =
             run::check_backend(backend::precheck(self.backend, &scenario.backend), &mut manifest)?;
         let load = |()| Model::load(&scenario.model, scenario.revision.as_deref(), progress);
         let model = present.map(load).transpose()?;
-        let mut prompts = Vec::new();
+        let (mut prompts, memory) = (Vec::new(), self.flags.judging.max_memory);
         if let Some(model) = &model {
             prompts = scenario.tokenise(model)?;
+            run::check_memory(
+                &Job { kind: self.backend, scenario: &scenario, model, memory },
+                &prompts,
+            )?;
             manifest.model = ModelId::of(model)?;
             (scenario.model, scenario.revision) =
                 (manifest.model.name.clone(), model.revision.clone());
         }
-        let folder = Folder::create(self.out.as_deref(), &scenario.name)?;
-        files::write(&folder.scenario(), scenario.to_toml()?.as_bytes())?;
-        folder.save(&manifest)?;
-        if let Some(model) = &model {
-            let job = Job {
-                kind: self.backend,
-                scenario: &scenario,
-                model,
-                memory: self.judging.max_memory,
-            };
-            run::record(&job, &prompts, &folder, &mut manifest, progress)?;
+        let out = place.of(member);
+        let stopped = out.as_deref().filter(|_| self.resume).and_then(|out| Folder::open(out).ok());
+        let folder = match stopped {
+            Some(folder) => {
+                let folder = folder.locked()?;
+                manifest = resume::take_up(&folder, &scenario, manifest)?;
+                folder
+            }
+            None => Folder::create(out.as_deref(), &scenario.name)?,
+        };
+        if !folder.has_rows(&manifest) {
+            files::write(&folder.scenario(), scenario.to_toml()?.as_bytes())?;
         }
-        Ok(Recorded { folder, manifest, model })
+        folder.save(&manifest)?;
+        let Some(model) = model else { return Recorded::open(folder, None, progress) };
+        let job = Job { kind: self.backend, scenario: &scenario, model: &model, memory };
+        run::record(&job, &prompts, &folder, &mut manifest, progress)?;
+        Ok(Recorded { folder, manifest, model: Some(model) })
     }
 }
 
-impl Recorded {
-    fn has_rows(folder: &Folder, manifest: &Manifest) -> bool {
-        manifest.cells.iter().any(|cell| folder.trace(cell).exists() || folder.stats(cell).exists())
+impl Place {
+    fn of(&self, member: &Member) -> Option<PathBuf> {
+        self.suite().map(|dir| suite::member(dir, &member.name)).or(self.out.clone())
     }
 
-    fn judge(&self, judging: &Judging, progress: &dyn Progress) -> Result<Exit> {
-        let Self { folder, manifest, model } = self;
-        let model = model.as_ref().filter(|_| Self::has_rows(folder, manifest));
-        let reference =
-            model.map(|m| Reference::new(m, manifest.precision, judging.max_memory)).transpose()?;
-        if let Some(reference) = &reference {
-            run::reduce(reference, folder, manifest, progress)?;
+    fn suite(&self) -> Option<&Path> {
+        self.out.as_deref().filter(|_| self.is_suite)
+    }
+
+    /// Does `work` on each member. Bad input in one of a suite's does not stop the others.
+    fn each<T>(
+        &self,
+        members: &Members,
+        progress: &dyn Progress,
+        work: impl Fn(&Member) -> Result<T>,
+    ) -> Result<(Vec<T>, bool)> {
+        let (mut done, mut refused) = (Vec::new(), false);
+        for member in members.own() {
+            if self.is_suite {
+                progress.note(&format!("== {}", member.name));
+            }
+            match work(member) {
+                Err(error @ Error::Input { .. }) if self.is_suite => {
+                    progress.end();
+                    console::print_error(&error);
+                    refused = true;
+                }
+                result => done.push(result?),
+            }
         }
-        let report = run::conclude(reference.as_ref(), folder, manifest, progress)?;
-        judging::show(&report, folder, judging.json)
+        Ok((done, refused))
     }
 }
 
 pub fn run(args: &Args) -> Result<Exit> {
-    let progress = Console::default();
-    let recorded = args.record(&progress)?;
-    let exit = recorded.judge(&args.judging, &progress)?;
-    if !args.keep_traces {
-        recorded.folder.drop_traces(&recorded.manifest);
-    }
-    Ok(exit)
+    let (progress, members) = (Console::default(), args.members()?);
+    args.flags.check()?;
+    let place = args.place(&members)?;
+    let (judged, refused) = place.each(&members, &progress, |member| {
+        let recorded = args.record(member, &place, &progress)?;
+        let report = recorded.judge(&args.flags, &progress)?;
+        if !args.keep_traces {
+            recorded.folder.drop_traces(&recorded.manifest);
+        }
+        Ok((report, recorded.folder))
+    })?;
+    let json = args.flags.judging.json;
+    let exit = match place.suite() {
+        Some(dir) => judge::show_suite(dir, json)?,
+        None => judging::show(&judged[0].0, &judged[0].1, json)?,
+    };
+    Ok(if refused && exit != Exit::Fail { Exit::Usage } else { exit })
 }
 
 pub fn record(args: &Args) -> Result<Exit> {
-    let progress = Console::default();
-    let Recorded { folder, manifest, .. } = args.record(&progress)?;
-    for failed in &manifest.failures {
-        let at = failed.batch.map_or_else(String::new, |batch| format!("batch {batch}: "));
-        let help =
-            failed.failure.remedy.as_ref().map_or_else(String::new, |r| format!("\n  help: {r}"));
-        progress.note(&format!("error: {at}{}{help}", failed.failure.message));
-    }
-    if args.judging.json {
-        console::print(&files::to_json(&manifest)?);
+    let (progress, members) = (Console::default(), args.members()?);
+    let place = args.place(&members)?;
+    let (recorded, refused) = place.each(&members, &progress, |member| {
+        let Recorded { folder, manifest, .. } = args.record(member, &place, &progress)?;
+        for run::BatchFailure { batch, failure } in &manifest.failures {
+            let at = batch.map_or_else(String::new, |batch| format!("batch {batch}: "));
+            let help =
+                failure.remedy.as_ref().map_or_else(String::new, |r| format!("\n  help: {r}"));
+            progress.note(&format!("error: {at}{}{help}", failure.message));
+        }
+        Ok((folder, manifest))
+    })?;
+    let dir = place.suite().unwrap_or_else(|| recorded[0].0.path());
+    console::print(&match (args.flags.judging.json, place.is_suite) {
+        (true, true) => files::to_json(&SuiteManifest::read(dir)?)?,
+        (true, false) => files::to_json(&recorded[0].1)?,
+        (false, _) => {
+            let next = escape::shell_command(&["logitdiff", "judge", &dir.to_string_lossy()]);
+            format!("Recorded, not yet judged. On any machine: {}\n", escape::terminal_line(&next))
+        }
+    });
+    Ok(if refused {
+        Exit::Usage
+    } else if recorded.iter().any(|(_, manifest)| !manifest.failures.is_empty()) {
+        Exit::Error
+    } else if recorded.iter().all(|(folder, manifest)| folder.has_rows(manifest)) {
+        Exit::Pass
     } else {
-        let next = escape::shell_command(&["logitdiff", "judge", &folder.path().to_string_lossy()]);
-        console::print(&format!(
-            "Recorded, not yet judged. On any machine: {}\n",
-            escape::terminal_line(&next)
-        ));
-    }
-    Ok(match (manifest.failures.is_empty(), Recorded::has_rows(&folder, &manifest)) {
-        (false, _) => Exit::Error,
-        (true, false) => Exit::Inconclusive,
-        (true, true) => Exit::Pass,
+        Exit::Inconclusive
     })
-}
-
-pub fn judge(args: &JudgeArgs) -> Result<Exit> {
-    let progress = Console::default();
-    let folder = Folder::open(&args.run)?;
-    let mut manifest = folder.manifest()?;
-    manifest.false_alarm_rate = args.judging.false_alarm_rate.unwrap_or(manifest.false_alarm_rate);
-    let mut model = None;
-    if Recorded::has_rows(&folder, &manifest) {
-        let source = args.model.as_ref().unwrap_or(&manifest.model.name);
-        let revision =
-            manifest.model.revision.as_deref().filter(|_| !std::path::Path::new(source).is_dir());
-        manifest.model.check(model.insert(Model::load(source, revision, &progress)?))?;
-    }
-    Recorded { folder, manifest, model }.judge(&args.judging, &progress)
 }

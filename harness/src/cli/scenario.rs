@@ -9,7 +9,7 @@ use crate::scenario::{self, Scenario};
 #[derive(clap::Args)]
 #[group(id = "scenario-flags")]
 pub struct Flags {
-    /// A built-in scenario (see `logitdiff scenarios`) or a TOML file. Flags override it
+    /// A built-in scenario (see `logitdiff scenarios`) or a scenario or suite in TOML. Flags override it
     #[arg(default_value = "quick", help_heading = "Arguments")]
     scenario: String,
 
@@ -45,6 +45,10 @@ pub struct Flags {
 }
 
 impl Flags {
+    pub fn source(&self) -> &str {
+        &self.scenario
+    }
+
     /// As its file has it.
     pub fn load(&self) -> Result<Scenario> {
         Scenario::load(&self.scenario)

@@ -17,7 +17,7 @@ const TOKENS: usize = 128;
 const DEPTH: usize = 640;
 const OUTPUTS: usize = 16 * ROWS;
 /// Up to this many tokens, plain dot products beat a half-empty panel.
-const FEW_TOKENS: usize = 12;
+pub const FEW_TOKENS: usize = 12;
 
 /// The order in which a product's terms are added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +38,10 @@ pub struct Product<'a> {
 
 impl Product<'_> {
     pub fn apply(&self, input: &[f32]) -> Vec<f32> {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(output) = super::paired::apply(self, input) {
+            return output;
+        }
         self.apply_on(Arch::new(), input)
     }
 
@@ -51,7 +55,7 @@ impl Product<'_> {
     }
 
     #[inline(always)]
-    fn finish(&self, first_output: usize, sums: &mut [f32]) {
+    pub(super) fn finish(&self, first_output: usize, sums: &mut [f32]) {
         if let Some(bias) = self.bias {
             for (sum, bias) in sums.iter_mut().zip(&bias[first_output..]) {
                 *sum += bias;
@@ -243,6 +247,26 @@ mod tests {
         #![proptest_config(ProptestConfig {
             cases: 40, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
         })]
+
+        #[test]
+        fn the_fastest_bf16_kernel_equals_the_plain_one(
+            tokens in prop_oneof![1..14usize, 1..300usize],
+            outputs in 1..220usize,
+            vectors in 1..40usize,
+            order in prop::sample::select(&[Order::Fixed, Order::Adaptive]),
+        ) {
+            let (dtype, depth) = (Dtype::Bf16, 32 * vectors);
+            let matrix = Matrix::collect(dtype, [outputs, depth], |row, values| {
+                values.iter_mut().zip(row * depth..).for_each(|(value, i)| *value = noise(i * i));
+            });
+            let input: Vec<f32> = (0..tokens * depth).map(|i| dtype.round(noise(7 * i * i))).collect();
+            let bias: Vec<f32> = (0..outputs).map(noise).collect();
+            let weights = Operand::new(&matrix, dtype, None);
+            let product = Product { weights, bias: Some(&bias), dtype, order };
+            let (fast, plain) = (product.apply(&input), product.apply_on(Arch::Scalar, &input));
+            prop_assert_eq!(fast.len(), plain.len());
+            prop_assert!(fast.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= dtype.ulp(*b) + 3e-4));
+        }
 
         #[test]
         fn equals_candles_matmul(

@@ -6,11 +6,11 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use candle_core::{DType, Device, Tensor};
-use ndarray::{Array2, ArrayView2, s};
+use candle_core::Tensor;
+use ndarray::{Array2, ArrayView2};
 
 use super::kernels::{axpy, dot};
-use super::{ops, parallel};
+use super::{ops, parallel, transposed};
 use crate::error::{Error, Result};
 use crate::model::{Matrix, Model};
 use crate::{files, interrupt};
@@ -68,7 +68,8 @@ impl HeadSpace {
         ))
     }
 
-    /// Projects centred logit errors, [n, vocabulary], to [n, hidden].
+    /// Projects logit errors, [n, vocabulary], to [n, hidden]. They must be centred, which
+    /// saves centring the head.
     pub fn of_logits(&self, errors: ArrayView2<f32>) -> Result<Array2<f32>> {
         let (count, hidden) = (errors.nrows(), self.head.columns);
         if errors.ncols() != self.head.rows {
@@ -77,14 +78,10 @@ impl HeadSpace {
         if count == 0 {
             return ops::array(Vec::new(), hidden);
         }
-        let mut sums = Tensor::zeros((count, hidden), DType::F32, &Device::Cpu)?;
-        for rows in self.blocks() {
-            interrupt::check()?;
-            let part = errors.slice(s![.., rows.clone()]).as_standard_layout().into_owned();
-            let part = ops::tensor(part.into_raw_vec_and_offset().0, rows.len())?;
-            sums = (sums + part.matmul(&self.centred(rows)?)?)?;
-        }
-        let mut coordinates = sums.flatten_all()?.to_vec1()?;
+        let errors = errors.as_standard_layout();
+        let mut coordinates =
+            transposed::product(errors.as_slice().unwrap_or_default(), &self.head);
+        coordinates.iter_mut().for_each(|value| *value *= self.scale);
         parallel::for_each_row(&mut coordinates, hidden, |_, values| {
             for index in 0..hidden {
                 let row = &self.factor[triangle_row(index)];

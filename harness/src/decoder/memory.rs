@@ -1,5 +1,9 @@
 //! How `--max-memory` is shared out. Mapped weights do not count: the system can drop their pages.
 
+use indicatif::DecimalBytes;
+
+use super::layers::BAND;
+use crate::error::Error;
 use crate::model::Config;
 
 /// Assumed where the system does not say how much memory there is.
@@ -15,6 +19,49 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     match (number.trim().parse::<f64>(), power) {
         (Ok(number), Some(power)) if number > 0.0 => Ok((number * base.powi(power as i32)) as u64),
         _ => Err("give a size such as 1500MB or 8GiB".into()),
+    }
+}
+
+/// What a job must hold however it is divided up.
+#[derive(Default)]
+pub struct Load {
+    pub longest_row: usize,
+    /// In all rows together.
+    pub steps: usize,
+    /// Tokens in the simulator's cache at one time.
+    pub simulated: usize,
+}
+
+impl Load {
+    fn bytes(&self, config: &Config) -> u64 {
+        /// The program, the tokenizer and the threads' scratch space.
+        const BASE: usize = 60 << 20;
+        /// A step's statistics, as values and as JSON.
+        const STEP: usize = 1200;
+        let Config { hidden, vocabulary, intermediate, .. } = *config;
+        let pass = |tokens: usize| {
+            tokens * bytes_a_token(config) as usize + tokens.min(BAND) * 3 * 4 * intermediate
+        };
+        let cell = 2 * 4 * config.layers * config.kv_heads * config.head_dim;
+        let simulating = self.simulated * cell * 5 / 4 + pass(self.simulated / 2);
+        // Two f64 triangles while the head is factored, and one of f32 after that.
+        let (factoring, factor) = (10 * hidden * hidden, 2 * hidden * hidden);
+        let scoring = factor + pass(self.longest_row) + self.steps * (STEP + 4 * hidden);
+        (BASE + 300 * vocabulary + simulating.max(factoring).max(scoring)) as u64
+    }
+
+    pub fn check(&self, config: &Config, limit: Option<u64>) -> crate::error::Result<()> {
+        // The decoders take their shares of the limit on top of this.
+        let needed = self.bytes(config) * 4 / 3;
+        let Some(limit) = limit.filter(|&limit| limit < needed) else { return Ok(()) };
+        Err(Error::input(
+            format!(
+                "this job needs about {}, and --max-memory is {}",
+                DecimalBytes(needed),
+                DecimalBytes(limit)
+            ),
+            "raise --max-memory, or use fewer steps, shorter prompts or smaller batches",
+        ))
     }
 }
 

@@ -10,9 +10,12 @@ pub mod memory;
 mod operand;
 mod ops;
 mod packed;
+#[cfg(target_arch = "x86_64")]
+mod paired;
 mod parallel;
 mod score;
 mod tile;
+mod transposed;
 
 use std::sync::Arc;
 

@@ -27,6 +27,13 @@ impl Operand {
         }
     }
 
+    /// The matrix, if its rows can be used as they lie.
+    #[cfg(target_arch = "x86_64")]
+    pub fn as_stored(&self) -> Option<&Matrix> {
+        let is_untouched = self.rounding == Dtype::F32 && self.quant.is_none();
+        (is_untouched && self.matrix.has_contiguous_rows()).then_some(&self.matrix)
+    }
+
     /// Fills `out` from `row`, starting at `column`.
     #[inline(always)]
     pub fn fill(&self, row: usize, column: usize, out: &mut [f32]) {

@@ -11,7 +11,7 @@ use crate::sampling::{Sampler, argmax};
 use crate::scenario::Schedule;
 use crate::trace::{Pass, Row, Scores};
 
-pub use plan::{Cell, CellId, Request, plan, shape};
+pub use plan::{Cell, CellId, Request, cell_ids, plan, shape};
 
 /// Takes each step's output as it arrives, so that logits never pile up in memory.
 pub trait Sink {

@@ -64,18 +64,29 @@ impl Cell<'_> {
 }
 
 /// Ordered by batch size, as the scenario lists them.
-pub fn plan<'p>(scenario: &Scenario, prompts: &'p [Tokenised]) -> Vec<Cell<'p>> {
+fn layout(scenario: &Scenario) -> Vec<(CellId, Workload)> {
     let workloads = scenario.workloads();
     let mut cells = Vec::new();
     for &batch in &scenario.batch {
         for workload in workloads.iter().filter(|w| w.batches(&scenario.batch).contains(&batch)) {
             for &pass in &workload.passes {
-                let id = CellId { batch, workload: workload.name.clone(), pass };
-                cells.push(cell(id, scenario, workload, prompts));
+                cells.push((
+                    CellId { batch, workload: workload.name.clone(), pass },
+                    workload.clone(),
+                ));
             }
         }
     }
     cells
+}
+
+pub fn cell_ids(scenario: &Scenario) -> Vec<CellId> {
+    layout(scenario).into_iter().map(|(id, _)| id).collect()
+}
+
+pub fn plan<'p>(scenario: &Scenario, prompts: &'p [Tokenised]) -> Vec<Cell<'p>> {
+    let cells = layout(scenario).into_iter();
+    cells.map(|(id, workload)| cell(id, scenario, &workload, prompts)).collect()
 }
 
 /// Lengths cover every batch size, so that batch sizes differ in nothing else.

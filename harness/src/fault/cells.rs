@@ -28,6 +28,10 @@ impl Cells {
         for (target, source) in [(&mut self.keys, &source.keys), (&mut self.values, &source.values)]
         {
             let end = at * width + source.len();
+            // Doubling would leave up to half of a large cache unused.
+            if end > target.capacity() {
+                target.reserve_exact(end - target.len() + 4 * width + end / 16);
+            }
             target.resize(target.len().max(end), 0.0);
             target[at * width..end].copy_from_slice(source);
         }

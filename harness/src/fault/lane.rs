@@ -113,9 +113,7 @@ impl<'m> Lane<'m> {
     fn positions(&self, work: &Work) -> Vec<f32> {
         let in_prefill =
             |column: usize| match (column.checked_sub(self.padding.left), self.change(true)) {
-                (None, _) if self.pads_are_counted() => {
-                    column as f32 - self.padding.left as f32
-                }
+                (None, _) if self.pads_are_counted() => column as f32 - self.padding.left as f32,
                 (None, _) => 0.0,
                 (Some(position), Some(Change::Restart { at, repeats })) if position >= at => {
                     (if repeats { position % at } else { position - at }) as f32

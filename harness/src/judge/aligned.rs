@@ -53,7 +53,11 @@ fn share<'a>(rows: impl IntoIterator<Item = &'a Alignment>) -> f32 {
 }
 
 pub fn summary(rows: &[Alignment]) -> (f32, f32, Vec<f32>) {
-    (together(rows.iter().map(|row| vec![row])).0, share(rows), rows.iter().take(6).map(|r| (r.mean() * 100.0).round()).collect())
+    (
+        together(rows.iter().map(|row| vec![row])).0,
+        share(rows),
+        rows.iter().take(6).map(|r| (r.mean() * 100.0).round()).collect(),
+    )
 }
 
 /// How strongly a few rows suggest the fault, if enough to be worth replaying it on all.

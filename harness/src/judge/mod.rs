@@ -21,6 +21,7 @@ pub use band::{ALLOWANCE, level, median};
 
 /// The part of the false-alarm budget that [`judge`] leaves for the [`aligned`] test.
 pub const DIRECTION_SHARE: f64 = 0.1;
+const LEAST_RATE: f64 = 1e-9;
 /// With fewer tokens than this and no logits, even salad could go unnoticed.
 const FEWEST_TOKENS_ALONE: usize = 8;
 
@@ -77,13 +78,18 @@ pub struct Judgement {
 }
 
 pub fn check_false_alarm_rate(rate: f64) -> Result<()> {
-    if (1e-9..=0.5).contains(&rate) {
+    if (LEAST_RATE..=0.5).contains(&rate) {
         return Ok(());
     }
     Err(Error::input(
         format!("the false-alarm rate cannot be {rate}"),
         "give a fraction from 1e-9 to 0.5, such as 0.01 for 1%",
     ))
+}
+
+/// What `own` of `all` equal parts of a job may use, so that the job stays within `rate`.
+pub fn share_of_rate(rate: f64, own: usize, all: usize) -> f64 {
+    if own == all { rate } else { (rate * own as f64 / all as f64).max(LEAST_RATE) }
 }
 
 pub fn judge(rows: &[Measured], settings: &Settings) -> Judgement {

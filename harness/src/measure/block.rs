@@ -6,10 +6,10 @@ use rayon::prelude::*;
 
 use super::compare::{Observed, compare};
 use super::expected::{Expected, Twin};
-use super::{Position, Reference, States, vectors};
-use crate::decoder::Scored;
+use super::{Position, Reference, vectors};
 use crate::decoder::kernels::dot;
 use crate::error::{Error, Result};
+use crate::golden::Golden;
 use crate::stats::{Measured, Step};
 use crate::trace::{Scores, Trace};
 
@@ -32,18 +32,20 @@ impl Reference<'_> {
     pub(super) fn measure_block(
         &self,
         block: &[Position],
-        states: &States,
+        states: &[Golden],
         traces: &[Trace],
         measured: &mut [Vec<Measured>],
     ) -> Result<()> {
         let config = &self.model.config;
-        let gather = |scored: &[Scored]| {
-            let value = |(index, dim): (usize, usize)| {
-                scored[block[index].context].hidden[[block[index].step, dim]]
-            };
-            Array2::from_shape_fn((block.len(), config.hidden), value)
+        let gather = |of_twin: bool| {
+            let mut hidden = Array2::zeros((block.len(), config.hidden));
+            for (mut row, &Position { context, step, .. }) in hidden.outer_iter_mut().zip(block) {
+                let Golden { exact, twin } = &states[context];
+                row.assign(&twin.as_ref().filter(|_| of_twin).unwrap_or(exact).hidden.row(step));
+            }
+            hidden
         };
-        let hidden = gather(&states.exact);
+        let hidden = gather(false);
         let logits = self.exact.logits(hidden.view())?;
         if !vectors::all_finite(logits.as_slice().unwrap_or_default()) {
             return Err(Error::input(
@@ -51,7 +53,7 @@ impl Reference<'_> {
                 "the weights hold NaN or infinity: download or convert them again",
             ));
         }
-        let twin = match self.twin.as_ref().zip(states.twin.as_deref().map(gather)) {
+        let twin = match self.twin.as_ref().map(|twin| (twin, gather(true))) {
             Some((twin, rounded)) => Some((
                 twin.logits(rounded.view())?,
                 self.head.of_hidden((rounded - &hidden).view())?,
@@ -95,7 +97,7 @@ impl Reference<'_> {
                 if is_full(&step) {
                     self.keep_projection(slice(projected.row(index)), &mut step, row, visit.step);
                 }
-                let margins = &states.exact[block[visit.position].context].router_margin;
+                let margins = &states[block[visit.position].context].exact.router_margin;
                 let tie = ROUTER_TIE * self.recipe.dtype.ulp(1.0).max(1e-5);
                 step.fragile = margins.get(visit.step).is_some_and(|&margin| margin < tie);
                 row.steps[visit.step] = step;

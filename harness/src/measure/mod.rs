@@ -4,6 +4,7 @@ mod block;
 mod compare;
 mod expected;
 mod picks;
+mod states;
 pub mod store;
 mod text;
 mod vectors;
@@ -12,8 +13,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use ndarray::Array2;
 
-use crate::decoder::{Decoder, HeadSpace, Scored, Sequence};
+use crate::decoder::{Decoder, HeadSpace, memory};
 use crate::error::Result;
+use crate::golden::Store;
 use crate::model::Model;
 use crate::precision::Recipe;
 use crate::progress::Progress;
@@ -31,6 +33,7 @@ pub struct Reference<'m> {
     pub twin: Option<Decoder<'m>>,
     pub recipe: Recipe,
     pub head: HeadSpace,
+    pub goldens: Option<Store>,
     memory: Option<u64>,
 }
 
@@ -38,6 +41,7 @@ pub struct Reference<'m> {
 struct Context {
     tokens: Vec<u32>,
     prompt_len: usize,
+    forced: bool,
     rows: Vec<(usize, usize)>,
 }
 
@@ -48,14 +52,9 @@ struct Position {
     rows: Vec<(usize, usize)>,
 }
 
-/// Hidden states for a group of contexts.
-struct States {
-    exact: Vec<Scored>,
-    twin: Option<Vec<Scored>>,
-}
-
 impl<'m> Reference<'m> {
     pub fn new(model: &'m Model, recipe: Recipe, memory: Option<u64>) -> Result<Self> {
+        memory::Load::default().check(&model.config, memory)?;
         let decoder = |recipe| Decoder::new(model, recipe).with_memory(memory);
         let twin = (recipe != Recipe::EXACT).then(|| decoder(recipe));
         Ok(Self {
@@ -64,16 +63,20 @@ impl<'m> Reference<'m> {
             twin,
             recipe,
             head: HeadSpace::new(model)?,
+            goldens: None,
             memory,
         })
+    }
+
+    pub fn with_goldens(self, store: Store) -> Self {
+        Self { goldens: Some(store), ..self }
     }
 
     /// The units that [`Self::measure`] advances by.
     pub fn work(&self, traces: &[Trace]) -> u64 {
         let contexts = self.contexts(traces);
-        let tokens: usize = contexts.iter().map(|context| context.tokens.len()).sum();
         let steps: usize = contexts.iter().map(|c| c.tokens.len() + 1 - c.prompt_len).sum();
-        (tokens * (1 + usize::from(self.twin.is_some())) + steps) as u64
+        contexts.iter().map(|context| self.scoring_work(context)).sum::<u64>() + steps as u64
     }
 
     /// Measures traces together, so that they share the prefixes that they have in common.
@@ -87,6 +90,12 @@ impl<'m> Reference<'m> {
         let mut measured: Vec<Vec<Measured>> =
             traces.iter().map(|trace| trace.rows.iter().map(blank).collect()).collect();
         let contexts = self.contexts(traces);
+        let load = memory::Load {
+            longest_row: contexts.iter().map(|context| context.tokens.len()).max().unwrap_or(0),
+            steps: measured.iter().flatten().map(|row| row.steps.len()).sum(),
+            simulated: 0,
+        };
+        load.check(&self.model.config, self.memory)?;
         for group in self.groups(&contexts) {
             let states = self.states(group, progress)?;
             let positions = positions(group);
@@ -124,7 +133,10 @@ impl<'m> Reference<'m> {
                 rows_by_context.entry(key).or_default().push((t, r));
             }
         }
-        let context = |((tokens, prompt_len), rows)| Context { tokens, prompt_len, rows };
+        let context = |((tokens, prompt_len), rows): (_, Vec<(usize, usize)>)| {
+            let forced = rows.iter().any(|&(t, r)| traces[t].rows[r].forced.is_some());
+            Context { tokens, prompt_len, forced, rows }
+        };
         rows_by_context.into_iter().map(context).collect()
     }
 
@@ -142,16 +154,6 @@ impl<'m> Reference<'m> {
         })
     }
 
-    fn states(&self, group: &[Context], progress: &dyn Progress) -> Result<States> {
-        let sequences: Vec<Sequence> = group
-            .iter()
-            .map(|c| Sequence { tokens: &c.tokens, prompt_len: c.prompt_len })
-            .collect();
-        let exact = self.exact.score(&sequences, progress)?;
-        let twin = self.twin.as_ref().map(|twin| twin.score(&sequences, progress)).transpose()?;
-        Ok(States { exact, twin })
-    }
-
     /// Positions whose logits are held at once.
     fn block_size(&self) -> usize {
         let bytes_each = 5 * 4 * self.model.config.vocabulary as u64;
@@ -163,7 +165,7 @@ fn positions(contexts: &[Context]) -> Vec<Position> {
     let mut positions: Vec<Position> = Vec::new();
     let mut by_prompt: HashMap<&[u32], usize> = HashMap::new();
     let mut by_parent: HashMap<(usize, u32), usize> = HashMap::new();
-    for (context, Context { tokens, prompt_len, rows }) in contexts.iter().enumerate() {
+    for (context, Context { tokens, prompt_len, rows, .. }) in contexts.iter().enumerate() {
         let mut parent = 0;
         for step in 0..=tokens.len() - prompt_len {
             let index = match step {

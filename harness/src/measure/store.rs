@@ -35,7 +35,7 @@ pub fn pieces(rows: &[Measured], tokenizer: Option<&Tokenizer>) -> Pieces {
         let seen = row.prompt_tokens.iter().chain(&row.tokens).chain(row.forced.iter().flatten());
         for &id in seen.chain(tops.map(|(id, _)| id)) {
             pieces.entry(id).or_insert_with(|| {
-                let text = tokenizer.map(|tokenizer| tokenizer.decode(&[id]));
+                let text = tokenizer.map(|tokenizer| tokenizer.piece(id));
                 text.filter(|text| !text.is_empty()).unwrap_or_else(|| format!("[{id}]"))
             });
         }

@@ -67,12 +67,18 @@ pub fn centred_difference(a: &[f32], b: &[f32], out: &mut [f32]) -> f32 {
 pub fn top(values: &[f32], count: usize) -> Vec<(u32, f32)> {
     let mut best: Vec<(u32, f32)> = Vec::with_capacity(count + 1);
     let mut bar = f32::NEG_INFINITY;
-    for (id, &value) in values.iter().enumerate() {
-        if value > bar && value.is_finite() {
-            best.insert(best.partition_point(|kept| kept.1 >= value), (id as u32, value));
-            best.truncate(count);
-            if best.len() == count {
-                bar = best[count - 1].1;
+    for (start, block) in (0..).step_by(4 * LANES).zip(values.chunks(4 * LANES)) {
+        // Few blocks hold a contender, and this test of a whole block vectorises.
+        if !block.iter().fold(false, |any, &value| any | (value > bar)) {
+            continue;
+        }
+        for (id, &value) in (start..).zip(block) {
+            if value > bar && value.is_finite() {
+                best.insert(best.partition_point(|kept| kept.1 >= value), (id, value));
+                best.truncate(count);
+                if best.len() == count {
+                    bar = best[count - 1].1;
+                }
             }
         }
     }

@@ -76,6 +76,13 @@ impl Matrix {
         &(*self.bytes).as_ref()[self.offset + element * self.dtype.size()..]
     }
 
+    /// For a matrix with contiguous rows.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub fn row_bytes(&self, row: usize) -> &[u8] {
+        &self.bytes_from(row, 0)[..self.columns * self.dtype.size()]
+    }
+
     /// Fills `out` from `row`, starting at `column`. Inlined so that callers vectorise it.
     #[inline(always)]
     pub fn widen(&self, row: usize, column: usize, out: &mut [f32]) {

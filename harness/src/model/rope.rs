@@ -193,13 +193,6 @@ fn parse_scaling(own: &Fields, config: &Fields, family: Family, dims: usize) -> 
 }
 
 impl Frequencies {
-    /// Rotates all heads of one token, rounding the cosines, sines and every product to `dtype`.
-    pub fn rotate(&self, heads: &mut [f32], head_dim: usize, position: f32, dtype: Dtype) {
-        let mut turn = vec![0.0; 2 * self.inverse.len()];
-        self.turn(position, dtype, &mut turn);
-        Self::apply(&turn, heads, head_dim, dtype);
-    }
-
     /// Writes a position's cosines, then its sines.
     pub fn turn(&self, position: f32, dtype: Dtype, turn: &mut [f32]) {
         let (cosines, sines) = turn.split_at_mut(self.inverse.len());

@@ -37,6 +37,7 @@ const CHAT_TEMPLATE: &str = "{% for message in messages %}<|im_start|>{{ message
     {{ message.content }}<|im_end|>\n{% endfor %}\
     {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
+#[cfg(test)]
 pub fn write(dir: &Path, family: &str, seed: u64) -> Result<()> {
     write_with(dir, family, seed, Map::new())
 }

@@ -60,6 +60,12 @@ impl Tokenizer {
         added.into_iter().filter(|(_, token)| token.special).map(|(id, _)| id).collect()
     }
 
+    /// A token's text in mid-sentence: alone, it may lose its leading space.
+    pub fn piece(&self, id: u32) -> String {
+        let alone = self.decode(&[id]);
+        self.decode(&[id, id]).strip_prefix(&alone).map(str::to_owned).unwrap_or(alone)
+    }
+
     /// Keeps special tokens, and skips ids that the tokenizer does not have.
     pub fn decode(&self, ids: &[u32]) -> String {
         self.inner.decode(ids, false).unwrap_or_default()

@@ -46,6 +46,9 @@ pub struct Report {
     pub notes: Vec<String>,
     /// Given with a pass that compared logits.
     pub sensitivity: Option<Sensitivity>,
+    /// The accepted run's `level`, where the run was held to one.
+    #[serde(default)]
+    pub baseline: Option<f32>,
     pub false_alarm_rate: f64,
     pub batches: Vec<BatchSummary>,
     pub examples: Vec<Example>,

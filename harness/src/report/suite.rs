@@ -9,10 +9,9 @@ use super::{HTML, JUNIT, MARKDOWN, Report, junit, markdown, page, phrases, words
 use crate::error::{Error, Result};
 use crate::files;
 use crate::run::Folder;
+use crate::run::suite::{MANIFEST, RUNS};
 use crate::verdict::Verdict;
 
-const MARKER: &str = "suite.json";
-const RUNS: &str = "runs";
 /// Keeps the summary within the size of a comment.
 const MEMBERS_LISTED: usize = 40;
 const FINDINGS_A_MEMBER: usize = 2;
@@ -51,7 +50,7 @@ impl Member {
 /// The folder, if `path` is a suite's folder or a file in it.
 pub fn folder(path: &Path) -> Option<&Path> {
     let folder = if path.is_file() { path.parent()? } else { path };
-    folder.join(MARKER).is_file().then_some(folder)
+    folder.join(MANIFEST).is_file().then_some(folder)
 }
 
 /// By name.

@@ -2,14 +2,26 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::known::{self, Known};
 use super::{Folder, Manifest, examples};
 use crate::error::Result;
+use crate::golden::baseline::Baseline;
 use crate::judge::{self, Settings};
 use crate::measure::Reference;
 use crate::progress::Progress;
 use crate::report::{self, BatchSummary, Report, SlotSummary, words};
 use crate::stats::Measured;
 use crate::verdict::{Finding, Verdict};
+
+/// What a team has settled beforehand, and what was found wrong with it.
+#[derive(Default)]
+pub struct Terms {
+    pub baseline: Option<Baseline>,
+    pub known: Vec<Known>,
+    /// Each of these keeps the run from being a pass.
+    pub doubts: Vec<String>,
+    pub notes: Vec<String>,
+}
 
 /// Judges what has been measured, looks for causes, and saves the report.
 /// There is no `reference` where the backend never started.
@@ -19,8 +31,19 @@ pub fn conclude(
     manifest: &Manifest,
     progress: &dyn Progress,
 ) -> Result<Report> {
+    conclude_on(&Terms::default(), reference, folder, manifest, progress)
+}
+
+pub fn conclude_on(
+    terms: &Terms,
+    reference: Option<&Reference>,
+    folder: &Folder,
+    manifest: &Manifest,
+    progress: &dyn Progress,
+) -> Result<Report> {
     let (rows, _) = folder.rows(manifest)?;
-    let settings = Settings { false_alarm_rate: manifest.false_alarm_rate, accepted_level: None };
+    let accepted_level = terms.baseline.as_ref().map(|baseline| baseline.level);
+    let settings = Settings { false_alarm_rate: manifest.false_alarm_rate, accepted_level };
     let judgement = judge::judge(&rows, &settings);
     let (mut findings, mut shown) = (Vec::new(), Vec::new());
     if let Some(reference) = reference {
@@ -28,15 +51,20 @@ pub fn conclude(
         shown = examples::choose(reference, &rows, &findings)?;
     }
     progress.end();
+    known::mark(&mut findings, &terms.known);
 
     let sizes: BTreeSet<usize> = manifest.cells.iter().map(|cell| cell.batch).collect();
     let batches: Vec<BatchSummary> = sizes
         .into_iter()
         .map(|batch| summarise(batch, &rows, &findings, folder, manifest))
         .collect();
+    let missing =
+        manifest.missing_shards.iter().map(|shard| format!("Shard {shard}: it is missing"));
+    let doubts: Vec<String> = missing.chain(terms.doubts.iter().cloned()).collect();
+    let complaints = known::now_passing(&terms.known, &findings, &batches);
     let whole = if !manifest.failures.is_empty() {
         Verdict::Error
-    } else if judgement.conclusive {
+    } else if judgement.conclusive && doubts.is_empty() {
         Verdict::Pass
     } else {
         Verdict::Inconclusive
@@ -45,11 +73,12 @@ pub fn conclude(
     let report = Report {
         schema: report::SCHEMA,
         verdict,
-        summary: headline(verdict, &batches, manifest),
+        summary: headline(verdict, &batches, manifest, !doubts.is_empty()),
         findings,
         errors: manifest.failures.clone(),
-        not_checked: not_checked(&rows, folder, manifest),
-        notes: manifest.notes.clone(),
+        not_checked: [doubts, not_checked(&rows, folder, manifest)].concat(),
+        notes: [&complaints[..], &manifest.notes, &terms.notes].concat(),
+        baseline: accepted_level,
         sensitivity: judgement.sensitivity.filter(|_| verdict == Verdict::Pass),
         false_alarm_rate: manifest.false_alarm_rate,
         batches,
@@ -62,6 +91,7 @@ pub fn conclude(
         logitdiff: manifest.logitdiff.clone(),
         started: manifest.started.clone(),
     };
+    drop(rows);
     report::save(&report, folder)?;
     Ok(report)
 }
@@ -93,7 +123,8 @@ fn summarise(
             healthy.filter(|step| step.flipped() && row.row.sampling.is_greedy()).count();
     }
     let expected = manifest.cells.iter().filter(|c| c.batch == batch && !manifest.is_skipped(c));
-    let verdict = if slots.iter().any(|slot| slot.flagged > 0) {
+    let mut news = findings.iter().filter(|finding| finding.known.is_none()).flat_map(|f| &f.rows);
+    let verdict = if news.any(|row| row.batch == batch) {
         Verdict::Fail
     } else if manifest.failures.iter().any(|failed| failed.batch.is_none_or(|b| b == batch)) {
         Verdict::Error
@@ -113,15 +144,26 @@ fn summarise(
     }
 }
 
-fn headline(verdict: Verdict, batches: &[BatchSummary], manifest: &Manifest) -> String {
+fn headline(
+    verdict: Verdict,
+    batches: &[BatchSummary],
+    manifest: &Manifest,
+    has_doubts: bool,
+) -> String {
     let rows: usize = batches.iter().map(|batch| batch.rows).sum();
     let steps = words::count(batches.iter().map(|batch| batch.steps).sum(), "step");
     let flagged: usize =
         batches.iter().flat_map(|batch| &batch.slots).map(|slot| slot.flagged).sum();
     let rows = words::count(rows, "row");
     match verdict {
+        Verdict::Pass if flagged > 0 => format!("Wrong in {flagged} of {rows}, all of them known"),
         Verdict::Pass => format!("Within rounding noise over {rows} and {steps}"),
         Verdict::Fail => format!("Wrong in {flagged} of {rows}"),
+        Verdict::Inconclusive
+            if batches.iter().all(|batch| batch.verdict == Verdict::Pass) && has_doubts =>
+        {
+            format!("No fault in {rows}, but a golden or a shard is not in order")
+        }
         Verdict::Inconclusive => format!("Too little was compared to say: {rows} and {steps}"),
         Verdict::Error => {
             let broken: BTreeSet<usize> =
@@ -149,6 +191,7 @@ fn not_checked(rows: &[Measured], folder: &Folder, manifest: &Manifest) -> Vec<S
     let mut gaps: Vec<String> = (by_reason.into_iter())
         .map(|(reason, what)| words::capitalised(&format!("{}: {reason}", words::list(what))))
         .collect();
+    gaps.extend(manifest.shard.map(|shard| format!("Other shards: this is only {shard}")));
     let steps = || rows.iter().flat_map(|row| row.steps.iter().take(row.row.steps()));
     if rows.iter().any(|row| !row.row.slot_known) {
         gaps.push(

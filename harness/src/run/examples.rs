@@ -40,10 +40,9 @@ pub fn choose(
         TOKENS_SHOWN.min(affordable).min(model.config.context.saturating_sub(longest)).max(1);
     let continuations = reference.exact.generate(&prefixes, length)?;
 
-    let example = |((&(finding, index, step), prefix), own): (
-        (&(usize, usize, usize), &Vec<u32>),
-        Vec<u32>,
-    )| {
+    let example = |&(finding, index, step): &(usize, usize, usize),
+                   prefix: &[u32],
+                   own: Vec<u32>| {
         let Measured { row, steps, text_damage, .. } = &rows[index];
         // A forced row has no text of its own, so the two sides' picks on the forced text stand in.
         let picks =
@@ -61,7 +60,8 @@ pub fn choose(
             };
         Example { finding, row: index, before, device, reference: own }
     };
-    Ok(chosen.iter().zip(&prefixes).zip(continuations).map(example).collect())
+    let parts = chosen.iter().zip(&prefixes).zip(continuations);
+    Ok(parts.map(|((chosen, prefix), own)| example(chosen, prefix, own)).collect())
 }
 
 /// Free rows with a symptom show a fault best, and short ones cost least.

@@ -1,17 +1,22 @@
 //! Where a saved run keeps its files. Nothing in it names its own path, so it can be moved.
 
+use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::manifest::{self, Manifest};
+use super::suite;
 use crate::drive::CellId;
 use crate::error::{Error, Result};
 use crate::files;
 use crate::measure::store::{self, Pieces};
+use crate::scenario::Scenario;
 use crate::stats::Measured;
 
+const DEFAULT_PARENT: &str = "logitdiff-runs";
 const MANIFEST: &str = "run.json";
 /// All that a run writes. Anything else in the folder is the user's, and is left alone.
-const OURS: [&str; 9] = [
+const OURS: [&str; 11] = [
     "report.json",
     "report.html",
     "report.md",
@@ -20,24 +25,30 @@ const OURS: [&str; 9] = [
     "traces",
     "stats",
     "logs",
+    suite::RUNS,
+    suite::MANIFEST,
     MANIFEST,
 ];
 
 #[derive(Clone, Debug)]
-pub struct Folder(PathBuf);
+pub struct Folder {
+    path: PathBuf,
+    /// Keeps other runs out while this one writes.
+    _lock: Option<Arc<File>>,
+}
 
 impl Folder {
     /// A run that is already in `out` moves to a numbered folder under `out/earlier`.
     pub fn create(out: Option<&Path>, name: &str) -> Result<Self> {
         let Some(out) = out else {
-            let name: String =
-                name.chars().filter(|c| c.is_alphanumeric() || *c == '-').take(40).collect();
+            let name = files::safe_name(name);
             let stem = format!("{}-{name}", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"));
             let numbered = |n| if n == 1 { stem.clone() } else { format!("{stem}-{n}") };
-            return claim(Path::new("logitdiff-runs"), numbered).map(Self);
+            return Self::at(claim(Path::new(DEFAULT_PARENT), numbered)?).locked();
         };
         files::create_dir(out)?;
-        let is_run = out.join(MANIFEST).exists();
+        let folder = Self::at(out.to_owned()).locked()?;
+        let is_run = [MANIFEST, suite::MANIFEST].iter().any(|name| out.join(name).exists());
         let in_the_way = OURS
             .iter()
             .filter(|name| out.join(name).is_file() || is_run && out.join(name).exists());
@@ -50,14 +61,41 @@ impl Folder {
                     .map_err(|e| Error::file("move", &from, &e))?;
             }
         }
-        Ok(Self(out.to_owned()))
+        Ok(folder)
+    }
+
+    fn at(path: PathBuf) -> Self {
+        Self { path, _lock: None }
+    }
+
+    /// Where the file system has no locks, the folder is simply not guarded.
+    pub fn locked(self) -> Result<Self> {
+        let Ok(dir) = File::open(&self.path) else { return Ok(self) };
+        if let Err(TryLockError::WouldBlock) = dir.try_lock() {
+            return Err(Error::input(
+                format!("another run is writing to {}", self.path.display()),
+                "wait for it, or give each run its own --out",
+            ));
+        }
+        Ok(Self { _lock: Some(Arc::new(dir)), ..self })
+    }
+
+    /// The latest folder that [`Self::create`] made by itself for `name`.
+    pub fn newest(name: &str) -> Option<PathBuf> {
+        let name = files::safe_name(name);
+        let is_ours = |path: &PathBuf| {
+            let own = path.file_name().unwrap_or_default().to_string_lossy();
+            let rest = own.splitn(3, '-').nth(2).and_then(|rest| rest.strip_prefix(&name));
+            rest.is_some_and(|rest| rest.is_empty() || rest.parse::<i32>().is_ok_and(|n| n < 0))
+        };
+        std::fs::read_dir(DEFAULT_PARENT).ok()?.flatten().map(|e| e.path()).filter(is_ours).max()
     }
 
     /// Takes the folder, or a file in it such as its `report.json`.
     pub fn open(path: &Path) -> Result<Self> {
         let folder = if path.is_file() { path.with_file_name("") } else { path.to_owned() };
         if folder.join(MANIFEST).is_file() {
-            return Ok(Self(folder));
+            return Ok(Self::at(folder));
         }
         Err(Error::input(
             format!("{} is not a saved run: it has no {MANIFEST}", path.display()),
@@ -66,27 +104,45 @@ impl Folder {
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
     pub fn scenario(&self) -> PathBuf {
-        self.0.join("scenario.toml")
+        self.path.join("scenario.toml")
+    }
+
+    pub fn saved_scenario(&self) -> Result<Scenario> {
+        let path = self.scenario();
+        Scenario::parse(&crate::input::read_text(&path, u64::MAX)?, &path.to_string_lossy())
+    }
+
+    pub fn logs(&self) -> PathBuf {
+        self.path.join("logs")
+    }
+
+    /// Whether the device's work on `cell` is done.
+    pub fn has(&self, cell: &CellId) -> bool {
+        self.trace(cell).exists() || self.stats(cell).exists()
+    }
+
+    pub fn has_rows(&self, manifest: &Manifest) -> bool {
+        manifest.cells.iter().any(|cell| self.has(cell))
     }
 
     pub fn report(&self) -> PathBuf {
-        self.0.join("report.json")
+        self.path.join("report.json")
     }
 
     pub fn trace(&self, cell: &CellId) -> PathBuf {
-        self.0.join("traces").join(cell.file_stem() + ".trace")
+        self.path.join("traces").join(cell.file_stem() + ".trace")
     }
 
     pub fn stats(&self, cell: &CellId) -> PathBuf {
-        self.0.join("stats").join(cell.file_stem() + ".safetensors")
+        self.path.join("stats").join(cell.file_stem() + ".safetensors")
     }
 
     pub fn manifest(&self) -> Result<Manifest> {
-        let path = self.0.join(MANIFEST);
+        let path = self.path.join(MANIFEST);
         let manifest: Manifest = files::read_versioned(&path, manifest::SCHEMA)?;
         match manifest.cells.iter().find(|cell| cell.workload.contains(['/', '\\'])) {
             None => Ok(manifest),
@@ -102,7 +158,7 @@ impl Folder {
     }
 
     pub fn save(&self, manifest: &Manifest) -> Result<()> {
-        files::write_json(&self.0.join(MANIFEST), manifest)
+        files::write_json(&self.path.join(MANIFEST), manifest)
     }
 
     /// The rows of every measured cell, in the order that a finding's `row` counts them.
@@ -123,7 +179,7 @@ impl Folder {
         for cell in manifest.cells.iter().filter(|cell| self.stats(cell).exists()) {
             let _ = std::fs::remove_file(self.trace(cell));
         }
-        let _ = std::fs::remove_dir(self.0.join("traces"));
+        let _ = std::fs::remove_dir(self.path.join("traces"));
     }
 }
 

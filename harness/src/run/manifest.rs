@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Shard;
 use crate::backend::{Description, Failure};
 use crate::drive::CellId;
 use crate::error::{Error, Result};
@@ -32,6 +33,12 @@ pub struct Manifest {
     /// What was assumed, such as in reading a capture.
     #[serde(default)]
     pub notes: Vec<String>,
+    /// Set where `cells` are only one job's share.
+    #[serde(default)]
+    pub shard: Option<Shard>,
+    /// In a merged run.
+    #[serde(default)]
+    pub missing_shards: Vec<Shard>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -74,6 +81,8 @@ impl Manifest {
             skipped: Vec::new(),
             failures: Vec::new(),
             notes: Vec::new(),
+            shard: None,
+            missing_shards: Vec::new(),
         }
     }
 

@@ -3,12 +3,18 @@
 mod conclude;
 mod examples;
 mod folder;
+pub mod known;
 mod manifest;
+pub mod merge;
 mod record;
 mod reduce;
+pub mod resume;
+mod shard;
+pub mod suite;
 
-pub use conclude::conclude;
+pub use conclude::{Terms, conclude, conclude_on};
 pub use folder::Folder;
 pub use manifest::{BatchFailure, Manifest, ModelId};
-pub use record::{check_backend, record, setup};
+pub use record::{check_backend, check_memory, record, setup};
 pub use reduce::{reduce, reduce_traces};
+pub use shard::Shard;

@@ -1,7 +1,8 @@
 //! The device's half of a run: drive every cell, and save its trace.
 
 use super::{BatchFailure, Folder, Manifest};
-use crate::backend::{self, Backend, Failure, FailureKind, Output, Setup, Shape};
+use crate::backend::{self, Backend, Failure, FailureKind, Kind, Output, Setup, Shape};
+use crate::decoder::memory;
 use crate::drive::{self, Cell, CellId, Driver, Sink};
 use crate::error::{Error, Result};
 use crate::model::Model;
@@ -36,6 +37,23 @@ pub fn check_backend<T>(attempt: Result<T>, manifest: &mut Manifest) -> Result<O
     }
 }
 
+/// Refuses a job that needs more than `--max-memory`, before any of it is done.
+pub fn check_memory(job: &backend::Job, prompts: &[Tokenised]) -> Result<()> {
+    let cells = drive::plan(job.scenario, prompts);
+    let length = |request: &drive::Request| request.prompt.ids.len() + request.steps;
+    let cached = |cell: &Cell| {
+        let requests = cell.requests.iter();
+        cell.width * requests.map(length).sum::<usize>().div_ceil(cell.requests.len().max(1))
+    };
+    let load = memory::Load {
+        longest_row: drive::shape(1, &cells).longest_row,
+        steps: cells.iter().map(Cell::steps).sum::<u64>() as usize,
+        simulated: cells.iter().map(cached).max().filter(|_| job.kind == Kind::Sim).unwrap_or(0),
+    };
+    load.check(&job.model.config, job.memory)
+}
+
+/// Runs the manifest's cells that are not done yet, or with none listed, all of the scenario's.
 /// The device is released when this returns.
 pub fn record(
     job: &backend::Job,
@@ -45,14 +63,28 @@ pub fn record(
     progress: &dyn Progress,
 ) -> Result<()> {
     let backend::Job { scenario, model, .. } = *job;
-    let cells = drive::plan(scenario, prompts);
-    manifest.cells = cells.iter().map(|cell| cell.id.clone()).collect();
+    let mut cells = drive::plan(scenario, prompts);
+    let lengths = drive::shape(0, &cells);
+    if manifest.cells.is_empty() {
+        manifest.cells = drive::cell_ids(scenario);
+    }
     folder.save(manifest)?;
+    cells.retain(|Cell { id, .. }| {
+        manifest.cells.contains(id) && !manifest.is_skipped(id) && !folder.has(id)
+    });
+    if cells.is_empty() {
+        return Ok(());
+    }
     let attempt = backend::build(job, &setup(scenario, model, folder));
     let Some(mut backend) = check_backend(attempt, manifest)? else { return folder.save(manifest) };
-    manifest.backend = backend.describe();
+    let now = backend.describe();
+    if let Some(how) = now.difference(&manifest.backend).filter(|_| folder.has_rows(manifest)) {
+        return Err(super::resume::refusal(folder.path(), how));
+    }
+    manifest.backend = now;
+    folder.save(manifest)?;
     for own in cells.chunk_by(|a, b| a.id.batch == b.id.batch) {
-        let shape = drive::shape(own[0].id.batch, &cells);
+        let shape = Shape { batch: own[0].id.batch, ..lengths.clone() };
         let mut skipped = Vec::new();
         let failure = record_batch(backend.as_mut(), &shape, own, folder, &mut skipped, progress)?;
         progress.end();

@@ -3,6 +3,7 @@
 mod builtin;
 mod prompt;
 mod prompt_file;
+mod suite;
 mod validate;
 
 use std::path::Path;
@@ -17,6 +18,7 @@ use crate::trace::Pass;
 
 pub use prompt::{Prompt, Tokenised};
 pub use prompt_file::read as read_prompts;
+pub use suite::Suite;
 
 const SCHEMA: u32 = 1;
 const LARGEST_FILE: u64 = 64 << 20;
@@ -144,22 +146,9 @@ impl Scenario {
     }
 
     pub fn parse(toml: &str, source: &str) -> Result<Self> {
-        let invalid = |error: toml::de::Error| {
-            Error::input(
-                format!("the scenario {source} is not valid: {}", error.to_string().trim_end()),
-                "correct that line; `logitdiff scenarios quick` prints a scenario to copy",
-            )
-        };
-        // The version comes first, since a newer file is likely to have keys that we do not know.
-        let table: toml::Table = toml::from_str(toml).map_err(invalid)?;
-        let schema = table.get("schema").and_then(toml::Value::as_integer).unwrap_or(1);
-        if schema > i64::from(SCHEMA) {
-            return Err(Error::input(
-                format!("{source} has format {schema}; this logitdiff reads up to {SCHEMA}"),
-                "upgrade logitdiff",
-            ));
-        }
-        let mut scenario: Self = toml::from_str(toml).map_err(invalid)?;
+        let remedy = "correct that line; `logitdiff scenarios quick` prints a scenario to copy";
+        let name = format!("the scenario {source}");
+        let mut scenario: Self = crate::files::parse_toml(toml, SCHEMA, &name, remedy)?;
         prompt::name_the_unnamed(&mut scenario.prompts);
         Ok(scenario)
     }

@@ -1,0 +1,62 @@
+//! Final hidden states: from goldens where there are any, and otherwise computed.
+
+use super::{Context, Reference};
+use crate::decoder::Sequence;
+use crate::error::Result;
+use crate::golden::{Golden, Lookup};
+use crate::progress::Progress;
+
+impl Context {
+    fn sequence(&self) -> Sequence<'_> {
+        Sequence { tokens: &self.tokens, prompt_len: self.prompt_len }
+    }
+}
+
+impl Reference<'_> {
+    /// Always afresh.
+    pub fn compute(&self, rows: &[Sequence], progress: &dyn Progress) -> Result<Vec<Golden>> {
+        let exact = self.exact.score(rows, progress)?;
+        let twin = self.twin.as_ref().map(|twin| twin.score(rows, progress)).transpose()?;
+        let mut twin = twin.into_iter().flatten();
+        Ok(exact.into_iter().map(|exact| Golden { exact, twin: twin.next() }).collect())
+    }
+
+    /// Builds the goldens that these forced rows lack.
+    pub fn build_goldens(
+        &self,
+        rows: Vec<(Vec<u32>, usize)>,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let context =
+            |(tokens, prompt_len)| Context { tokens, prompt_len, forced: true, rows: vec![] };
+        let contexts: Vec<Context> = rows.into_iter().map(context).collect();
+        progress.begin("Building goldens", contexts.iter().map(|c| self.scoring_work(c)).sum());
+        self.groups(&contexts).try_for_each(|group| self.states(group, progress).map(drop))
+    }
+
+    pub(super) fn scoring_work(&self, context: &Context) -> u64 {
+        (context.tokens.len() * (1 + usize::from(self.twin.is_some()))) as u64
+    }
+
+    pub(super) fn states(&self, group: &[Context], progress: &dyn Progress) -> Result<Vec<Golden>> {
+        let store = |context: &Context| self.goldens.as_ref().filter(|_| context.forced);
+        let look_up =
+            |c: &Context| store(c).map_or(Lookup::Absent, |store| store.get(c.sequence()));
+        let found: Vec<Lookup> = group.iter().map(look_up).collect();
+        let lacking =
+            group.iter().zip(&found).filter(|(_, found)| !matches!(found, Lookup::Found(_)));
+        let lacking: Vec<Sequence> = lacking.map(|(context, _)| context.sequence()).collect();
+        let mut computed = self.compute(&lacking, progress)?.into_iter();
+        let mut states = Vec::with_capacity(group.len());
+        for (context, found) in group.iter().zip(found) {
+            if let Lookup::Found(golden) = found {
+                progress.advance(self.scoring_work(context));
+                states.push(golden);
+            } else if let Some(golden) = computed.next() {
+                store(context).map_or(Ok(()), |s| s.put(context.sequence(), &golden, &found))?;
+                states.push(golden);
+            }
+        }
+        Ok(states)
+    }
+}

@@ -1,0 +1,125 @@
+//! Joins the shards of one scenario into the run that they are parts of.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use super::{Folder, Manifest, Shard};
+use crate::backend::Options;
+use crate::error::{Error, Result};
+use crate::scenario::Scenario;
+use crate::{drive, files};
+
+pub struct Part {
+    folder: Folder,
+    pub manifest: Manifest,
+    scenario: Scenario,
+}
+
+pub fn foreign(path: &Path, first: &Path, how: impl std::fmt::Display) -> Error {
+    Error::input(
+        format!("{} is not a shard of the same run as {}: {how}", path.display(), first.display()),
+        "merge only shards that were started by one command, with the same software",
+    )
+}
+
+/// The shards that are not among `given`, which must be distinct parts of one whole.
+pub fn missing(given: &[(&Path, Option<Shard>)]) -> Result<Vec<Shard>> {
+    let whole = |shard: Option<Shard>| shard.unwrap_or(Shard::WHOLE);
+    let Some(&(first, shard)) = given.first() else { return Ok(Vec::new()) };
+    let (count, mut seen) = (whole(shard).count, BTreeSet::new());
+    for &(path, shard) in given {
+        let shard = whole(shard);
+        if shard.count != count {
+            return Err(foreign(
+                path,
+                first,
+                format!("it is one of {}, not of {count}", shard.count),
+            ));
+        }
+        if !seen.insert(shard.index) {
+            return Err(Error::input(
+                format!("{} is shard {shard}, which was given already", path.display()),
+                "give each shard once; whole runs need no merging",
+            ));
+        }
+    }
+    Ok((1..=count).filter(|i| !seen.contains(i)).map(|index| Shard { index, count }).collect())
+}
+
+impl Part {
+    pub fn open(path: &Path) -> Result<Self> {
+        let folder = Folder::open(path)?;
+        Ok(Self { manifest: folder.manifest()?, scenario: folder.saved_scenario()?, folder })
+    }
+
+    /// Without what differs from host to host. The model is compared by its weights.
+    fn job(&self) -> Scenario {
+        let backend = Options {
+            python: None,
+            device: None,
+            command: None,
+            url: None,
+            compiled: None,
+            ..self.scenario.backend.clone()
+        };
+        Scenario { model: String::new(), revision: None, backend, ..self.scenario.clone() }
+    }
+
+    fn difference(&self, other: &Self) -> Option<String> {
+        let (own, theirs) = (&self.manifest, &other.manifest);
+        let weights = |run: &Manifest| run.model.fingerprint.clone().or(run.model.revision.clone());
+        let both_ran = self.folder.has_rows(own) && other.folder.has_rows(theirs);
+        if self.job() != other.job() {
+            Some("its scenario or flags differ".into())
+        } else if both_ran && weights(own) != weights(theirs) {
+            Some("its model differs".into())
+        } else {
+            own.backend.difference(&theirs.backend)
+        }
+    }
+}
+
+pub fn check(parts: &[Part]) -> Result<()> {
+    for (index, part) in parts.iter().enumerate() {
+        for earlier in &parts[..index] {
+            if let Some(how) = part.difference(earlier) {
+                return Err(foreign(part.folder.path(), earlier.folder.path(), how));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Fills `merged`, which then needs judging. Cells that no part has stay unfinished.
+pub fn join(parts: &[Part], merged: &Folder) -> Result<Manifest> {
+    let lead = parts.iter().find(|part| part.folder.has_rows(&part.manifest)).unwrap_or(&parts[0]);
+    let mut manifest = Manifest {
+        shard: None,
+        false_alarm_rate: lead.scenario.false_alarm_rate,
+        cells: drive::cell_ids(&lead.scenario),
+        skipped: Vec::new(),
+        failures: Vec::new(),
+        ..lead.manifest.clone()
+    };
+    files::copy(&lead.folder.scenario(), &merged.scenario())?;
+    for Part { folder, manifest: own, .. } in parts {
+        for cell in &own.cells {
+            if folder.stats(cell).exists() {
+                files::copy(&folder.stats(cell), &merged.stats(cell))?;
+            } else if folder.trace(cell).exists() {
+                files::copy(&folder.trace(cell), &merged.trace(cell))?;
+            }
+        }
+        for log in files::list(&folder.logs(), "log")? {
+            files::copy(&log, &merged.logs().join(log.file_name().unwrap_or_default()))?;
+        }
+        manifest.skipped.extend(own.skipped.iter().cloned());
+        manifest.failures.extend(own.failures.iter().cloned());
+        manifest.backend.versions.extend(own.backend.versions.clone());
+        manifest.started = manifest.started.min(own.started.clone());
+    }
+    manifest.failures.sort_by_key(|failed| failed.batch);
+    manifest.failures.dedup();
+    merged.save(&manifest)?;
+    Ok(manifest)
+}

@@ -1,0 +1,1 @@
+"""Measures the judge, and the peers' rules on the same runs. Run by `cargo xtask scorecard`."""

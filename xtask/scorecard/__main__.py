@@ -1,0 +1,37 @@
+import argparse
+import hashlib
+import os
+from pathlib import Path
+
+from . import healthy, kinds, planted, strengths, table
+from .bench import Bench
+from .prompts import SETS
+
+PARTS = {
+    "simulated": healthy.simulated_jobs,
+    "drawn": kinds.drawn_jobs,
+    "planted": planted.jobs,
+    "independent": healthy.independent_jobs,
+    "strengths": strengths.jobs,
+    "kinds": kinds.real_jobs,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="cargo xtask scorecard")
+    parser.add_argument("--set", choices=SETS, default="report", help="the prompts and seeds")
+    parser.add_argument("--parts", nargs="*", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", default="", help="run only the jobs whose name holds this")
+    args = parser.parse_args()
+
+    binary = Path(os.environ["LOGITDIFF_BIN"])
+    home = Path(os.environ["LOGITDIFF_E2E_DIR"]).parent / "scorecard" / args.set
+    # Results of different builds are never mixed.
+    results = home / hashlib.sha256(binary.read_bytes()).hexdigest()[:12]
+    bench = Bench(binary, SETS[args.set], home / "inputs", results, args.only)
+    for part in args.parts:
+        bench.run(part, PARTS[part](bench))
+    print(f"\n{table.render(bench)}\nEach job's result is in {results}")
+
+
+main()

@@ -1,0 +1,100 @@
+"""Runs the binary, and keeps each job's result so that an interrupted scorecard goes on."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .prompts import Sample
+
+Json = dict[str, Any]
+Jobs = dict[str, Callable[[], Json]]
+
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+SMOL_CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
+
+
+@dataclass
+class Bench:
+    binary: Path
+    sample: Sample
+    inputs: Path
+    """What other engines gave, which does not depend on the binary."""
+    results: Path
+    only: str
+
+    def call(self, *args: object, env: dict[str, str] | None = None) -> str:
+        command = [str(self.binary), *map(str, args)]
+        # Jobs run side by side, one to a core.
+        environment = {**os.environ, "RAYON_NUM_THREADS": "1", **(env or {})}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if done.returncode not in (0, 1):
+            raise RuntimeError(f"{command} exited {done.returncode}: {done.stderr[-2000:]}")
+        return done.stdout
+
+    def report(self, *args: object) -> Json:
+        return json.loads(self.call(*args, "--json"))
+
+    def input(self, name: str, make: Callable[[Path], object]) -> Path:
+        """A file or folder that `make` writes once."""
+        path = self.inputs / name
+        if not path.exists():
+            with self.scratch() as folder:
+                make(folder / "made")
+                if not path.exists():
+                    shutil.move(folder / "made", path)
+        return path
+
+    def tiny(self, family: str, seed: int = 0) -> str:
+        seed += self.sample.rng("tiny").randrange(10**6)
+        flags = ["--family", family, "--seed", seed]
+        return str(self.input(f"{family}-{seed}", lambda to: self.call("tiny-model", to, *flags)))
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        self.inputs.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.inputs, prefix=".scratch") as folder:
+            yield Path(folder)
+
+    def run(self, part: str, jobs: Jobs) -> None:
+        folder = self.results / part
+        folder.mkdir(parents=True, exist_ok=True)
+
+        def finish(name: str) -> None:
+            path = folder / f"{name}.json"
+            if self.only in name and not path.exists():
+                path.with_suffix(".partial").write_text(json.dumps({"job": name, **jobs[name]()}))
+                path.with_suffix(".partial").rename(path)
+                print(f"{part}: {name}", flush=True)
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(finish, jobs))
+
+    def saved(self, part: str) -> list[Json]:
+        paths = sorted((self.results / part).glob("*.json"))
+        return [json.loads(path.read_text()) for path in paths]
+
+
+def short(model: str) -> str:
+    """A tiny model's folder is named after its family and seed."""
+    name = Path(model).name
+    return f"tiny-{name.rpartition('-')[0]}" if Path(model).is_dir() else name
+
+
+def outcome(report: Json) -> Json:
+    findings = report["findings"]
+    return {
+        "alarm": report["verdict"] == "fail",
+        "causes": [finding["cause"] for finding in findings],
+        "summaries": [finding["summary"] for finding in findings],
+        "level": max(batch["level"] or 0 for batch in report["batches"]),
+    }

@@ -1,0 +1,60 @@
+"""Faults planted in transformers: is each caught, located and named, and how soon?"""
+
+from functools import partial
+from pathlib import Path
+
+from . import peers, rows
+from .bench import GPT2, SMOL, Bench, Jobs, Json, outcome, short
+
+ROWS, STEPS = 8, 24
+
+
+def jobs(bench: Bench) -> Jobs:
+    from .torch_faults import FAULTS, WITHOUT_ROPE
+
+    cases = [(SMOL, name) for name in FAULTS] + [(GPT2, name) for name in WITHOUT_ROPE]
+    cases += [(bench.tiny("llama"), name) for name in FAULTS]
+    return {f"{short(model)}-{name}": partial(measure, bench, model, name) for model, name in cases}
+
+
+def measure(bench: Bench, model: str, name: str) -> Json:
+    from . import torch_engine
+    from .torch_faults import FAULTS
+
+    fault, job = FAULTS[name], f"{short(model)}-{name}"
+    prompts = bench.sample.draw(job, ROWS)
+    make = partial(torch_engine.capture, model=model, prompts=prompts, steps=STEPS)
+    capture = bench.input(f"{job}.safetensors", partial(make, plant=fault.plant))
+    given = rows.add_reference(bench, rows.from_capture(capture), model, "bf16")
+    width = max(len(row.prompt) for row in given)
+    report = check(bench, capture, model)
+    flagged = [row for finding in report["findings"] for row in finding["rows"]]
+    steps = [[row["step"] for row in flagged if row["slot"] == slot] for slot in range(ROWS)]
+    return {
+        **outcome(report),
+        "model": short(model),
+        "cause": fault.cause,
+        "truth": [fault.onset(r.slot, len(r.prompt), width - len(r.prompt)) for r in given],
+        "onsets": [min(own, default=None) for own in steps],
+        "horizon": first_horizon(bench, capture, model) if flagged else None,
+        "peers": peers.judge(given),
+    }
+
+
+def check(bench: Bench, capture: Path, model: str, *flags: str) -> Json:
+    with bench.scratch() as out:
+        return bench.report("check", capture, "--model", model, "--out", out, *flags)
+
+
+def first_horizon(bench: Bench, capture: Path, model: str) -> int:
+    """The fewest steps of the capture in which the fault is caught, as an index of HORIZONS."""
+    from safetensors.torch import load_file, save_file
+
+    whole = load_file(capture)
+    with bench.scratch() as folder:
+        for index, steps in enumerate(peers.HORIZONS[:-1]):
+            cut = {name: whole[name][:, :steps].contiguous() for name in ("tokens", "logits")}
+            save_file({**whole, **cut}, folder / "cut.safetensors")
+            if check(bench, folder / "cut.safetensors", model)["verdict"] == "fail":
+                return index
+    return len(peers.HORIZONS) - 1

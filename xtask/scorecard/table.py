@@ -1,0 +1,173 @@
+"""The scorecard in Markdown, from whatever results are saved."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from statistics import median
+
+from . import peers, planted
+from .bench import Bench, Json
+from .kinds import GRADUAL
+
+OURS = "logitdiff"
+
+
+def markdown(header: list[str], lines: Iterable[list[object]]) -> str:
+    cells = [header, ["---"] * len(header), *lines]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in cells) + "\n"
+
+
+def share(runs: list[Json], test: Callable[[Json], object]) -> str:
+    return f"{sum(bool(test(run)) for run in runs)} of {len(runs)}"
+
+
+def grouped(runs: list[Json], key: Callable[[Json], str]) -> dict[str, list[Json]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return groups
+
+
+class Limits:
+    """Each peer's tightest limit that fails no healthy run: one for all models, or one for each."""
+
+    def __init__(self, healthy: list[Json], by_model: bool) -> None:
+        self.key = (lambda run: run["model"]) if by_model else (lambda run: "")
+        self.healthy = grouped(healthy, self.key)
+
+    def catches(self, peer: str, run: Json, horizon: int = -1) -> bool:
+        scores = [other["peers"][peer]["scores"][horizon] for other in self.healthy[self.key(run)]]
+        return bool(scores) and run["peers"][peer]["scores"][horizon] > max(scores)
+
+
+def false_alarms(bench: Bench) -> str:
+    groups = {"`sim`, tiny models": bench.saved("simulated")}
+    groups |= grouped(bench.saved("independent"), lambda run: run["engine"])
+    lines: list[list[object]] = [
+        [name, share(runs, lambda run: run["alarm"]), f"{max(run['level'] for run in runs):.2f}"]
+        for name, runs in groups.items()
+        if runs
+    ]
+    return markdown(["Healthy runs", "Alarms", "Highest level"], lines)
+
+
+def kind(run: Json) -> str:
+    return run["fault"].partition(":")[0]
+
+
+def injected(bench: Bench) -> str:
+    lines: list[list[object]] = []
+    for name, part in (("Each kind at its defaults", "kinds"), ("Drawn at random", "drawn")):
+        runs = [run for run in bench.saved(part) if run["changed"]]
+        abrupt = [run for run in runs if kind(run) not in GRADUAL]
+        near, onsets = (sum(run[key] for run in abrupt) for key in ("onsets_within_one", "onsets"))
+        lines.append(
+            [
+                name,
+                share(runs, lambda run: run["alarm"]),
+                share(runs, lambda run: run["causes"] == [kind(run)]),
+                sum(any(c not in (None, kind(run)) for c in run["causes"]) for run in runs),
+                f"{sum(r['clean_blamed'] for r in runs)} of {sum(r['flagged'] for r in runs)}",
+                f"{near / max(onsets, 1):.1%} of {onsets}",
+            ]
+        )
+    header = ["Injected, `nightly`", "Caught", "Right cause", "Wrong cause"]
+    return markdown([*header, "Flagged rows that were clean", "Abrupt onsets within a step"], lines)
+
+
+def located(runs: list[Json], onsets: Callable[[Json], list[int | None]]) -> str:
+    pairs = [pair for run in runs for pair in zip(run["truth"], onsets(run), strict=False)]
+    faulty = [(true, found) for true, found in pairs if true is not None]
+    near = sum(found is not None and abs(found - true) <= 1 for true, found in faulty)
+    return f"{near / len(faulty):.0%}" if faulty else "-"
+
+
+def in_transformers(bench: Bench) -> str:
+    lines: list[list[object]] = []
+    for model, runs in grouped(bench.saved("planted"), lambda run: run["model"]).items():
+        listed, unlisted = ([r for r in runs if (r["cause"] is None) == no] for no in (False, True))
+        pairs = [pair for run in runs for pair in zip(run["truth"], run["onsets"], strict=True)]
+        lines.append(
+            [
+                model,
+                share(runs, lambda run: run["alarm"]),
+                share(listed, lambda run: run["causes"] == [run["cause"]]),
+                share(unlisted, lambda run: run["causes"] == [None]),
+                sum(any(c not in (None, run["cause"]) for c in run["causes"]) for run in runs),
+                sum(true is None and found is not None for true, found in pairs),
+                located(runs, lambda run: run["onsets"]),
+            ]
+        )
+    header = ["Planted in transformers", "Caught", "Right cause", "Unlisted, null", "Wrong cause"]
+    return markdown([*header, "Clean rows blamed", "Faulty rows placed within a step"], lines)
+
+
+def against_peers(bench: Bench, healthy: list[Json], limits: list[Limits]) -> str:
+    real = [run for run in healthy if "engine" in run]
+    faulty = [run for run in bench.saved("planted") if not run["model"].startswith("tiny")]
+
+    def tokens(horizons: list[int | None]) -> str:
+        steps = [min(peers.HORIZONS[h], planted.STEPS) if h is not None else 10**6 for h in horizons]
+        middle = median(steps or [10**6])
+        return f"{middle * planted.ROWS:.0f}" if middle <= planted.STEPS else "missed"
+
+    def line(peer: str) -> list[object]:
+        def soonest(run: Json) -> int | None:
+            horizons = range(len(peers.HORIZONS))
+            return next((h for h in horizons if limits[1].catches(peer, run, h)), None)
+
+        has_default = any(run["peers"][peer]["alarm"] is not None for run in real)
+        default = [share(runs, lambda r: r["peers"][peer]["alarm"]) for runs in (real, faulty)]
+        return [
+            peer,
+            *(default if has_default else ["-", "-"]),
+            located(faulty, lambda run: run["peers"][peer]["onsets"]),
+            *(sum(limit.catches(peer, run) for run in faulty) for limit in limits),
+            tokens([soonest(run) for run in faulty]),
+        ]
+
+    caught = sum(run["alarm"] for run in faulty)
+    ours: list[object] = [OURS, *(share(runs, lambda r: r["alarm"]) for runs in (real, faulty))]
+    ours += [located(faulty, lambda run: run["onsets"]), caught, caught]
+    ours += [tokens([run["horizon"] for run in faulty])]
+    header = ["Rule", "Default: false alarms", "Default: caught", "Default: rows placed"]
+    header += ["Matched: caught", "Per model: caught", "Per model: tokens to detection"]
+    return markdown(header, [ours, *map(line, peers.RULES)])
+
+
+def weakest(runs: list[Json], catches: Callable[[Json], bool]) -> float:
+    """The last strength before the first miss."""
+    least = float("inf")
+    for run in sorted(runs, key=lambda run: -run["strength"]):
+        if not catches(run):
+            break
+        least = run["strength"]
+    return least
+
+
+def strengths(bench: Bench, limits: list[Limits]) -> str:
+    def fraction(strength: float) -> str:
+        if strength == float("inf"):
+            return "none"
+        return f"1/{1 / strength:.0f}" if strength < 1 else f"{strength:.0f}"
+
+    def best_peer(runs: list[Json], limit: Limits) -> str:
+        def reach(peer: str) -> float:
+            return weakest(runs, lambda run: limit.catches(peer, run))
+
+        best = min(peers.RULES, key=reach)
+        return f"{fraction(reach(best))} ({best})" if reach(best) < float("inf") else "none"
+
+    faulty = [run for run in bench.saved("strengths") if run["fault"]]
+    lines: list[list[object]] = []
+    for name, runs in grouped(faulty, lambda run: f"{run['model']}, `{run['fault']}`").items():
+        ours = fraction(weakest(runs, lambda run: run["alarm"]))
+        lines.append([name, ours, *(best_peer(runs, limit) for limit in limits)])
+    return markdown(["Weakest strength caught", OURS, "Best peer, matched", "Best peer, per model"], lines)
+
+
+def render(bench: Bench) -> str:
+    healthy = [run for run in bench.saved("independent") if "peers" in run]
+    healthy += [run for run in bench.saved("strengths") if not run["fault"]]
+    limits = [Limits(healthy, by_model) for by_model in (False, True)]
+    tables = [false_alarms(bench), injected(bench), in_transformers(bench)]
+    return "\n".join([*tables, against_peers(bench, healthy, limits), strengths(bench, limits)])
