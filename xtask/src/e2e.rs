@@ -8,11 +8,11 @@ use crate::{setup, shell};
 pub struct Args {
     /// Also run the tests marked slow
     #[arg(long)]
-    all: bool,
+    pub all: bool,
 
     /// Passed to pytest, such as `-k openai`
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-    pytest: Vec<String>,
+    pub pytest: Vec<String>,
 }
 
 pub fn run(args: &Args) -> Result<()> {

@@ -2,6 +2,8 @@
 
 mod e2e;
 
+mod fixtures;
+
 mod python;
 
 mod releases;
@@ -28,6 +30,12 @@ enum Task {
     /// Make the JSON schemas under reports/ again, and on request the example report
     Reports(reports::Args),
 
+    /// Write one of each stored format, for tests to open in later releases
+    Fixtures(fixtures::Args),
+
+    /// Start a single-node Slurm on loopback, and run a suite on it as an array job
+    Slurm,
+
     /// Measure false alarms, detection and causes, beside the peers' rules
     Scorecard(python::Args),
 
@@ -48,6 +56,12 @@ fn main() -> anyhow::Result<()> {
         Task::Releases(args) => releases::run(&args),
 
         Task::Reports(args) => reports::run(&args),
+
+        Task::Fixtures(args) => fixtures::run(&args),
+
+        Task::Slurm => {
+            e2e::run(&e2e::Args { all: true, pytest: vec!["-k".into(), "slurm".into()] })
+        }
 
         Task::Scorecard(args) => python::run("scorecard", &args),
 

@@ -127,7 +127,10 @@ fn place_faint_onsets(rows: &[Measured], flags: &mut [Flag], plot: Plot) {
         let Some(onset) = plot.onset(&row.row).filter(|&onset| onset < row.steps.len()) else {
             continue;
         };
-        if flag.ratio.is_some_and(|ratio| ratio < 8.0) || flag.onset.abs_diff(onset) <= 3 {
+        // A step that is plainly wrong, or plainly right before one that is, speaks for itself.
+        let ratio = |step: usize| row.steps[step].errors.map_or(1.0, |errors| errors.head.ratio());
+        let is_sharp = flag.onset > 0 && ratio(flag.onset) > 8.0 * ratio(flag.onset - 1).max(1.0);
+        if !is_sharp && (flag.ratio < Some(8.0) || flag.onset.abs_diff(onset) <= 3) {
             flag.onset = onset;
         }
     }

@@ -125,22 +125,6 @@ pub fn screen(stage: &mut Stage, budget: f64) -> Result<Option<Found>> {
         let length = row.prompt_tokens.len();
         (row.slot == 0, !row.is_padded(), length == 1, length / 16, std::cmp::Reverse(row.slot))
     });
-    if let Some(path) = std::env::var_os("XDUMP") {
-        let mut out = Vec::new();
-        let mut seen = HashSet::new();
-        for &row in
-            order.iter().filter(|&&r| seen.insert((&rows[r].row.prompt_tokens, rows[r].row.pass)))
-        {
-            let steps = rows[row].steps.len().min(24);
-            let scripts: Vec<Script> =
-                leads(stage).iter().map(|l| Script { row, steps, plot: l.plot }).collect();
-            let probe = Probe::new(rows, row, 0, steps, stage.reference.model.config.vocabulary);
-            let errors: Vec<_> = probe.seen.iter().map(|s| (s.error.clone(), s.noise)).collect();
-            out.push((rows[row].row.prompt.clone(), errors, stage.effects(&scripts)?));
-        }
-        std::fs::write(path, serde_json::to_vec(&out).unwrap()).unwrap();
-        return Ok(None);
-    }
     let mut prompts = HashSet::new();
     let distinct =
         order.iter().copied().filter(|&row| prompts.insert(&rows[row].row.prompt_tokens));

@@ -221,6 +221,13 @@ impl<'a> Lineup<'a> {
                 });
             }
         }
+        // Tiles that are counted from the left padding end at another position in each row.
+        self.add(Kind::TileEdge, &[], move |probe, _| {
+            let at = time.0[probe.row].position(probe.onset).saturating_sub(1);
+            let changes = [Change::TilesUnscaled(at), Change::TileDropped(at)].into_iter();
+            let changes = changes.filter(|_| probe.onset > 1 && time.row(probe.row).is_padded());
+            changes.map(|change| Plot::Twisted(change.in_decode())).collect()
+        });
         if (0..self.config.layers).any(|layer| self.config.window(layer).is_some()) {
             for keys in [-1, 1, 2, 3, 4, 6, 8, i32::MAX] {
                 self.either_way(Kind::Window, &[], move |_| Change::WindowWider(keys));

@@ -35,6 +35,8 @@ mod run;
 
 mod scenario;
 
+mod score;
+
 mod shrink;
 
 mod tiny_model;
@@ -96,6 +98,9 @@ enum Command {
     Logits(logits::Args),
     /// Check that a worker speaks the protocol and keeps the promises that it declares
     Conformance(Box<conformance::Args>),
+    /// Score rows on the reference, for benchmarks
+    #[command(hide = true)]
+    Score(score::Args),
     /// Write a seeded random model for tests
     #[command(hide = true)]
     TinyModel(tiny_model::Args),
@@ -149,6 +154,7 @@ fn dispatch(command: Command) -> Result<Exit> {
         Command::Releases(args) => releases::run(&args),
         Command::Logits(args) => logits::run(&args),
         Command::Conformance(args) => conformance::run(*args),
+        Command::Score(args) => score::run(&args),
         Command::TinyModel(args) => tiny_model::run(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -6,11 +6,11 @@ use super::band::{critical_value, median};
 use crate::stats::Measured;
 
 /// The standard deviation of a healthy step's cosine with a fault's direction,
-const STEP_SCATTER: f32 = 0.25;
+const STEP_SCATTER: f32 = 0.2;
 /// of the part that one prompt's steps share through its cache,
-const PROMPT_SCATTER: f32 = 0.07;
+const PROMPT_SCATTER: f32 = 0.15;
 /// and the most that every step of a healthy run shares, as through rounded weights.
-const ALLOWED: f32 = 0.12;
+const ALLOWED: f32 = 0.1;
 
 /// How one row's error lines up with a replayed fault, step by step.
 #[derive(Clone, Debug)]
@@ -63,7 +63,7 @@ pub fn summary(rows: &[Alignment]) -> (f32, f32, Vec<f32>) {
 /// How strongly a few rows suggest the fault, if enough to be worth replaying it on all.
 pub fn nomination(rows: &[Alignment], least_share: f32) -> Option<f32> {
     let (mean, deviation) = together(rows.iter().map(|row| vec![row]));
-    let is_worth_it = mean.abs() > ALLOWED + 1.5 * deviation && share(rows).abs() > least_share;
+    let is_worth_it = mean.abs() > ALLOWED + 1.6 * deviation && share(rows).abs() > least_share;
     is_worth_it.then_some(mean.abs())
 }
 
@@ -94,7 +94,8 @@ pub fn shown(
 pub fn carriers(alignments: &[Alignment], cosine: f32) -> (Vec<usize>, f32) {
     // A set can hold clean rows, so each needs evidence of its own.
     let carries = |row: &&Alignment| {
-        row.mean() * cosine.signum() > (3.2 * row.variance().sqrt()).max(0.6 * cosine.abs())
+        let needed = (2.5 * row.variance().sqrt()).clamp(0.6 * cosine.abs(), cosine.abs());
+        row.mean() * cosine.signum() >= needed
     };
     let carriers = || alignments.iter().filter(carries);
     (carriers().map(|alignment| alignment.row).collect(), share(carriers()))

@@ -69,7 +69,8 @@ impl Reference<'_> {
             let at = measured[trace][row].position(position.step);
             Expected::new(slice(logits.row(index)), twin, config.hidden, at)
         };
-        let expected: Vec<Expected> = block.par_iter().enumerate().map(expect).collect();
+        let mut expected: Vec<Expected> = block.par_iter().enumerate().map(expect).collect();
+        self.project_twin(&mut expected)?;
 
         let mut visits = Vec::new();
         for (position, Position { step, rows, .. }) in block.iter().enumerate() {
@@ -102,6 +103,21 @@ impl Reference<'_> {
                 step.fragile = margins.get(visit.step).is_some_and(|&margin| margin < tie);
                 row.steps[visit.step] = step;
             }
+        }
+        Ok(())
+    }
+
+    /// Similar tokens round alike, and so do their weights, which puts more of the head's own
+    /// rounding in its column space than white noise would have there.
+    fn project_twin(&self, expected: &mut [Expected]) -> Result<()> {
+        let unsure: Vec<&mut Expected> =
+            expected.iter_mut().filter(|e| e.needs_projection).collect();
+        let mut errors = Array2::zeros((unsure.len(), self.model.config.vocabulary));
+        for (mut row, expected) in errors.outer_iter_mut().zip(&unsure) {
+            row.assign(&ArrayView1::from(&expected.twin_errors));
+        }
+        for (row, expected) in self.head.of_logits(errors.view())?.outer_iter().zip(unsure) {
+            expected.set_projection(slice(row));
         }
         Ok(())
     }

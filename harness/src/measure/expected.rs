@@ -23,13 +23,15 @@ pub struct Expected<'a> {
     pub log_total: f32,
     pub entropy: f32,
     /// The twin's error at each id.
-    twin_errors: Vec<f32>,
+    pub twin_errors: Vec<f32>,
     floor: f32,
     pub plain_noise: f32,
     pub head_noise: f32,
     pub peak_noise: f32,
     /// Among the best tokens, where it decides picks.
     pub top_noise: f32,
+    /// So much of the twin's error arose in the head that only projecting it gives `head_noise`.
+    pub needs_projection: bool,
     /// The share of white noise's power that falls in the head's column space.
     pub head_share: f32,
 }
@@ -61,7 +63,7 @@ impl<'a> Expected<'a> {
             Some(_) => floor += NOISE_WITHOUT_TWIN * spread,
             None => {}
         }
-        // What the hidden state does not explain is the head's own rounding, which is white.
+        // What the hidden state does not explain is the head's own rounding, taken here as white.
         let plain = rms_about(&scratch, 0.0);
         let head_share = (hidden as f32 / logits.len() as f32).min(1.0);
         let head_power = drift_power + (plain * plain - drift_power).max(0.0) * head_share;
@@ -77,10 +79,17 @@ impl<'a> Expected<'a> {
             peak_noise: peak(&scratch).hypot(floor * PEAK_TO_RMS),
             top_noise: 0.0,
             head_share,
+            needs_projection: plain * plain > 1.4 * drift_power,
             twin_errors: scratch,
         };
         expected.top_noise = expected.noise_among(expected.top.iter().map(|&(id, _)| id));
         expected
+    }
+
+    /// `coordinates` are those of `twin_errors` in the head's column space.
+    pub fn set_projection(&mut self, coordinates: &[f32]) {
+        let power = dot(coordinates, coordinates) / self.logits.len() as f32;
+        self.head_noise = power.sqrt().hypot(self.floor);
     }
 
     /// The twin's error over just these ids.

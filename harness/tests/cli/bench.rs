@@ -31,6 +31,10 @@ impl Bench {
         std::fs::write(self.path(name), contents).unwrap();
     }
 
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap()
+    }
+
     /// `arguments` are split as a shell would.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_logitdiff"));

@@ -4,7 +4,15 @@ mod bench;
 
 mod bisect;
 
+mod faults;
+
+mod goldens;
+
 mod layers;
+
+mod nightly;
+
+mod not_bugs;
 
 mod reported;
 

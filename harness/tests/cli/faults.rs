@@ -1,0 +1,75 @@
+//! Every known kind of fault is caught by `nightly` and named, on tiny models.
+
+use crate::bench::Bench;
+
+fn causes(bench: &Bench, flags: &str) -> Vec<String> {
+    let report = bench.simulate(flags).expect(1).json();
+    let findings = report["findings"].as_array().unwrap().iter();
+    findings.map(|finding| finding["cause"].as_str().unwrap_or("null").to_owned()).collect()
+}
+
+#[test]
+fn every_kind_is_caught_and_named() {
+    let (llama, mistral) = (Bench::new("llama"), Bench::new("mistral"));
+    let kinds = llama.run("faults --json").expect(0).json();
+    let names: Vec<&str> =
+        kinds.as_array().unwrap().iter().map(|kind| kind["name"].as_str().unwrap()).collect();
+    assert_eq!(names.len(), 25);
+    for name in names {
+        let bench = if name == "window" { &mistral } else { &llama };
+        let batch = if name == "index-wrap" { "4,32" } else { "1,4" };
+        assert_eq!(causes(bench, &format!("nightly --batch {batch} --inject {name}")), [name]);
+    }
+}
+
+#[test]
+fn variants_strengths_and_onsets_are_named_too() {
+    let bench = Bench::new("llama");
+    for fault in [
+        "pad-leak:always,strength=0.2",
+        "row-stride:prefill,strength=0.37,slot=2",
+        "tile-edge:dropped,at=27",
+        "kv-scale:keys,strength=0.23",
+        "kv-scale:fp8",
+        "decode-position:longest",
+        "rope-config:strength=0.41",
+        "weight-mapping:kv-heads",
+        "token-feedback:neighbour,at=9,slot=3",
+    ] {
+        let kind = fault.split(':').next().unwrap();
+        for batching in ["static", "continuous"] {
+            let flags = format!("--batch 4 --batching {batching} --inject {fault}");
+            assert_eq!(causes(&bench, &flags), [kind], "{flags}");
+        }
+    }
+}
+
+#[test]
+fn a_fault_below_the_noise_is_found_by_its_direction() {
+    let outcome = Bench::new("llama").simulate("--batch 4 --inject decode-position:strength=0.04");
+    let outcome = outcome.expect(1);
+    assert!(outcome.json()["batches"][0]["level"].as_f64().unwrap() < 1.2);
+    assert_eq!(outcome.json()["findings"][0]["cause"], "decode-position");
+    assert_eq!(outcome.flagged(["step"]), [[1]].into());
+}
+
+/// Records with `quantised` declared, and judges as if it had not been.
+fn undeclared(bench: &Bench, quantised: &str) -> serde_json::Value {
+    bench.simulate(&format!("--batch 4 {quantised}")).expect(0);
+    bench
+        .run(&format!("record --backend sim --model model --batch 4 {quantised} --out q"))
+        .expect(0);
+    let mut manifest: serde_json::Value = serde_json::from_str(&bench.read("q/run.json")).unwrap();
+    manifest["precision"] = serde_json::json!({"dtype": "bf16"});
+    bench.write("q/run.json", manifest.to_string());
+    bench.run("judge q --json").expect(1).json()["findings"][0].clone()
+}
+
+#[test]
+fn quantisation_passes_only_where_it_is_declared() {
+    let bench = Bench::new("llama");
+    assert_eq!(undeclared(&bench, "--kv-cache fp8")["cause"], "kv-scale");
+    let weights = undeclared(&bench, "--weights fp8");
+    assert!(weights["cause"].is_null(), "no listed kind is about weights: {weights}");
+    assert!(weights["advice"].as_str().unwrap().contains("--weights fp8"));
+}

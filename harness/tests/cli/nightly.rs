@@ -1,0 +1,113 @@
+//! Suites, known failures, shards, merging and resuming.
+
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use rand::{Rng, SeedableRng};
+use serde_json::Value;
+
+use crate::bench::Bench;
+
+const FAULTY: &str = "--steps 8 --inject row-stride";
+const SUITE: &str = "[[runs]]\nscenarios = ['quick']\nmodels = ['model']\ndtypes = ['bf16', 'f16']";
+
+fn known(batch: &str, cause: &str) -> String {
+    format!(
+        "[[known]]\nmodel = 'model'\nscenario = 'quick'\nbatch = {batch}\ncause = '{cause}'\n\
+         reason = 'Reported'"
+    )
+}
+
+#[test]
+fn a_known_failure_passes_alone_and_complains_once_fixed() {
+    let bench = Bench::new("llama");
+    let with = |list: String, flags: &str| {
+        bench.write("known.toml", list);
+        bench.simulate(&format!("--batch 1,4,8 --known-failures known.toml {flags}"))
+    };
+    let report = with(known("[4, 8]", "row-stride"), FAULTY).expect(0).json();
+    assert_eq!(report["findings"][0]["known"], "Reported");
+    with(known("[4]", "row-stride"), FAULTY).expect(1);
+    with(known("[4, 8]", "pad-leak"), FAULTY).expect(1);
+    let fixed = with(known("[4, 8]", "row-stride"), "--steps 8").expect(0).json();
+    assert!(fixed["notes"][0].as_str().unwrap().contains("now passes at batch 4 and 8"));
+    assert!(with(known("[4]", "row-strid"), "").expect(2).stderr.contains("row-strid"));
+}
+
+fn findings(suite: &Value) -> Vec<&Value> {
+    suite["runs"].as_array().unwrap().iter().map(|run| &run["report"]["findings"]).collect()
+}
+
+#[test]
+fn merged_shards_have_the_findings_and_the_budget_of_the_whole_suite() {
+    let bench = Bench::new("llama");
+    bench.write("suite.toml", SUITE);
+    let flags = format!("suite.toml --backend sim {FAULTY} --json");
+    let whole = bench.run(&format!("run {flags}")).expect(1).json();
+    assert_eq!(whole["runs"][1]["report"]["false_alarm_rate"], 0.005);
+    let repeat = whole["runs"][1]["report"]["command"].as_str().unwrap();
+    let alone = bench.run(&format!("{} --json", &repeat["logitdiff ".len()..])).expect(1).json();
+    assert_eq!(alone["precision"]["dtype"], "f16");
+
+    bench.run(&format!("run {flags} --shard 1/4 --out s1")).expect(1);
+    for shard in 2..=4 {
+        bench.run(&format!("record {flags} --shard {shard}/4 --out s{shard}")).expect(0);
+    }
+    let merged = bench.run("merge s3 s1 s4 s2 --json").expect(1).json();
+    assert_eq!(findings(&merged), findings(&whole));
+    assert_eq!(merged["runs"][1]["report"]["false_alarm_rate"], 0.005);
+}
+
+#[test]
+fn a_missing_or_foreign_shard_is_never_a_pass() {
+    let bench = Bench::new("llama");
+    for (shard, flags) in [("1/2", "a"), ("2/2", "b"), ("2/2", "other --seed 9"), ("2/3", "third")]
+    {
+        bench.simulate(&format!("--steps 4 --shard {shard} --out {flags}")).expect(0);
+    }
+    bench.run("merge a b").expect(0);
+    assert!(bench.run("merge a").expect(4).stdout.contains("Shard 2/2: it is missing"));
+    for (shards, why) in [("a other", "flags differ"), ("a third", "one of 3"), ("a a", "already")]
+    {
+        assert!(bench.run(&format!("merge {shards}")).expect(2).stderr.contains(why), "{shards}");
+    }
+    bench.simulate("--shard 4/4").expect(4);
+}
+
+/// When each finished file was written.
+fn finished(bench: &Bench) -> Vec<(std::path::PathBuf, std::time::SystemTime)> {
+    let folders =
+        ["run/traces", "run/stats", "g/states"].map(|dir| std::fs::read_dir(bench.path(dir)));
+    let files = folders.into_iter().flatten().flatten().flatten();
+    let whole = files.filter(|file| !file.file_name().to_string_lossy().starts_with('.'));
+    whole.map(|file| (file.path(), file.metadata().unwrap().modified().unwrap())).collect()
+}
+
+#[test]
+fn killed_at_random_moments_a_run_loses_nothing_and_reaches_the_same_verdict() {
+    let bench = Bench::new("llama");
+    let flags = "run nightly --backend sim --model model --batch 1,4 --inject row-stride --json";
+    let started = Instant::now();
+    let whole = bench.run(flags).expect(1).json();
+    let (length, mut rng) = (started.elapsed(), rand_chacha::ChaCha8Rng::seed_from_u64(1));
+    let resume = format!("{flags} --out run --goldens g --keep-traces --resume");
+    for kill in 0..20 {
+        // Every fifth time from nothing, so that kills land in every phase.
+        if kill % 5 == 0 {
+            _ = ["run", "g"].map(|dir| std::fs::remove_dir_all(bench.path(dir)));
+        }
+        let before = finished(&bench);
+        let mut command = bench.command(&resume);
+        let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        std::thread::sleep(length.mul_f64(rng.random_range(0.0..0.4)) + Duration::from_millis(1));
+        child.kill().unwrap();
+        child.wait().unwrap();
+        let after = finished(&bench);
+        assert!(before.iter().all(|file| after.contains(file)));
+        if kill % 5 == 4 {
+            assert_eq!(bench.run(&resume).expect(1).json()["findings"], whole["findings"]);
+            bench.run("golden verify --goldens g").expect(0);
+        }
+    }
+    assert!(bench.run(&format!("{resume} --seed 3")).expect(2).stderr.contains("cannot resume"));
+}

@@ -1,0 +1,32 @@
+import argparse
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from . import memory, speed
+from .process import Bench
+
+PARTS = {
+    "scoring": speed.scoring,
+    "judging": speed.judging,
+    "growth": memory.growth,
+    "limited": memory.limited,
+    "wide": memory.wide,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="cargo xtask bench")
+    parser.add_argument("--parts", nargs="*", choices=PARTS, default=list(PARTS))
+    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    parts = parser.parse_args().parts
+    print(f"{os.cpu_count()} cores: {next(iter(cpu), 'unknown')}. Run on an idle machine.")
+    print("Speed: job, ours, transformers, ratio, memory. Memory: job, time, memory.")
+    with tempfile.TemporaryDirectory(dir=os.environ["LOGITDIFF_E2E_DIR"]) as folder:
+        bench = Bench(Path(os.environ["LOGITDIFF_BIN"]), Path(folder))
+        for part in parts:
+            PARTS[part](bench)
+
+
+main()

@@ -1,0 +1,52 @@
+"""Times a process, and watches its anonymous memory."""
+
+import os
+import re
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass
+class Usage:
+    seconds: float
+    megabytes: float
+    """The most anonymous memory seen, sampled every 10 ms. Mapped weights are not anonymous."""
+    output: str
+
+
+def measure(*command: object, cache: Path | None = None) -> Usage:
+    env = dict(os.environ)
+    if cache:
+        home = Path(env.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        env = {"HF_HOME": str(home / "huggingface"), **env, "XDG_CACHE_HOME": str(cache)}
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        started, peak = time.perf_counter(), 0
+        process = subprocess.Popen(list(map(str, command)), env=env, stdout=out, stderr=errors)
+        while process.poll() is None:
+            with suppress(OSError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak = max([peak, *map(int, re.findall(r"RssAnon:\s+(\d+)", status))])
+            time.sleep(0.01)
+        seconds = time.perf_counter() - started
+        out.seek(0), errors.seek(0)
+        if process.returncode:
+            raise RuntimeError(f"{command}: {process.returncode}\n{errors.read()}\n{out.read()}")
+        return Usage(seconds, peak * 1024 / 1e6, out.read())
+
+
+@dataclass
+class Bench:
+    binary: Path
+    folder: Path
+    lines: list[str] = field(default_factory=list)
+
+    def logitdiff(self, *args: object, cache: str = "cache") -> Usage:
+        return measure(self.binary, *args, cache=self.folder / cache)
+
+    def note(self, *cells: object) -> None:
+        self.lines.append("| " + " | ".join(map(str, cells)) + " |")
+        print(self.lines[-1], flush=True)

@@ -1,0 +1,58 @@
+"""What transformers does for the same job, as a process of its own. Prints its seconds of work."""
+
+import json
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+
+def load(model: str, dtype: Any) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+
+
+def score(model: str, path: str) -> float:
+    """Rows of one length go together, so nothing is padded and the head sees only the steps."""
+    loaded, groups = load(model, torch.float32), defaultdict(list)
+    for ids, steps in json.loads(Path(path).read_text()):
+        groups[len(ids), steps].append(ids)
+    loaded(torch.tensor([[1] * 64]))
+    started = time.perf_counter()
+    for (_, steps), rows in groups.items():
+        loaded(torch.tensor(rows), logits_to_keep=steps, use_cache=False)
+    return time.perf_counter() - started
+
+
+def generate(model: str, path: str) -> float:
+    """Both dtypes, step by step. The bf16 run is saved as a capture beside the prompts."""
+    ids, seconds = torch.tensor(json.loads(Path(path).read_text())), 0.0
+    options = {"max_new_tokens": 64, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    for dtype in (torch.float32, torch.bfloat16):
+        loaded, started = load(model, dtype), time.perf_counter()
+        out = loaded.generate(
+            ids, attention_mask=ids >= 0, output_logits=True, return_dict_in_generate=True, **options
+        )
+        seconds += time.perf_counter() - started
+    tokens, logits = out.sequences[:, ids.shape[1] :].contiguous(), torch.stack(out.logits, 1)
+    capture = {"input_ids": ids, "tokens": tokens, "logits": logits.bfloat16()}
+    save_file(capture, Path(path).with_name("capture.safetensors"))
+    return seconds
+
+
+def rescore(model: str, path: str) -> float:
+    """A capture's logits in f32 and in bf16, in one pass each, loading included."""
+    started, capture = time.perf_counter(), load_file(path)
+    ids = torch.cat([capture["input_ids"], capture["tokens"][:, :-1]], 1)
+    for dtype in (torch.float32, torch.bfloat16):
+        load(model, dtype)(ids, logits_to_keep=capture["tokens"].shape[1], use_cache=False)
+    return time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        print({"score": score, "generate": generate, "rescore": rescore}[sys.argv[1]](*sys.argv[2:]))

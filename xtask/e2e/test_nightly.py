@@ -1,0 +1,71 @@
+"""The nightly job's parts: the workflow, Slurm, and a disk that fills up."""
+
+import json
+import os
+import subprocess
+
+import pytest
+import slurm
+import tools
+
+CI = tools.ROOT / "ci"
+
+
+def test_the_workflow_passes_actionlint():
+    subprocess.run([tools.conda_program("actionlint", "actionlint"), CI / "nightly.yml"], check=True)
+
+
+def test_the_example_suite_and_known_failures_run(logitdiff, tiny_model):
+    flags = ["--model", tiny_model(), "--batch", "2", "--known-failures", CI / "known-failures.toml"]
+    result = logitdiff("run", CI / "suite.toml", "--backend", "sim", *flags, "--json")
+    assert len(result.expect(0).json["runs"]) == 3
+
+
+@pytest.mark.slow
+def test_a_slurm_array_job_finds_what_the_whole_suite_does(logitdiff, tiny_model, tmp_path):
+    flags = [CI / "suite.toml", "--backend", "sim", "--model", tiny_model(), "--inject", "row-stride"]
+    whole = logitdiff("run", *flags, "--json").expect(1).json
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "logitdiff").symlink_to(logitdiff.binary)
+    with slurm.cluster() as env:
+        env["PATH"] = os.pathsep.join([str(tmp_path / "bin"), env["PATH"]])
+        env["XDG_CACHE_HOME"] = str(tmp_path / "cache")
+        command = [CI / "slurm.sh", tmp_path / "night", "4", *flags]
+        assert subprocess.run(command, env=env, cwd=tmp_path, timeout=600).returncode == 1
+    merged = json.loads((tmp_path / "night/merged/report.json").read_text())
+    findings = [[run["report"]["findings"] for run in suite["runs"]] for suite in (merged, whole)]
+    assert findings[0] == findings[1] and all(findings[0])
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A folder, and a function that sets how many kilobytes it holds."""
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = subprocess.run(["mount", "-t", "tmpfs", "tmpfs", disk], capture_output=True, text=True)
+    if mount.returncode:
+        raise tools.Unavailable(f"cannot mount a small disk: {mount.stderr}")
+    yield disk, lambda size: subprocess.check_call(["mount", "-o", f"remount,size={size}k", disk])
+    subprocess.check_call(["umount", disk])
+
+
+@pytest.mark.slow
+def test_a_full_disk_loses_nothing(logitdiff, tiny_model, small_disk):
+    disk, resize = small_disk
+    job = ["run", "--backend", "sim", "--model", tiny_model(), "--inject", "row-stride", "--json"]
+    whole = logitdiff(*job).expect(1).json
+    job += ["--out", disk / "run", "--goldens", disk / "goldens", "--resume", "--keep-traces"]
+    kept, full = {}, 0
+    for size in range(100, 20_000, 100):
+        resize(size)
+        result = logitdiff(*job)
+        work = [*disk.glob("run/traces/*"), *disk.glob("run/stats/*"), *disk.glob("goldens/*/*")]
+        now = {path: path.stat().st_mtime_ns for path in work}
+        assert kept.items() <= now.items() and not any(p.name.startswith(".") for p in work)
+        kept = now
+        if result.code == 1:
+            break
+        assert "free some disk space" in result.expect(2).stderr
+        full += 1
+    assert full > 20 and result.expect(1).json["findings"] == whole["findings"]
+    logitdiff("golden", "verify", "--goldens", disk / "goldens", "--model", tiny_model()).expect(0)

@@ -1,0 +1,64 @@
+//! Writes one of each stored format, for tests to open in every later release.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::shell;
+
+const SCENARIO: &str = r#"batch = [2]
+steps = 8
+
+[[workloads]]
+passes = ["forced"]
+
+[[prompts]]
+text = "One of my fondest memory is"
+
+[[prompts]]
+text = "Plants need sunlight because"
+"#;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A new folder, such as golden/format-2. Released fixtures are never written again
+    out: std::path::PathBuf,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    ensure!(!args.out.exists(), "{} exists", args.out.display());
+    let (binary, scratch) = (shell::logitdiff()?, tempfile::tempdir()?);
+    let home = scratch.path().canonicalize()?;
+    std::fs::write(home.join("pair.toml"), SCENARIO)?;
+    std::fs::write(home.join("suite.toml"), "[[runs]]\nscenarios = ['pair.toml']")?;
+    let sim = "--backend sim --model model";
+    for (arguments, code) in [
+        ("tiny-model model --seed 1".to_owned(), 0),
+        (format!("run pair.toml {sim} --out good"), 0),
+        ("golden accept good --goldens out/goldens".to_owned(), 0),
+        (format!("run pair.toml {sim} --inject row-stride --keep-traces --out out/run"), 1),
+        ("golden build pair.toml --model model --goldens out/goldens".to_owned(), 0),
+        (format!("record suite.toml {sim} --shard 1/1 --out out/shard"), 0),
+    ] {
+        let mut command = Command::new(&binary);
+        command.args(arguments.split(' ')).current_dir(&home).env("XDG_CACHE_HOME", &home);
+        ensure!(command.status()?.code() == Some(code), "`{arguments}` did not exit {code}");
+    }
+    keep(&home.join("out"), &args.out)
+}
+
+/// Copies all but the renderings, which `report` makes again.
+fn keep(from: &Path, to: &Path) -> Result<()> {
+    std::fs::create_dir_all(to)?;
+    for entry in std::fs::read_dir(from)? {
+        let path = entry?.path();
+        let target = to.join(path.file_name().unwrap_or_default());
+        if path.is_dir() {
+            keep(&path, &target)?;
+        } else if !path.extension().is_some_and(|e| e == "html" || e == "md" || e == "xml") {
+            std::fs::copy(&path, target)?;
+        }
+    }
+    Ok(())
+}
