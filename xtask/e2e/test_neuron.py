@@ -5,6 +5,7 @@ import json
 import neuron_stacks as stacks
 import pytest
 
+SLOW = pytest.mark.slow
 # Prompts of one and two tokens, one that fills a bucket, idle slots, and slots that change hands.
 AWKWARD = """
 steps = 8
@@ -36,6 +37,8 @@ def run(logitdiff, tiny_model, tmp_path):
         fixed = ["--backend", "neuron", "--python", stack.python, "--out", "run", "--json"]
         model = ["--model", tiny_model(family)] if family else []
         env = stack.env | {f"STAND_IN_{name.upper()}": value for name, value in faults.items()}
+        # On a tiny model, more threads only wait for each other.
+        env["OMP_NUM_THREADS"] = 1
         return logitdiff("run", *scenario, *words, *fixed, *model, env=env)
 
     return run
@@ -94,15 +97,21 @@ def test_the_scenario_of_issue_94_runs_at_its_full_length_on_todays_optimum_neur
     ("stack", "family", "flags"),
     [
         (stacks.nxdi, "llama", "--batch 4"),
-        (stacks.nxdi, "llama", "--batch 4 --batching static --dtype f32"),
-        (stacks.nxdi, "llama", "--batch 4 --device-sampler --temperature 0.8 --top-k 20"),
+        pytest.param(stacks.nxdi, "llama", "--batch 4 --batching static --dtype f32", marks=SLOW),
+        pytest.param(
+            stacks.nxdi,
+            "llama",
+            "--batch 4 --device-sampler --temperature 0.8 --top-k 20",
+            marks=SLOW,
+        ),
         (stacks.transformers_neuronx, "llama", "--batch 4"),
         (stacks.transformers_neuronx, "llama", "--batch 4 --batching static --dtype f16"),
         (stacks.transformers_neuronx, "gpt2", "--batch 4 --dtype f32"),
-        (stacks.optimum_legacy, "llama", "--batch 1,4"),
-        pytest.param(stacks.optimum_legacy, "gpt2", "--batch 1,4", marks=pytest.mark.slow),
-        pytest.param(stacks.nxdi, "llama", "--batch 1,32", marks=pytest.mark.slow),
-        pytest.param(stacks.transformers_neuronx, "llama", "--batch 1,32", marks=pytest.mark.slow),
+        (stacks.optimum_legacy, "llama", "--batch 4"),
+        pytest.param(stacks.optimum_legacy, "llama", "--batch 1", marks=SLOW),
+        pytest.param(stacks.optimum_legacy, "gpt2", "--batch 1,4", marks=SLOW),
+        pytest.param(stacks.nxdi, "llama", "--batch 1,32", marks=SLOW),
+        pytest.param(stacks.transformers_neuronx, "llama", "--batch 1,32", marks=SLOW),
     ],
 )
 def test_an_adapter_avoids_its_stacks_traps(run, tmp_path, stack, family, flags):
@@ -117,6 +126,7 @@ def test_a_bad_slot_is_the_one_reported(run, stack):
     assert flagged(run(stack(), "--batch 4", bad_slots="2")) == {(4, 2)}
 
 
+@pytest.mark.slow
 def test_the_scenario_of_issue_94_finds_rows_1_to_3(run):
     result = run(stacks.optimum_legacy(), "tnx-94 --batch 4 --steps 12", bad_slots="1,2,3")
     assert flagged(result) == {(4, 1), (4, 2), (4, 3)}
@@ -148,6 +158,7 @@ def test_a_compile_failure_spares_other_batch_sizes_and_only_the_same_sdk_reuses
     run(stacks.nxdi(compiler="2.22.12471.0"), "--batch 1", uncompilable=1).expect(3)
 
 
+@pytest.mark.slow
 def test_a_users_artifact_sets_the_shapes_and_without_logits_its_tokens_are_judged(run, tmp_path):
     run(stacks.nxdi(), "--batch 2 --dtype f16 --device-sampler").expect(0)
     [artifact] = (tmp_path / "cache").glob("logitdiff/neuron/nxdi-*")

@@ -83,7 +83,7 @@ def test_the_example_conforms_and_a_copy_that_keeps_old_caches_does_not(
 def test_a_python_that_is_missing_or_lacks_torch_exits_3(logitdiff, tiny_model, venv):
     for python, advice in [("/no/such/python", "--python"), (venv("bare"), "pip install torch")]:
         flags = ["--model", tiny_model(), "--python", python]
-        assert advice in logitdiff("run", "--backend", "transformers", *flags).expect(3).stderr
+        assert advice in logitdiff("run", "--backend", "transformers", *flags).expect(3).stdout
 
 
 @pytest.mark.parametrize(
