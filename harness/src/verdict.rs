@@ -57,6 +57,13 @@ pub struct FlaggedRow {
     pub ratio: Option<f32>,
 }
 
+impl FlaggedRow {
+    /// Otherwise it is the tokens or the text that are wrong.
+    pub fn has_wrong_logits(&self) -> bool {
+        self.ratio.is_some() || self.symptom == Some(Symptom::NonFinite)
+    }
+}
+
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
 )]

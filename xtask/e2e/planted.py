@@ -5,6 +5,7 @@ each connection, which spares every session the import. The scenario's [backend.
 names the fault and its layer.
 """
 
+import itertools
 import os
 import socket
 import sys
@@ -77,6 +78,11 @@ def in_prefill(change: Change) -> Change:
     return lambda x: change(x) if x.shape[1] > 1 else x
 
 
+def at_step(step: int, change: Change) -> Change:
+    calls = itertools.count()
+    return lambda x: change(x) if next(calls) == step else x
+
+
 def in_slots(slots: slice, change: Change) -> Change:
     def some(x: Any) -> Any:
         x[slots] = change(x[slots].clone())
@@ -96,7 +102,7 @@ def as_fp8(x: Any) -> Any:
     return x.to(torch.float8_e5m2).to(x.dtype)
 
 
-# The band's constants were chosen on these.
+# For trying changes to the band.
 TUNING = {
     "sharper-scores": Fault("attention", "first", lambda x: x * 1.25),
     "dropped-head": Fault("attention", "last", zeroed(4)),
@@ -106,9 +112,6 @@ TUNING = {
     "dropped-neurons": Fault("mlp", "last", zeroed(16)),
     "gate-scaled": Fault("mlp", "first", lambda x: x * 1.1),
     "mlp-skipped-in-slot-1": Fault("mlp", "output", in_slots(slice(1, 2), lambda x: x * 0)),
-}
-# The figure in the docs is from these.
-HELD_OUT = {
     "attention-input-fp8": Fault("attention", "input", as_fp8),
     "values-int3": Fault("attention", "first", quantised(3), weights=True),
     "heads-from-next-row": Fault("attention", "last", in_decode(lambda x: x.roll(1, 0))),
@@ -119,6 +122,19 @@ HELD_OUT = {
     "relu-gate": Fault("mlp", "first", lambda x: x.relu()),
     "mlp-input-shifted-in-decode": Fault("mlp", "input", in_decode(lambda x: x.roll(1, -1))),
     "partial-sum-lost-in-high-slots": Fault("mlp", "last", in_slots(slice(2, None), zeroed(2))),
+}
+# For the figures in the docs, and nothing else.
+HELD_OUT = {
+    "heads-int3-in-prefill": Fault("attention", "last", in_prefill(quantised(3))),
+    "heads-reordered": Fault("attention", "last", lambda x: x.roll(x.shape[-1] // 2, -1)),
+    "every-row-reads-slot-0": Fault("attention", "input", in_decode(lambda x: x[[0] * len(x)])),
+    "attention-weights-clipped": Fault("attention", "last", clipped, weights=True),
+    "half-the-heads-in-slot-3": Fault("attention", "last", in_slots(slice(3, 4), zeroed(2))),
+    "mlp-skipped-in-prefill": Fault("mlp", "output", in_prefill(lambda x: x * 0)),
+    "up-weights-int3": Fault("mlp", "first", quantised(3), weights=True),
+    "mlp-garbled-at-step-3": Fault("mlp", "last", at_step(3, lambda x: x.flip(-1))),
+    "overflow-in-slot-0": Fault("mlp", "last", in_decode(in_slots(slice(1), lambda x: x / 0))),
+    "signs-lost": Fault("mlp", "last", lambda x: x.abs()),
 }
 
 

@@ -3,24 +3,14 @@
 import json
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
+from neuron_stacks import STAND_INS
 from wheels import Index
 
 OFFLINE = {"UV_OFFLINE": "1", "UV_PYTHON_DOWNLOADS": "never", "UV_NO_CONFIG": "1"}
 PYTHON = "{}.{}".format(*sys.version_info)
-
-COMPILER = """
-def compile_graph(graph_format):
-    if graph_format != {}:
-        raise RuntimeError("neuronx-cc cannot read this graph")
-"""
-KERNELS = """
-GRAPH_FORMAT = 1
-def decode_offset(slot):
-    return {}
-"""
+FAULT = "import stand_in; stand_in.BAD_SLOTS.add(1)\n"
 
 
 @pytest.fixture
@@ -43,12 +33,17 @@ def results(answer):
 
 def stand_in(name, version):
     """The files of a package's wheel. The fault comes with transformers-neuronx 0.11."""
-    source = Path(__file__).with_name("optimum_stand_in.py").read_text()
-    offset = "min(slot, 1)" if version.startswith("0.11") else "0"
+
+    def read(folder, *paths):
+        return {path: (STAND_INS / folder / path).read_text() for path in paths}
+
+    kernels = read("tnx", "transformers_neuronx.py")
+    kernels["transformers_neuronx.py"] += FAULT if version.startswith("0.11") else ""
     return {
-        "neuronx-cc": {"neuronxcc.py": COMPILER.format(1)},
-        "transformers-neuronx": {"transformers_neuronx.py": KERNELS.format(offset)},
-        "optimum-neuron": {"optimum/neuron.py": source},
+        "neuronx-cc": read("sdk", "bin/neuronx-cc"),
+        "torch-neuronx": read("sdk", "stand_in.py", "cached_decoder.py"),
+        "transformers-neuronx": kernels,
+        "optimum-neuron": read("optimum_legacy", "optimum/neuron.py"),
         # Lends each environment the real torch that these tests have.
         "torch": {"torch.pth": sysconfig.get_path("purelib")},
     }.get(name)
@@ -56,7 +51,7 @@ def stand_in(name, version):
 
 def test_the_release_and_the_package_are_named(bisect, index, tiny_model, tmp_path):
     search = ["tnx-94", "--good", "2.18.0", "--bad", "2.19.1", "--python", sys.executable]
-    search += ["--model", tiny_model(), "--dtype", "f32", "--batch", "2", "--steps", "4"]
+    search += ["--model", tiny_model(), "--batch", "2", "--steps", "6", "--seq-len", "64"]
     plan = bisect(*search, "--dry-run").expect(0).json["versions"]
     for pin in {pin for release in plan for pin in release["environment"]["requirements"]}:
         name, version = pin.split("==")
@@ -134,6 +129,17 @@ def test_any_package_is_searched_and_its_dependency_can_be_to_blame(bisect, inde
     assert not list(tmp_path.glob("again/probes/*/install.log"))
 
 
+def test_a_package_that_refuses_older_company_is_swapped_the_other_way(bisect, index):
+    for version in [1, 2]:
+        index.publish("kernel", f"{version}.0", {"kernel.py": f"VERSION = {version}"})
+        engine = f"import kernel; exit(3 if kernel.VERSION < {version} else {version - 1})"
+        index.publish("engine", f"{version}.0", {"engine.py": engine}, [f"kernel=={version}"])
+    search = ["--package", "engine", "--versions", "1.0,2.0", "--test", "python -m engine"]
+    answer = bisect(*search, "--python", sys.executable).expect(0).json
+    assert (answer["package"]["name"], answer["package"]["swap"]) == ("engine", "flips-back")
+    assert results(answer)[-1] == ("2.0", "engine", "good")
+
+
 @pytest.mark.slow
 def test_a_real_change_in_transformers_is_found(logitdiff):
     """The worked example of docs/bisect.md."""
@@ -141,6 +147,6 @@ def test_a_real_change_in_transformers_is_found(logitdiff):
     logitdiff("tiny-model", "model", "--family", "gpt2", "--config", config).expect(0)
     search = ["--package", "transformers", "--good", "4.40.0", "--bad", "4.46.3"]
     flags = ["--model", "model", "--dtype", "f32", "--batch", "1", "--steps", "4", "--json"]
-    answer = logitdiff("bisect", *search, *flags).expect(0).json
+    answer = logitdiff("bisect", *search, "--with", "torch==2.16.0", *flags).expect(0).json
     assert (answer["last_good"], answer["first_bad"]) == ("4.41.2", "4.42.0")
     assert answer["package"]["name"] == "transformers"

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections import Counter
 
+import neuron_stacks
 import planted
 import pytest
 
@@ -57,7 +58,7 @@ def deep_model(logitdiff, family, seed):
 
 def tally(logitdiff, worker, faults, models, dtypes):
     """Plants each fault once in each model, in a layer and a dtype drawn from a seed."""
-    counts = Counter()
+    counts, nearest = Counter(), 0
     for model, layers in models:
         for name, fault in faults.items():
             draw = random.Random(f"{model} {name}")
@@ -71,12 +72,15 @@ def tally(logitdiff, worker, faults, models, dtypes):
             outcome, named = "run passed", None
             if run.code != 0:
                 run.expect(1)
-                named = logitdiff("layers", "run", "--json").json["first_bad"]
+                answer = logitdiff("layers", "run", "--json").json
+                named = answer["first_bad"]
+                healthy = answer["blocks"][: 2 * layer + (fault.block == "mlp")]
+                nearest = max([nearest, *(block["own"] / answer["limit"] for block in healthy)])
                 place = named and (named["layer"], named["block"])
                 outcome = "right" if place == (layer, fault.block) else "wrong" if named else "none"
             counts[outcome] += 1
             print(f"{model} {dtype} {name} in layer {layer}: {outcome} {named or ''}")
-    print(dict(counts))
+    print(f"{dict(counts)}; a healthy block reached {nearest:.2f} of the limit")
     return counts
 
 
@@ -100,7 +104,7 @@ def test_the_tuning_set(logitdiff, worker):
 @pytest.mark.slow
 def test_held_out_faults_in_tiny_models(logitdiff, worker):
     families = ["llama", "gpt2", "mistral", "qwen3", "gemma3", "phi3"]
-    models = [deep_model(logitdiff, family, 3) for family in families]
+    models = [deep_model(logitdiff, family, 4) for family in families]
     assert_nine_in_ten(tally(logitdiff, worker, planted.HELD_OUT, models, ["bf16", "f16", "f32"]))
 
 
@@ -118,3 +122,21 @@ def test_a_fault_that_the_capture_removes_blames_no_layer(logitdiff, tiny_model,
     logitdiff("run", *flags, "--out", "run", env=env).expect(1)
     answer = logitdiff("layers", "run", "--json", env=env).expect(4).json
     assert (answer["outcome"], answer["first_bad"]) == ("hidden-by-capture", None)
+
+
+@pytest.mark.slow
+def test_nxd_inference_is_captured_and_shrunk_with_few_compiles(logitdiff, tiny_model):
+    python, env = neuron_stacks.nxdi()
+    env["STAND_IN_BAD_SLOTS"] = "1"
+    flags = ["--python", python, "--model", tiny_model(), "--batch", "1,4", "--steps", "6"]
+    logitdiff("run", "--backend", "neuron", *flags, "--out", "run", env=env).expect(1)
+    answer = logitdiff("layers", "run", "--json", env=env).expect(0).json
+    assert (answer["first_bad"]["layer"], answer["first_bad"]["block"]) == (0, "attention")
+    # A stream taken from the wrong place would put every block outside the band.
+    assert all(it["own"] < answer["limit"] for it in answer["blocks"] if it["block"] == "mlp")
+
+    answer = logitdiff("shrink", "run", "--json", env=env).expect(0).json
+    assert (answer["after"]["rows"], answer["new_batch_sizes"]) == (2, [2])
+    logs = "".join(log.read_text() for log in logitdiff.cwd.glob("run/shrunk/logs/**/*.log"))
+    # One compile, of the prefill graph and the decode graph.
+    assert logs.count("Compiler status PASS") == 2

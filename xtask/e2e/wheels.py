@@ -19,13 +19,14 @@ class Index:
         requires: Sequence[str] = (),
         yanked: bool = False,
     ) -> None:
+        """Files under `bin/` are installed as programs."""
         project = self.folder / re.sub(r"[-_.]+", "-", name)
         project.mkdir(parents=True, exist_ok=True)
         stem = f"{project.name.replace('-', '_')}-{version}"
         metadata = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}"]
         metadata += [f"Requires-Dist: {requirement}" for requirement in requires]
         contents = {
-            **(files or {}),
+            **{re.sub("^bin/", f"{stem}.data/scripts/", k): v for k, v in (files or {}).items()},
             f"{stem}.dist-info/METADATA": "\n".join(metadata) + "\n",
             f"{stem}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n"
             "Tag: py3-none-any\n",

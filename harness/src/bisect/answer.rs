@@ -51,8 +51,9 @@ pub enum Status {
 #[derive(Clone, Debug, Serialize)]
 pub struct Probed {
     pub version: String,
-    /// The package that was taken from the next version.
+    /// The package that was taken from a neighbouring version, and that version.
     pub swapped: Option<String>,
+    pub swapped_from: Option<String>,
     pub result: Mark,
     pub reason: String,
     /// The result of each repeat.
@@ -64,8 +65,8 @@ pub struct Probed {
 
 impl Probed {
     pub fn label(&self) -> String {
-        match &self.swapped {
-            Some(package) => format!("{} with the next {package}", self.version),
+        match self.swapped.as_ref().zip(self.swapped_from.as_ref()) {
+            Some((package, from)) => format!("{} with {from}'s {package}", self.version),
             None => self.version.clone(),
         }
     }
@@ -110,11 +111,9 @@ impl Answer {
             let _ = writeln!(text, "Finding: {}", terminal_line(&finding.summary));
         }
         if let Some(package) = &self.package {
-            let _ = writeln!(
-                text,
-                "Package: {}. That change alone flips the verdict.",
-                describe(package)
-            );
+            let what = if package.swap == Swap::FlipsBack { "Undoing that" } else { "That" };
+            let change = describe(package);
+            let _ = writeln!(text, "Package: {change}. {what} change alone flips the verdict.");
         }
         if !self.packages_in_doubt.is_empty() {
             text += "No one package is shown to flip the verdict. Still in doubt:\n";
@@ -124,7 +123,7 @@ impl Answer {
                 Swap::NotAlone => "not enough alone",
                 Swap::Untestable => "cannot be tested alone",
                 Swap::System => "part of the system, so not swapped",
-                Swap::Flips | Swap::NotTried => "not swapped",
+                Swap::Flips | Swap::FlipsBack | Swap::NotTried => "not swapped",
             };
             let _ = writeln!(text, "  {} ({why})", describe(change));
         }

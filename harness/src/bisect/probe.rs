@@ -20,18 +20,25 @@ pub const SCENARIO: &str = "scenario.toml";
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Probe {
     pub version: String,
-    /// The package that was taken from the next version.
+    /// The package that was taken from a neighbouring version, and that version.
     pub swapped: Option<String>,
+    pub swapped_from: Option<String>,
     pub environment: Option<Environment>,
     pub attempts: Vec<Attempt>,
+}
+
+/// A package in the build that another version has.
+#[derive(Clone, Copy)]
+pub struct Borrowed<'a> {
+    pub package: &'a str,
+    pub from: &'a str,
 }
 
 /// The part of `report.json` that a search reads.
 #[derive(Default, Deserialize)]
 struct Report {
     findings: Vec<Finding>,
-    #[serde(default)]
-    failures: Vec<Failure>,
+    errors: Vec<Failure>,
 }
 
 pub struct Prober<'a> {
@@ -44,10 +51,11 @@ pub struct Prober<'a> {
 }
 
 impl Prober<'_> {
-    pub fn probe(&self, spec: Option<&Spec>, swapped: Option<&str>) -> Result<Probe> {
+    pub fn probe(&self, spec: Option<&Spec>, swapped: Option<Borrowed>) -> Result<Probe> {
         let mut probe = Probe {
             version: self.version.to_owned(),
-            swapped: swapped.map(Into::into),
+            swapped: swapped.map(|it| it.package.into()),
+            swapped_from: swapped.map(|it| it.from.into()),
             environment: None,
             attempts: Vec::new(),
         };
@@ -123,7 +131,7 @@ impl Prober<'_> {
             _ => None,
         };
         let report_path = report.is_some().then(|| format!("{run}/report.json"));
-        let Report { findings, failures } = report.unwrap_or_default();
+        let Report { findings, errors: failures } = report.unwrap_or_default();
         let account = match (findings.first(), failures.first(), exit) {
             (Some(finding), ..) => finding.summary.clone(),
             (None, Some(failure), _) => failure.message.lines().next().unwrap_or_default().into(),

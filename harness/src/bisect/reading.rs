@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::FailureKind;
-use crate::verdict::Finding;
+use crate::verdict::{Finding, FlaggedRow};
 
 /// What counts as bad.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, clap::ValueEnum)]
@@ -90,15 +90,22 @@ impl Target {
     }
 
     /// A fault known to be another hides ours only by taking all its rows. One of unknown cause
-    /// that takes any of them may even be ours, seen faintly.
+    /// that takes any of them may even be ours, seen faintly. Wrong tokens or text leave the
+    /// logits in plain view.
     fn is_hidden_by(&self, other: &Finding) -> bool {
         let (ours, theirs) = (rows(&self.finding), rows(other));
-        if self.finding.cause.is_some() && other.cause.is_some() {
+        if is_in_logits(&self.finding) && !is_in_logits(other) {
+            false
+        } else if self.finding.cause.is_some() && other.cause.is_some() {
             ours.is_subset(&theirs)
         } else {
             !ours.is_disjoint(&theirs)
         }
     }
+}
+
+fn is_in_logits(finding: &Finding) -> bool {
+    finding.rows.iter().any(FlaggedRow::has_wrong_logits)
 }
 
 fn rows(finding: &Finding) -> BTreeSet<(usize, usize, &str)> {
@@ -116,6 +123,7 @@ fn same(a: &Finding, b: &Finding) -> bool {
     let (of_a, of_b) = (rows(a), rows(b));
     2 * of_a.intersection(&of_b).count() >= of_a.len().max(of_b.len())
         && in_prefill(a) == in_prefill(b)
+        && is_in_logits(a) == is_in_logits(b)
 }
 
 /// The mark, and the reason for it.
@@ -154,7 +162,6 @@ mod tests {
     use std::ops::Range;
 
     use super::*;
-    use crate::verdict::FlaggedRow;
 
     fn finding(cause: Option<&str>, slots: Range<usize>, step: usize) -> Finding {
         let row = |slot| FlaggedRow { batch: 8, slot, step, ..FlaggedRow::default() };

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use super::answer::{Answer, Probed, Status};
-use super::environment::Spec;
-use super::probe::{self, Probe, Prober};
+use super::environment::{Environment, Spec};
+use super::probe::{self, Borrowed, Probe, Prober};
 use super::reading::{self, Mark, Target};
 use super::search::{self, Side, Step};
 use super::store::{self, Store};
-use super::swap::{self, Swap};
+use super::swap::{self, Change, Swap};
 use super::{Candidate, Find, Follow, Plan, Test};
 use crate::error::{Error, Result};
 use crate::files;
@@ -46,7 +46,7 @@ struct Session<'a> {
     progress: &'a dyn Progress,
 }
 
-impl<'a> Session<'a> {
+impl Session<'_> {
     fn answer(&mut self) -> Result<Answer> {
         let Plan { find, hunt, .. } = *self.plan;
         let folder = self.store.dir().to_owned();
@@ -81,15 +81,16 @@ impl<'a> Session<'a> {
         &mut self,
         candidate: &Candidate,
         spec: Option<&Spec>,
-        swapped: Option<&str>,
+        swapped: Option<Borrowed>,
         task: &str,
     ) -> Result<Side> {
         let version = candidate.version.as_str();
-        let probe = match self.store.find(version, swapped) {
+        let package = swapped.map(|it| it.package);
+        let probe = match self.store.find(version, package) {
             Some(probe) => probe.clone(),
             None => {
                 self.progress.begin(task, 0);
-                let label = swapped.map_or(version.to_owned(), |name| format!("{version}+{name}"));
+                let label = package.map_or(version.to_owned(), |name| format!("{version}+{name}"));
                 let folder = self.store.probe_folder(&label)?;
                 let prober = Prober { plan: self.plan, version, root: &self.root, folder: &folder };
                 let probe = prober.probe(spec, swapped)?;
@@ -137,6 +138,7 @@ impl<'a> Session<'a> {
         Probed {
             version: probe.version.clone(),
             swapped: probe.swapped.clone(),
+            swapped_from: probe.swapped_from.clone(),
             result,
             reason,
             attempts: readings.iter().map(|reading| reading.0).collect(),
@@ -222,12 +224,7 @@ impl<'a> Session<'a> {
         self.blame(before, after, answer)
     }
 
-    fn blame(
-        &mut self,
-        before: &'a Candidate,
-        after: &'a Candidate,
-        answer: &mut Answer,
-    ) -> Result<()> {
+    fn blame(&mut self, before: &Candidate, after: &Candidate, answer: &mut Answer) -> Result<()> {
         let built = |it: &Candidate| self.store.find(&it.version, None)?.environment.clone();
         let system = swap::system_changes(before, after);
         let (Some(old), Some(new), Some(spec)) = (built(before), built(after), &before.environment)
@@ -237,36 +234,52 @@ impl<'a> Session<'a> {
         };
         let mut changes = swap::python_changes(&old, &new, &spec.requirements);
         let interpreter = swap::interpreter_change(&old, &new);
-        let count = changes.len();
         // With one difference and nothing else, the newer version's own probe was that swap.
-        let already_tried = count == 1 && interpreter.is_none() && !self.plan.changes_system();
-        let may_swap = answer.status == Status::Found && self.plan.swap;
-        for (index, change) in changes.iter_mut().enumerate() {
-            let side = if already_tried {
-                Side::After
-            } else if may_swap {
-                let task = format!(
-                    "Swapping {} into {} ({} more at most)",
-                    change.name,
-                    before.version,
-                    count - index - 1
-                );
-                let swapped = swap::swapped(&old, &new, &change.name, &spec.python);
-                self.probe(before, Some(&swapped), Some(&change.name), &task)?
-            } else {
-                break;
-            };
-            change.swap = match side {
-                Side::After => Swap::Flips,
-                Side::Before => Swap::NotAlone,
-                Side::Untestable => Swap::Untestable,
-            };
-            if side == Side::After {
-                answer.package = Some(change.clone());
-                return Ok(());
+        if let ([only], None, false) = (&mut changes[..], &interpreter, self.plan.changes_system())
+        {
+            only.swap = Swap::Flips;
+        } else if answer.status == Status::Found && self.plan.swap {
+            self.swap_each(&mut changes, [(before, &old), (after, &new)])?;
+        }
+        let flips = |change: &&Change| matches!(change.swap, Swap::Flips | Swap::FlipsBack);
+        answer.package = changes.iter().find(flips).cloned();
+        if answer.package.is_none() {
+            answer.packages_in_doubt =
+                changes.into_iter().chain(interpreter).chain(system).collect();
+        }
+        Ok(())
+    }
+
+    /// Stops at the first swap that flips the verdict. A package often refuses older company than
+    /// it came with, so those that cannot go into the older version are then taken out of the newer.
+    fn swap_each(
+        &mut self,
+        changes: &mut [Change],
+        [older, newer]: [(&Candidate, &Environment); 2],
+    ) -> Result<()> {
+        let rounds = [
+            (older, newer, Swap::NotTried, Side::After, Swap::Flips),
+            (newer, older, Swap::Untestable, Side::Before, Swap::FlipsBack),
+        ];
+        for ((host, hosts), (donor, donors), waiting, flipped, blamed) in rounds {
+            let python = host.environment.as_ref().map_or("python3", |spec| &spec.python);
+            let mut open: Vec<_> = changes.iter_mut().filter(|it| it.swap == waiting).collect();
+            let count = open.len();
+            for (change, left) in open.iter_mut().zip((0..count).rev()) {
+                let borrowed = Borrowed { package: &change.name, from: &donor.version };
+                let task =
+                    format!("Swapping {} into {} ({left} more to try)", change.name, host.version);
+                let spec = swap::swapped(hosts, donors, &change.name, python);
+                change.swap = match self.probe(host, Some(&spec), Some(borrowed), &task)? {
+                    Side::Untestable => Swap::Untestable,
+                    side if side == flipped => blamed,
+                    _ => Swap::NotAlone,
+                };
+                if change.swap == blamed {
+                    return Ok(());
+                }
             }
         }
-        answer.packages_in_doubt = changes.into_iter().chain(interpreter).chain(system).collect();
         Ok(())
     }
 }

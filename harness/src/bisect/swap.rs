@@ -22,6 +22,8 @@ pub struct Change {
 #[serde(rename_all = "kebab-case")]
 pub enum Swap {
     Flips,
+    /// The older version cannot run with the newer package, but the newer can with the older.
+    FlipsBack,
     NotAlone,
     Untestable,
     NotTried,
@@ -73,11 +75,11 @@ pub fn system_changes(before: &Candidate, after: &Candidate) -> Vec<Change> {
     after.system.iter().map(change).filter(|change| change.from != change.to).collect()
 }
 
-/// `before`, down to the last dependency, but with `after`'s build of one package.
-pub fn swapped(before: &Environment, after: &Environment, package: &str, python: &str) -> Spec {
-    let mut installed = before.installed.clone();
+/// `host`, down to the last dependency, but with `donor`'s build of one package.
+pub fn swapped(host: &Environment, donor: &Environment, package: &str, python: &str) -> Spec {
+    let mut installed = host.installed.clone();
     installed.remove(package);
-    let requirements = installed.into_values().chain(after.installed.get(package).cloned());
+    let requirements = installed.into_values().chain(donor.installed.get(package).cloned());
     Spec {
         python: python.to_owned(),
         requirements: requirements.collect(),

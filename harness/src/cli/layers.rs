@@ -3,11 +3,11 @@
 use super::console::{self, Console};
 use super::{Exit, rerun};
 use crate::error::Result;
-use crate::files;
 use crate::layers::{self, Outcome};
 use crate::measure::Reference;
 use crate::progress::Progress;
 use crate::rerun::Device;
+use crate::{escape, files, report};
 
 pub const EXIT_CODES: &str = "Exit codes: 0 the fault is placed, 2 bad usage or input, \
     3 the backend is missing or broke, 4 the fault is gone or in no one block";
@@ -22,8 +22,14 @@ pub fn run(args: &rerun::Args) -> Result<Exit> {
     let mut device = Device::start(&failed, &model, args.max_memory, &logs, &progress)?;
     let found = layers::find(&failed, &reference, &mut device, &progress)?;
     progress.end();
-    console::print(&if args.json { files::to_json(&found)? } else { found.to_text() });
-    let is_placed = matches!(found.outcome, Outcome::Found | Outcome::AfterLayers);
 
+    let mut report = failed.report.clone();
+    report.layers.retain(|earlier| earlier.finding != found.finding);
+    report.layers.push(found.clone());
+    let saved = escape::terminal_line(&failed.folder.path().to_string_lossy());
+    console::print(&if args.json { files::to_json(&found)? } else { found.to_text() });
+    report::save(&report, &failed.folder)?;
+    progress.note(&format!("Added to the reports in {saved}"));
+    let is_placed = matches!(found.outcome, Outcome::Found | Outcome::AfterLayers);
     Ok(if is_placed { Exit::Pass } else { Exit::Inconclusive })
 }

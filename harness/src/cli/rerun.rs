@@ -13,9 +13,9 @@ pub struct Args {
     /// The folder of a run that failed. Its backend runs again, with the options saved there
     run: PathBuf,
 
-    /// Which of the run's findings to follow
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
-    finding: u16,
+    /// Which finding of report.json to follow, from 1 [default: the first that is not a known failure]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    finding: Option<u16>,
 
     /// Where the run's model is on this machine
     #[arg(long, value_name = "HUB_ID|DIR")]
@@ -35,6 +35,7 @@ pub struct Args {
 
 impl Args {
     pub fn open(&self) -> Result<Failed> {
-        Failed::open(&self.run, usize::from(self.finding) - 1, self.options.clone())
+        let index = self.finding.map(|number| usize::from(number) - 1);
+        Failed::open(&self.run, index, self.options.clone())
     }
 }

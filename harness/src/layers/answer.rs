@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::band::{self, Ratios};
+use super::band::{self, Over, Profile, Ratios};
 use crate::report::words;
 
 const SCHEMA: u32 = 1;
@@ -22,6 +22,7 @@ pub struct Layers {
     pub batch: usize,
     pub rows: usize,
     pub steps: usize,
+    pub over: Over,
     /// The edge of the twin's band, as a multiple of what rounding alone costs.
     pub limit: f32,
     /// In the order in which they run. Empty where the fault did not show.
@@ -68,14 +69,13 @@ impl Block {
 }
 
 impl Layers {
-    pub(super) fn new(finding: usize, batch: usize, rows: usize, by_step: &[Vec<Ratios>]) -> Self {
-        let (ratios, limit) = (band::typical(by_step), band::limit(by_step.len()));
+    pub(super) fn new(finding: usize, batch: usize, rows: usize, profile: &Profile) -> Self {
         let error = |(index, &Ratios { own, total }): (usize, &Ratios)| {
             let block = [Block::Attention, Block::Mlp][index % 2];
             BlockError { layer: index / 2, block, own, total }
         };
-        let blocks: Vec<BlockError> = ratios.iter().enumerate().map(error).collect();
-        let first_bad = band::first_bad(&ratios, limit).map(|index| blocks[index]);
+        let blocks: Vec<BlockError> = profile.blocks.iter().enumerate().map(error).collect();
+        let first_bad = profile.first_bad().map(|index| blocks[index]);
         let (outcome, summary) = match (first_bad, blocks.last()) {
             (Some(first), _) => (Outcome::Found, blame(first)),
             (None, Some(last)) if last.total <= crate::judge::ALLOWANCE => (
@@ -89,7 +89,6 @@ impl Layers {
                 "No one block leaves the band: the error is spread thinly over the layers.".into(),
             ),
         };
-        let steps = by_step.len();
         Self {
             schema: SCHEMA,
             finding,
@@ -98,8 +97,9 @@ impl Layers {
             first_bad,
             batch,
             rows,
-            steps,
-            limit,
+            steps: profile.steps,
+            over: profile.over,
+            limit: profile.limit(),
             blocks,
         }
     }
@@ -114,24 +114,28 @@ impl Layers {
                 "The fault did not show again, with the capture or without, so no layer can be named."
             }
         };
-        Self { outcome, summary: summary.into(), ..Self::new(finding, batch, 0, &[]) }
+        Self {
+            outcome,
+            summary: summary.into(),
+            ..Self::new(finding, batch, 0, &Profile::default())
+        }
     }
 
     /// How the blocks were measured, in a sentence.
     pub fn method(&self) -> String {
+        let kind = match self.over {
+            Over::Wrong => "wrong step",
+            Over::Prefill => "prefill",
+            Over::Onset => "first wrong step",
+        };
         format!(
             "Medians over {} of {} at batch {}, which still showed the fault under capture. \
              The band ends at {}x.",
-            words::count(self.steps, "step"),
+            words::count(self.steps, kind),
             words::count(self.rows, "row"),
             self.batch,
             words::times(self.limit)
         )
-    }
-
-    /// A layer's attention and MLP in each.
-    pub fn by_layer(&self) -> impl Iterator<Item = &[BlockError]> {
-        self.blocks.chunk_by(|a, b| a.layer == b.layer)
     }
 
     pub fn to_text(&self) -> String {
@@ -140,7 +144,7 @@ impl Layers {
             lines
                 .push("\nError / rounding noise: the block's own, and (with all before it)".into());
             lines.push(format!("layer  {:24}{}", Block::Attention.name(), Block::Mlp.name()));
-            for layer in self.by_layer() {
+            for layer in self.blocks.chunks(2) {
                 let cell = |block: &BlockError| {
                     let mark = if Some(*block) == self.first_bad { " <- first" } else { "" };
                     format!(

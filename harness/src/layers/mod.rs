@@ -8,8 +8,9 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-pub use answer::{Layers, Outcome};
+pub use answer::{Block, BlockError, Layers, Outcome, times};
 
+use self::band::{Over, Profile, Sample};
 use crate::backend::{Kind, Output, Shape};
 use crate::drive::{self, Cell};
 use crate::error::{Error, Result};
@@ -18,7 +19,7 @@ use crate::measure::Reference;
 use crate::progress::Progress;
 use crate::rerun::{Device, Failed};
 use crate::stats::Measured;
-use crate::verdict::{FlaggedRow, Symptom};
+use crate::verdict::FlaggedRow;
 
 const MOST_ROWS: usize = 6;
 /// Steps from a row's onset on that are compared.
@@ -41,17 +42,13 @@ pub fn precheck(failed: &Failed) -> Result<()> {
             "use `logitdiff shrink`, or repeat the run with transformers or NxD Inference",
         ));
     }
-    if !failed.finding().rows.iter().any(has_wrong_logits) {
+    if !failed.finding().rows.iter().any(FlaggedRow::has_wrong_logits) {
         return Err(Error::input(
             "this finding is about tokens or text, and not about the logits that the layers make",
             "look at the sampler and what follows it, or choose another --finding",
         ));
     }
     Ok(())
-}
-
-fn has_wrong_logits(row: &FlaggedRow) -> bool {
-    row.ratio.is_some() || row.symptom == Some(Symptom::NonFinite)
 }
 
 pub fn find(
@@ -97,15 +94,18 @@ pub fn find(
     }
 
     progress.begin("Comparing the layers", onsets.len() as u64);
-    let mut ratios = Vec::new();
+    let mut samples = Vec::new();
     for (&row, &onset) in &onsets {
         let states = captured.remove(&row).unwrap_or_default();
-        let steps = telling_steps(&rows[row], onset..states.len());
-        ratios.extend(compare::ratios(reference, &rows[row].row, &states, &steps)?);
+        let sets = steps_to_compare(&rows[row], onset..states.len());
+        let steps: Vec<usize> = sets.keys().copied().collect();
+        let ratios = compare::ratios(reference, &rows[row].row, &states, &steps)?;
+        samples
+            .extend(sets.into_values().zip(ratios).map(|(sets, blocks)| Sample { sets, blocks }));
         progress.advance(1);
     }
     progress.end();
-    Ok(Layers::new(failed.index, first.batch, onsets.len(), &ratios))
+    Ok(Layers::new(failed.index, first.batch, onsets.len(), &Profile::earliest(&samples)))
 }
 
 fn mismatch() -> Error {
@@ -128,7 +128,7 @@ struct Target {
 impl Target {
     /// The smallest batch is the cheapest to compile, and in it the cell with most of the finding.
     fn choose(failed: &Failed, saved: Vec<Measured>, reference: &Reference) -> Result<Self> {
-        let flagged = failed.finding().rows.iter().filter(|row| has_wrong_logits(row));
+        let flagged = failed.finding().rows.iter().filter(|row| row.has_wrong_logits());
         let flagged: Vec<(usize, &FlaggedRow)> =
             flagged.filter_map(|row| Some((row.row?, row))).collect();
         let mut start = 0;
@@ -159,7 +159,7 @@ impl Target {
             }
         }
         let false_alarm_rate = failed.scenario.false_alarm_rate;
-        let settings = Settings { false_alarm_rate, accepted_level: None };
+        let settings = Settings { false_alarm_rate, accepted_level: failed.report.baseline };
         Ok(Self { saved, cell, captured_steps, settings })
     }
 
@@ -179,10 +179,23 @@ impl Target {
     }
 }
 
+/// Each step that is worth comparing, with the sets that it is in.
+fn steps_to_compare(row: &Measured, window: Range<usize>) -> BTreeMap<usize, Vec<Over>> {
+    let wrong = telling_steps(row, window);
+    let alone =
+        wrong.first().into_iter().flat_map(|&first| [(0, Over::Prefill), (first, Over::Onset)]);
+    let alone = alone.filter(|&(step, _)| !row.steps[step].fragile);
+    let mut sets: BTreeMap<usize, Vec<Over>> = BTreeMap::new();
+    for (step, set) in wrong.iter().map(|&step| (step, Over::Wrong)).chain(alone) {
+        sets.entry(step).or_default().push(set);
+    }
+    sets
+}
+
 /// The steps of `window` whose logits show the fault. A fault can pass, and a NaN never does.
 fn telling_steps(row: &Measured, window: Range<usize>) -> Vec<usize> {
     let window = window.start..window.end.min(row.steps.len());
-    if row.steps.get(window.start).is_some_and(|step| step.non_finite) {
+    if !window.is_empty() && row.steps[window.start].non_finite {
         return vec![window.start];
     }
     let finite: Vec<usize> = window.take_while(|&step| !row.steps[step].non_finite).collect();

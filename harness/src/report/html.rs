@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::setup::Setup;
 use super::{Report, packing, page, phrases, words};
 use crate::escape::terminal_line;
+use crate::layers::{self, Block, BlockError, Layers};
 use crate::measure::store::Pieces;
 use crate::stats::Measured;
 use crate::verdict::Finding;
@@ -59,5 +60,21 @@ fn finding(report: &Report, index: usize, finding: &Finding) -> Value {
         "meaning": phrases::cause_meaning(finding),
         "row": example.map(|(_, row)| row).or_else(earliest),
         "example": texts,
+        "layers": report.layers_of(index).map(layers),
     })
+}
+
+fn layers(layers: &Layers) -> Value {
+    let cell = |block: &BlockError| {
+        json!({
+            "layer": block.layer, "own": layers::times(block.own), "total": layers::times(block.total),
+            "outside": block.own > layers.limit, "first": Some(*block) == layers.first_bad,
+        })
+    };
+    let line = |kind: Block| {
+        let cells: Vec<_> = layers.blocks.iter().filter(|it| it.block == kind).map(cell).collect();
+        json!({"name": words::capitalised(kind.name()), "cells": cells})
+    };
+    let lines = (!layers.blocks.is_empty()).then(|| [Block::Attention, Block::Mlp].map(line));
+    json!({"summary": layers.summary, "method": layers.method(), "lines": lines})
 }

@@ -72,7 +72,7 @@ fn outcomes(report: &Report, batch: &BatchSummary) -> Vec<(&'static str, TestCas
         let first = findings.first()?;
         let reason = first.known.as_ref().map(|why| format!("Known failure ({why}): "));
         let message = reason.unwrap_or_default() + &first.summary;
-        let details: String = findings.iter().map(|f| details(f, batch.batch)).collect();
+        let details: String = findings.iter().map(|f| details(report, f, batch.batch)).collect();
         let details = format!("{details}Repeat: {}", terminal_line(&report.command));
         Some(described(status, first.cause.as_deref().unwrap_or("divergence"), &message, &details))
     };
@@ -88,11 +88,13 @@ fn outcomes(report: &Report, batch: &BatchSummary) -> Vec<(&'static str, TestCas
     if outcomes.is_empty() { vec![("", TestCaseStatus::success())] } else { outcomes }
 }
 
-fn details(finding: &Finding, batch: usize) -> String {
+fn details(report: &Report, finding: &Finding, batch: usize) -> String {
     let cause = finding.cause.as_deref().unwrap_or("not confirmed");
     let mut lines = vec![finding.summary.clone(), format!("Cause: {cause}")];
     lines.extend(finding.known.iter().map(|reason| format!("Known: {reason}")));
     lines.extend(finding.evidence.iter().cloned());
+    let layers = report.findings.element_offset(finding).and_then(|index| report.layers_of(index));
+    lines.extend(layers.map(|layers| format!("Layers: {}", layers.summary)));
     lines.extend(finding.advice.iter().map(|advice| format!("Try: {advice}")));
     let rows: Vec<_> = finding.rows.iter().filter(|row| row.batch == batch).collect();
     lines.extend(rows.iter().take(ROWS_LISTED).map(|row| {

@@ -58,6 +58,7 @@ fn finding(report: &Report, index: usize, finding: &Finding) -> Vec<String> {
         let sentences: Vec<String> = finding.evidence.iter().take(4).map(|s| text(s)).collect();
         points.push(format!("- **Evidence:** {}", sentences.join(" ")));
     }
+    points.extend(report.layers_of(index).map(|it| format!("- **Layers:** {}", text(&it.summary))));
     points.extend(finding.advice.iter().map(|advice| format!("- **Try:** {}", prose(advice))));
     let mut blocks = vec![format!("### {known}{}", text(&finding.summary)), points.join("\n")];
     if let Some((example, row)) = phrases::example(report, index) {
@@ -156,7 +157,7 @@ pub fn code(raw: &str) -> String {
     format!("{ticks}{pad}{content}{pad}{ticks}")
 }
 
-fn fenced(language: &str, lines: impl IntoIterator<Item = String>) -> String {
+pub fn fenced(language: &str, lines: impl IntoIterator<Item = String>) -> String {
     let content = lines.into_iter().collect::<Vec<_>>().join("\n");
     let fence = "`".repeat((longest_ticks(&content) + 1).max(3));
     format!("{fence}{language}\n{content}\n{fence}")

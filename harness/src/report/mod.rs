@@ -4,10 +4,10 @@ pub mod diff;
 pub mod history;
 mod html;
 mod junit;
-mod markdown;
+pub mod markdown;
 mod packing;
 mod page;
-mod phrases;
+pub mod phrases;
 mod setup;
 pub mod suite;
 pub mod terminal;
@@ -20,6 +20,7 @@ use crate::backend::Description;
 use crate::error::Result;
 use crate::files;
 use crate::judge::Sensitivity;
+use crate::layers::Layers;
 use crate::measure::store::Pieces;
 use crate::precision::Recipe;
 use crate::run::{BatchFailure, Folder, ModelId};
@@ -52,6 +53,9 @@ pub struct Report {
     pub false_alarm_rate: f64,
     pub batches: Vec<BatchSummary>,
     pub examples: Vec<Example>,
+    /// For each finding that `logitdiff layers` has looked into.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub layers: Vec<Layers>,
     pub scenario: String,
     pub model: ModelId,
     /// What the device claims.
@@ -97,6 +101,12 @@ pub struct Example {
     /// From the onset on. In a forced row these are each side's picks on the forced text.
     pub device: String,
     pub reference: String,
+}
+
+impl Report {
+    pub fn layers_of(&self, finding: usize) -> Option<&Layers> {
+        self.layers.iter().find(|layers| layers.finding == finding)
+    }
 }
 
 /// Writes `report.json` and every rendering of it.

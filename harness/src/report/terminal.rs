@@ -5,6 +5,7 @@ use console::{Style, measure_text_width, truncate_str};
 use super::phrases::ONSET_MARK;
 use super::{BatchSummary, Example, Report, phrases, words};
 use crate::escape::terminal_line;
+use crate::layers::Layers;
 use crate::verdict::{Finding, FlaggedRow, Verdict};
 
 const FINDINGS_SHOWN: usize = 3;
@@ -23,7 +24,8 @@ pub fn render(report: &Report, width: usize, colour: bool) -> String {
     screen.grid(&report.batches);
     for (rank, (index, finding)) in phrases::by_urgency(report).take(FINDINGS_SHOWN).enumerate() {
         let example = phrases::example(report, index);
-        screen.finding(finding, example.filter(|_| rank == 0 && finding.known.is_none()));
+        let example = example.filter(|_| rank == 0 && finding.known.is_none());
+        screen.finding(finding, report.layers_of(index), example);
     }
     if let more @ 1.. = report.findings.len().saturating_sub(FINDINGS_SHOWN) {
         screen.wrapped("", &format!("{} more in report.json", words::count(more, "finding")));
@@ -108,7 +110,12 @@ impl Screen {
         }
     }
 
-    fn finding(&mut self, finding: &Finding, example: Option<(&Example, &FlaggedRow)>) {
+    fn finding(
+        &mut self,
+        finding: &Finding,
+        layers: Option<&Layers>,
+        example: Option<(&Example, &FlaggedRow)>,
+    ) {
         self.gap();
         self.wrapped("", &finding.summary);
         if let Some(reason) = &finding.known {
@@ -117,6 +124,9 @@ impl Screen {
         let cause = finding.cause.as_deref().unwrap_or("not confirmed");
         let evidence = finding.evidence.last().map_or("", String::as_str);
         self.wrapped("  cause      ", format!("{cause}. {evidence}").trim_end());
+        if let Some(layers) = layers {
+            self.wrapped("  layers     ", &layers.summary);
+        }
         if let Some(advice) = &finding.advice {
             self.wrapped("  try        ", advice);
         }

@@ -30,9 +30,10 @@ pub struct Failed {
 }
 
 impl Failed {
-    /// `options` override the saved ones.
-    pub fn open(path: &Path, index: usize, options: Options) -> Result<Self> {
-        let folder = Folder::open(path)?;
+    /// Without an `index`, takes the first finding that is not a known failure. `options` override
+    /// the saved ones.
+    pub fn open(path: &Path, index: Option<usize>, options: Options) -> Result<Self> {
+        let folder = Folder::open(path)?.locked()?;
         let (manifest, report) = (folder.manifest()?, report::load(&folder)?);
         let run = folder.path().display();
         if report.findings.is_empty() {
@@ -41,6 +42,8 @@ impl Failed {
                 "give a run whose verdict is `fail`",
             ));
         }
+        let news = report.findings.iter().position(|finding| finding.known.is_none());
+        let index = index.or(news).unwrap_or(0);
         if report.findings.get(index).is_none_or(|finding| finding.rows.is_empty()) {
             let count = words::count(report.findings.len(), "finding");
             return Err(Error::input(format!("{run} has only {count}"), "lower --finding"));
@@ -52,7 +55,7 @@ impl Failed {
                 "give a folder that `logitdiff run` wrote; a capture cannot be repeated",
             ));
         };
-        let mut scenario = Scenario::load(&folder.scenario().to_string_lossy())?;
+        let mut scenario = folder.saved_scenario()?;
         // The graphs of this installation are what is being examined, so they may be kept.
         scenario.backend = options.or(Options { recompile: false, ..scenario.backend });
         scenario.false_alarm_rate = report.false_alarm_rate;

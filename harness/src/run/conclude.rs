@@ -83,6 +83,7 @@ pub fn conclude_on(
         false_alarm_rate: manifest.false_alarm_rate,
         batches,
         examples: shown,
+        layers: Vec::new(),
         scenario: manifest.scenario.clone(),
         model: manifest.model.clone(),
         precision: manifest.precision,

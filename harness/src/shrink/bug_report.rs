@@ -3,10 +3,10 @@
 use super::answer::Size;
 use super::confirm::Confirmed;
 use crate::error::Result;
-use crate::escape::{terminal_block, terminal_line};
-use crate::report::{Report, words};
+use crate::escape::terminal_line;
+use crate::report::markdown::{code, fenced, text};
+use crate::report::{Report, phrases, words};
 use crate::rerun::Failed;
-use crate::trace::Pass;
 use crate::verdict::Verdict;
 
 const ROWS_SHOWN: usize = 8;
@@ -18,14 +18,14 @@ pub fn render(failed: &Failed, confirmed: &Confirmed, size: &Size) -> Result<Str
     let finding = &report.findings[confirmed.finding];
     let backend = &report.backend.name;
     let mut parts = vec![
-        format!("# {}", plain(&finding.summary)),
-        plain(&format!(
-            "{} in {} on {backend}{} disagrees with an f32 reference on the CPU by more than \
-             rounding explains. The smallest case found has {size}.",
-            report.model.name,
-            report.precision.dtype,
-            if backend == "sim" { " (a simulator, not a device)" } else { "" },
-        )),
+        format!("# {}", text(&finding.summary)),
+        format!(
+            "{} in {} on {} disagrees with an f32 reference on the CPU by more than rounding \
+             explains. The smallest case found has {size}.",
+            code(&report.model.name),
+            phrases::precision(report.precision),
+            text(&phrases::backend(backend)),
+        ),
     ];
     let mut points =
         vec![format!("Cause: {}.", finding.cause.as_deref().unwrap_or("not confirmed"))];
@@ -33,23 +33,23 @@ pub fn render(failed: &Failed, confirmed: &Confirmed, size: &Size) -> Result<Str
     let clean = failed.report.batches.iter().filter(|batch| batch.verdict == Verdict::Pass);
     let clean = words::list(clean.map(|batch| batch.batch));
     points.extend((!clean.is_empty()).then(|| format!("A longer run passed at batch {clean}.")));
-
+    points.extend(failed.report.layers_of(failed.index).map(|layers| layers.summary.clone()));
     points.extend(finding.advice.iter().cloned());
-    let points: Vec<_> = points.iter().map(|point| format!("- {}", plain(point))).collect();
+    let points: Vec<_> = points.iter().map(|point| format!("- {}", text(point))).collect();
     parts.extend([
         points.join("\n"),
         "## What goes wrong".into(),
-        fenced("text", &rows(confirmed)),
+        fenced("text", rows(confirmed)),
         "## To reproduce".into(),
         format!("Save this as `case.toml`, and run `logitdiff run case.toml --backend {backend}`."),
-        fenced("toml", &scenario.to_toml()?),
+        fenced("toml", scenario.to_toml()?.lines().map(terminal_line)),
         "## Environment".into(),
-        fenced("text", &environment(report)),
+        fenced("text", environment(report)),
     ]);
     Ok(parts.join("\n\n") + "\n")
 }
 
-fn rows(Confirmed { report, finding, .. }: &Confirmed) -> String {
+fn rows(Confirmed { report, finding, .. }: &Confirmed) -> Vec<String> {
     let rows = &report.findings[*finding].rows;
     let mut lines = Vec::new();
     for row in rows.iter().take(ROWS_SHOWN) {
@@ -68,7 +68,7 @@ fn rows(Confirmed { report, finding, .. }: &Confirmed) -> String {
         };
         let skipped = example.before.chars().count().saturating_sub(PROMPT_SHOWN);
         let before: String = example.before.chars().skip(skipped).collect();
-        let forced = if row.pass == Some(Pass::Forced) { " (picks on forced text)" } else { "" };
+        let forced = phrases::forced_note(row);
         lines.extend([
             format!("  after      {}{before:?}", if skipped > 0 { "..." } else { "" }),
             format!("  device     {:?}{forced}", example.device),
@@ -79,24 +79,14 @@ fn rows(Confirmed { report, finding, .. }: &Confirmed) -> String {
         lines.push(format!("and {} more", words::count(more, "row")));
     }
     lines.push("Step 0 is the prefill.".into());
-    lines.join("\n")
+    lines
 }
 
-fn environment(report: &Report) -> String {
+fn environment(report: &Report) -> Vec<String> {
     let Report { backend, model, logitdiff, .. } = report;
     let own = [("logitdiff", Some(logitdiff)), ("model revision", model.revision.as_ref())];
     let own = own.into_iter().filter_map(|(name, value)| Some((name, value?)));
     let theirs = backend.versions.iter().chain(&backend.facts).map(|(name, it)| (&**name, it));
     let line = |(name, value)| terminal_line(&format!("{name}: {value}"));
-    theirs.chain(own).map(line).collect::<Vec<_>>().join("\n")
-}
-
-fn plain(text: &str) -> String {
-    terminal_line(text)
-}
-
-fn fenced(language: &str, text: &str) -> String {
-    let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
-    let fence = "`".repeat(longest.max(2) + 1);
-    format!("{fence}{language}\n{}\n{fence}", terminal_block(text))
+    theirs.chain(own).map(line).collect()
 }

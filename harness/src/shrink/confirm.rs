@@ -27,22 +27,24 @@ pub fn smallest(
     failed: &Failed,
     reference: &Reference,
     record: &Record,
-    folder: &Folder,
+    mut folder: Folder,
     limits: Limits,
     progress: &dyn Progress,
 ) -> Result<Confirmed> {
     let cases = || record.kept.iter().map(|(case, _)| case);
     let (Some(first), Some(last)) = (cases().next(), cases().next_back()) else {
-        return Err(gone(folder));
+        return Err(gone(&folder));
     };
     let uncut = first.with_batch(last.largest_batch());
     let mut candidates = vec![last, &uncut, first];
     candidates.dedup();
     for (index, case) in candidates.into_iter().enumerate() {
         if index > 0 {
-            Folder::create(Some(folder.path()), "")?;
+            let out = folder.path().to_owned();
+            drop(folder);
+            folder = Folder::create(Some(&out), "")?;
         }
-        let (scenario, report) = run_case(failed, reference, case, folder, limits, progress)?;
+        let (scenario, report) = run_case(failed, reference, case, &folder, limits, progress)?;
         let same = report.findings.iter().position(|it| trials::is_same(failed.finding(), it));
         if let Some(finding) = same {
             let note = "A smaller case failed in its trial but not when run alone: the fault \
@@ -55,7 +57,7 @@ pub fn smallest(
             });
         }
     }
-    Err(gone(folder))
+    Err(gone(&folder))
 }
 
 fn gone(folder: &Folder) -> Error {

@@ -79,7 +79,8 @@ pub fn run(
     }
     searched?;
 
-    let confirmed = confirm::smallest(failed, &reference, &record, &folder, limits, progress)?;
+    let scenario = folder.scenario();
+    let confirmed = confirm::smallest(failed, &reference, &record, folder, limits, progress)?;
     let mut notes: Vec<String> = (record.limited_by.iter())
         .map(|flag| format!("The search stopped at {flag}, so a smaller case may exist."))
         .collect();
@@ -97,7 +98,7 @@ pub fn run(
         trials: record.trials,
         new_batch_sizes: record.compiled.into_iter().collect(),
         notes,
-        scenario: folder.scenario(),
+        scenario,
         bug_report: out.join(BUG_REPORT),
         command: confirmed.report.command,
     };

@@ -185,8 +185,18 @@ fn an_unrelated_finding_does_not_mislead_the_search() {
         let output = command.args(["--container", container]).output().unwrap();
         serde_json::from_slice::<Value>(&output.stdout).unwrap()
     };
-    assert_eq!(bounds(&search("")), json!(["5", "6", []]));
+    assert_eq!(bounds(&search("--goldens goldens")), json!(["5", "6", []]));
+    assert_eq!(std::fs::read_dir(bench.path("goldens")).unwrap().count(), 1);
     assert_eq!(bounds(&search("--any-failure")), json!(["2", "3", []]));
+}
+
+#[test]
+fn a_backend_that_is_missing_is_not_blamed_for_a_compile_failure() {
+    let search = "bisect --backend exec --command ./absent --model model --versions 1,2";
+    let answer = Bench::new("llama").run(&format!("{search} --setup true --hunt compile --json"));
+    let probe = &answer.expect(4).json()["probes"][0];
+    assert_eq!(probe["result"], "skipped");
+    assert!(probe["reason"].as_str().unwrap().contains("./absent"), "{probe}");
 }
 
 #[test]

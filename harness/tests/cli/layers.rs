@@ -22,6 +22,22 @@ fn a_fault_in_the_windowed_layers_is_placed_in_the_first_of_them() {
 }
 
 #[test]
+fn every_report_shows_the_answer_once() {
+    let bench = Bench::new("llama");
+    layers(&bench, "--batch 2 --steps 6 --inject row-stride", "").expect(0);
+    bench.run("layers failed").expect(0);
+    let read = |name: &str| std::fs::read_to_string(bench.path("failed").join(name)).unwrap();
+    let files = ["report.json", "report.html", "report.md", "junit.xml"].map(read);
+    for text in files.iter().chain([&bench.run("report failed").stdout]) {
+        assert_eq!(
+            text.matches("first bad block is the attention of layer 0").count(),
+            1,
+            "{text}"
+        );
+    }
+}
+
+#[test]
 fn a_fault_in_the_head_blames_no_layer() {
     let run = "--batch 1 --steps 4 --inject weight-mapping:head";
     let answer = layers(&Bench::new("llama"), run, "").expect(0).json();

@@ -27,6 +27,7 @@ fn row_stride_at_batch_32_comes_down_to_two_rows() {
     );
     assert!(after["steps"].as_u64().unwrap() <= 4, "{after}");
     assert_eq!(answer["new_batch_sizes"], json!([1, 2]));
+    assert_eq!(answer["finding"]["cause"], "row-stride");
 
     let read = |name: &str| std::fs::read_to_string(bench.path("whole/shrunk").join(name)).unwrap();
     assert!(read("bug-report.md").contains(&read("scenario.toml")));

@@ -98,6 +98,10 @@ pub struct Args {
     #[arg(long, value_enum)]
     backend: Option<Kind>,
 
+    /// Where the probes keep their goldens [default: the cache]
+    #[arg(long, value_name = "DIR", conflicts_with = "test")]
+    goldens: Option<PathBuf>,
+
     /// Keep the reference within this much memory, such as 1500MB or 8GiB
     #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
     max_memory: Option<u64>,

@@ -95,6 +95,7 @@ impl Subject {
         let mut arguments = vec![format!("--backend={kind}")];
         // The saved scenario lacks the URL's credentials.
         arguments.extend(scenario.backend.url.iter().map(|url| format!("--url={url}")));
+        arguments.extend(args.goldens.iter().map(|dir| format!("--goldens={}", dir.display())));
         arguments.extend(args.max_memory.map(|bytes| format!("--max-memory={bytes}B")));
         Ok(Test::Scenario { text: scenario.to_toml()?, arguments })
     }

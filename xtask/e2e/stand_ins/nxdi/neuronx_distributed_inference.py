@@ -16,6 +16,11 @@ class OnDeviceSamplingConfig:
         self.dynamic, self.global_topk = dynamic, global_topk
 
 
+class TensorCaptureConfig:
+    def __init__(self, modules_to_capture, capture_inputs=False):
+        self.modules_to_capture, self.capture_inputs = modules_to_capture, capture_inputs
+
+
 class NeuronConfig:
     def __init__(self, **given):
         """Trap: an unknown keyword is ignored."""
@@ -37,6 +42,7 @@ class NeuronConfig:
             "output_logits": False,
             "async_mode": False,
             "fused_qkv": False,
+            "tensor_capture_config": None,
         }
         vars(self).update({name: given.get(name, value) for name, value in defaults.items()})
         if isinstance(self.torch_dtype, str):
@@ -45,6 +51,8 @@ class NeuronConfig:
             self.on_device_sampling_config = OnDeviceSamplingConfig(
                 **self.on_device_sampling_config
             )
+        if isinstance(self.tensor_capture_config, dict):
+            self.tensor_capture_config = TensorCaptureConfig(**self.tensor_capture_config)
         assert self.max_context_length <= self.max_length
 
 
@@ -142,7 +150,19 @@ class NeuronLlamaForCausalLM:
             assert not own.output_logits, "output_logits needs a sampler"
             return SimpleNamespace(logits=padded, tokens=padded)
         tokens = _sample(logits, sampling_params, own.on_device_sampling_config)
-        return SimpleNamespace(logits=padded if own.output_logits else None, tokens=tokens)
+        logits = padded if own.output_logits else None
+        return SimpleNamespace(logits=logits, tokens=tokens, captured_tensors=self._captured())
+
+    def _captured(self):
+        """Each module's output, and then its input. A norm's output is left as zeros."""
+        capture, tensors = self.neuron_config.tensor_capture_config, []
+        for module in capture.modules_to_capture if capture else []:
+            _, layer, *part = module.split(".")
+            assert part in ([], ["post_attention_layernorm"])
+            before, between, after = self.decoder.streams[2 * int(layer) :][:3]
+            pair = [between * 0, between] if part else [after, before]
+            tensors += pair[: 1 + capture.capture_inputs]
+        return tensors
 
     def _prefill(self, ids, slots, mask, positions):
         graph = self.context_encoding_model
@@ -174,5 +194,6 @@ class NeuronLlamaForCausalLM:
 
 
 publish(f"{__name__}.models.config", OnDeviceSamplingConfig=OnDeviceSamplingConfig)
+publish(f"{__name__}.models.config", TensorCaptureConfig=TensorCaptureConfig)
 publish(f"{__name__}.models.llama.modeling_llama", NeuronLlamaForCausalLM=NeuronLlamaForCausalLM)
 publish(f"{__name__}.utils.hf_adapter", load_pretrained_config=load_pretrained_config)

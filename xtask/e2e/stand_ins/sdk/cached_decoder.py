@@ -53,6 +53,7 @@ class Decoder:
         hidden = self.table[ids]
         if self.is_gpt2:
             hidden = hidden + self.weights["wpe.weight"][positions]
+        self.streams = [hidden]
         for index, cache in enumerate(self.cache):
             layer = f"h.{index}" if self.is_gpt2 else f"layers.{index}"
             queries, *new = self._project(hidden, layer, positions)
@@ -64,7 +65,8 @@ class Decoder:
             )
             output = f"{layer}.attn.c_proj" if self.is_gpt2 else f"{layer}.self_attn.o_proj"
             hidden = hidden + self._linear(mixed.transpose(1, 2).flatten(2), output)
-            hidden = hidden + self._mlp(hidden, layer)
+            self.streams += [hidden, hidden + self._mlp(hidden, layer)]
+            hidden = self.streams[-1]
         return hidden
 
     def _project(self, hidden, layer, positions):
