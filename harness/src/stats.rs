@@ -39,7 +39,7 @@ pub struct Step {
     pub non_finite: bool,
     /// The standard deviation of the reference's logits.
     pub spread: f32,
-    /// A router nearly tied here, so rounding alone can choose another expert.
+    /// A router nearly tied here, so the noise includes choosing another expert.
     pub fragile: bool,
     /// How far the token's reference logit is below the reference's best.
     pub regret: f32,

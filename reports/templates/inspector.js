@@ -136,7 +136,7 @@ function stepSentences(row, index) {
     sentences.push(`${lead} reference puts the device's token ${figure(step.regret)} logits below its best.`);
   }
   if (step.forbidden) sentences.push("The device's own logits do not allow its token.");
-  if (step.fragile) sentences.push("A router nearly ties here, so this step is not judged.");
+  if (step.fragile) sentences.push("A router nearly ties here, so the noise includes choosing another expert.");
   return sentences.join(" ");
 }
 

@@ -62,7 +62,7 @@ def _decode(engine: Engine, fed: Any, steps: int) -> tuple[Any, Any]:
             "input_ids": fed.clone(),
             "attention_mask": mask.clone(),
             "position_ids": (mask.cumsum(-1) - 1).clamp(min=0)[:, -fed.shape[1] :],
-            "past_key_values": cache,
+            "cache": cache,
         }
         engine.before_step(inputs)
         logits.append(engine.model(**inputs, logits_to_keep=1).logits[:, -1].clone())

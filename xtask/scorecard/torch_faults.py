@@ -60,7 +60,7 @@ def default_theta(engine: Engine) -> None:
 
 
 def fp8_cache(_: Engine, inputs: Inputs) -> None:
-    for layer in inputs["past_key_values"].layers:
+    for layer in inputs["cache"].layers:
         for cells in (layer.keys, layer.values):
             cells.copy_(cells.to(torch.float8_e4m3fn))
 

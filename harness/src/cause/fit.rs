@@ -49,7 +49,7 @@ pub fn centred(mut values: Vec<f32>) -> Vec<f32> {
 }
 
 impl Probe {
-    /// Leaves out steps without finite logits, and those that a router's near-tie could explain.
+    /// Leaves out steps without finite logits.
     pub fn new(
         rows: &[Measured],
         row: usize,
@@ -61,7 +61,7 @@ impl Probe {
         let steps = steps.min(measured.steps.len());
         let see = |step: usize| {
             let stats = &measured.steps[step];
-            let noise = stats.errors.filter(|_| !stats.fragile)?.head.noise;
+            let noise = stats.errors?.head.noise;
             let (error, count): (Vec<f32>, _) = match &stats.sparse_errors[..] {
                 [] if step >= measured.residuals.nrows() => return None,
                 [] => {
@@ -156,7 +156,9 @@ impl Fit {
     pub fn explains(&self, is_rounding: bool) -> bool {
         let is_aligned = self.cosine >= LEAST_COSINE && self.loss < 0.0;
         let is_whole = self.excess <= 1.0 && (0.75..1.35).contains(&(self.cosine / self.size));
-        is_aligned && is_whole
-            || is_rounding && self.cosine >= 0.55 && (0.6..1.4).contains(&self.size)
+        // The device's own rounding tips many values the other way, unless the fault is far coarser.
+        let least = if self.ratios[0] < 5.0 { 0.3 } else { 0.7 };
+        let is_alike = self.cosine >= least && (0.6..1.5).contains(&self.size);
+        is_aligned && is_whole || is_rounding && is_alike
     }
 }

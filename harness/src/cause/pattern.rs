@@ -62,9 +62,8 @@ pub fn of_text(rows: &[Measured], flags: &[Flag]) -> Option<Match> {
 /// Whether one limit on the reference's attention scores tells the NaN steps from all others.
 pub fn overflow(stage: &mut Stage, flags: &[Flag]) -> Result<Option<Match>> {
     const ROWS: usize = 24;
-    /// The device's own rounding moves its scores by about this much.
-    const SLACK: f32 = 1.03;
-    const FEWEST_FINITE_STEPS: usize = 24;
+    /// The device's own rounding moves its scores by up to this much.
+    const SLACK: f32 = 1.1;
     let rows = stage.rows;
     if flags.iter().any(|flag| flag.sign != Sign::NonFinite) {
         return Ok(None);
@@ -74,7 +73,8 @@ pub fn overflow(stage: &mut Stage, flags: &[Flag]) -> Result<Option<Match>> {
     let mut order: Vec<usize> = (0..rows.len()).filter(|&r| stage.fits(r, steps(r))).collect();
     order.sort_by_key(|&row| rows[row].position(steps(row)) / 64);
     let (mut seen, mut counts) = (HashSet::new(), [0; 2]);
-    let (mut highest_finite, mut lowest_nan, mut finite_steps) = (0f32, f32::INFINITY, 0);
+    // Each score with whether it is a prefill's, which is the largest of many.
+    let (mut finite, mut nan) = (Vec::new(), Vec::new());
     for row in order {
         let (onset, steps) = (onsets.get(&row), steps(row));
         let count = &mut counts[usize::from(onset.is_some())];
@@ -84,21 +84,26 @@ pub fn overflow(stage: &mut Stage, flags: &[Flag]) -> Result<Option<Match>> {
             continue;
         }
         *count += 1;
-        let mut scores = stage.largest_scores(row, steps)?;
-        if onset.is_some() {
-            lowest_nan = scores.pop().map_or(lowest_nan, |score| score.min(lowest_nan));
+        for (step, score) in stage.largest_scores(row, steps)?.into_iter().enumerate() {
+            if onset == Some(&step) { &mut nan } else { &mut finite }.push((score, step == 0));
         }
-        finite_steps += scores.len();
-        highest_finite = scores.into_iter().fold(highest_finite, f32::max);
     }
-    let separates = counts[1] > 0 && highest_finite < lowest_nan * SLACK;
+    let lowest_nan = nan.iter().map(|own| own.0).fold(f32::INFINITY, f32::min);
+    let highest_finite = finite.iter().map(|own| own.0).fold(0.0, f32::max);
+    // How unlikely NaN steps that were drawn at random would be to rank this high.
+    let surprise = |&(score, is_prefill): &(f32, bool)| {
+        let alike = || finite.iter().filter(|other| other.1 || !is_prefill);
+        let above = alike().filter(|other| other.0 >= score).count();
+        ((alike().count() + 1) as f32 / (above + 1) as f32).ln()
+    };
+    let is_telling = nan.iter().map(surprise).sum::<f32>() > 3.5 + 0.7 * nan.len() as f32;
     let evidence = format!(
         "On the reference, attention scores reach {lowest_nan:.1} at each step that turns NaN, \
          and at most {highest_finite:.1} in {} that do not.",
-        words::count(finite_steps, "step")
+        words::count(finite.len(), "step")
     );
-    let is_telling = finite_steps >= FEWEST_FINITE_STEPS || counts[1] >= 3 && finite_steps > 0;
-    Ok((separates && is_telling).then_some((Kind::Fp16Overflow, evidence)))
+    Ok((is_telling && highest_finite < lowest_nan * SLACK)
+        .then_some((Kind::Fp16Overflow, evidence)))
 }
 
 impl<'a> Pattern<'a> {

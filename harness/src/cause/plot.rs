@@ -43,6 +43,29 @@ impl Plot {
         matches!(twist.change, CacheBits { .. } | CacheRounded { .. } | CoarseSums { .. })
     }
 
+    /// The first decode position that a plot which spares the prefill can change.
+    pub fn first_position(self, row: &Row) -> usize {
+        use Change::*;
+        let length = row.prompt_tokens.len();
+        length.max(match self {
+            Self::Twisted(Twist { change, from, .. }) => from.max(match change {
+                Tiles { keys, skipped, .. } => keys.saturating_sub(skipped),
+                WindowOf(at) | RopeSwitch { at, .. } | Spill { from: at } => at,
+                _ => 0,
+            }),
+            Self::Fed { step, .. } | Self::Moved { step, .. } | Self::Pads { step, .. } => {
+                length + step - 1
+            }
+            _ => 0,
+        })
+    }
+
+    /// Keys that are scaled in the prefill too cannot be told from a wrong softmax scale.
+    pub fn is_ambiguous(self) -> bool {
+        let Self::Twisted(Twist { change, prefill: true, .. }) = self else { return false };
+        matches!(change, Change::CacheScale { values: 1.0, .. })
+    }
+
     pub fn involves_others(self) -> bool {
         !matches!(self, Self::Twisted(_) | Self::NoHead)
     }
@@ -53,7 +76,7 @@ impl Plot {
         let Self::Twisted(Twist { change, prefill, from: 0 }) = self else { return None };
         let first = usize::from(!prefill);
         match change {
-            TilesUnscaled(at) | TileDropped(at) | WindowOf(at) | RopeSwitch { at, .. } => {
+            Tiles { keys: at, skipped: 0, .. } | WindowOf(at) | RopeSwitch { at, .. } => {
                 Some((at + 1).saturating_sub(row.prompt_tokens.len()).max(first))
             }
             Strays { .. } | PadWrite | RotatedScale(_) | CacheBits { .. } | CacheRounded { .. } => {
@@ -93,8 +116,10 @@ fn words(change: Change) -> String {
         PadWrite => "the last pad written over the last prompt token".into(),
         Spill { from } => format!("cache writes lost from position {from}"),
         RotatedScale(scale) => format!("rotated queries and keys multiplied by {scale:.2}"),
-        TilesUnscaled(keys) => format!("tiles of {keys} keys merged without rescaling"),
-        TileDropped(keys) => format!("the last partial tile of {keys} keys dropped"),
+        Tiles { keys, unscaled: true, .. } => {
+            format!("tiles of {keys} keys merged without rescaling")
+        }
+        Tiles { keys, .. } => format!("the last partial tile of {keys} keys dropped"),
         WindowWider(i32::MAX) => "no sliding window".into(),
         WindowWider(keys) => format!("the window's width changed by {keys:+}"),
         WindowOf(keys) => format!("a window of {keys} keys"),

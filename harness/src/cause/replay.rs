@@ -41,7 +41,8 @@ struct Cue<'m> {
     /// The prompt, if the lane still needs its prefill.
     prompt: Option<&'m [u32]>,
     fed: Vec<u32>,
-    prompt_len: usize,
+    /// Of the first token fed.
+    position: usize,
 }
 
 pub struct Stage<'a> {
@@ -136,7 +137,7 @@ impl<'a> Stage<'a> {
         padding.token = padding.token.min(config.vocabulary as u32 - 1);
         let prompt_len = row.prompt_tokens.len();
         let lane = Lane::new(config, Recipe::EXACT, twist, prompt_len, padding);
-        Cue { lane, prompt: Some(&row.prompt_tokens), fed: fed(row, steps), prompt_len }
+        Cue { lane, prompt: Some(&row.prompt_tokens), fed: fed(row, steps), position: prompt_len }
     }
 
     fn cue(&self, &Script { row: index, steps, plot }: &Script) -> Cue<'a> {
@@ -154,7 +155,8 @@ impl<'a> Stage<'a> {
             }
             _ => None,
         };
-        let mut lane = self.faithful[&(index, false)].lane.fork(twist);
+        let position = plot.first_position(row).min(self.rows[index].position(steps) - 1);
+        let mut lane = self.faithful[&(index, false)].lane.fork(twist, position);
         let (prompt_len, width, mut fed) = (row.prompt_tokens.len(), lane.width(), fed(row, steps));
         let cut = |layers: &[Cells], cells: std::ops::Range<usize>| -> Vec<Cells> {
             layers.iter().map(|layer| layer.slice(cells.clone(), width)).collect()
@@ -185,7 +187,12 @@ impl<'a> Stage<'a> {
             Plot::NoHead => fed.clear(),
             Plot::Twisted(_) => {}
         }
-        Cue { lane, prompt: None, fed, prompt_len }
+        Cue {
+            lane,
+            prompt: None,
+            fed: fed.into_iter().skip(position - prompt_len).collect(),
+            position,
+        }
     }
 
     /// `hidden` holds the script's last steps; those before them are unchanged.
@@ -232,8 +239,8 @@ fn play<'m>(decoder: &Decoder, mut cues: Vec<Cue<'m>>) -> Result<Vec<Played<'m>>
         kept.push(columns);
     }
     let mut lanes = Lanes(Vec::new());
-    for Cue { lane, prompt, fed, prompt_len } in &mut cues {
-        let decode = *prompt_len..*prompt_len + fed.len();
+    for Cue { lane, prompt, fed, position } in &mut cues {
+        let decode = *position..*position + fed.len();
         lanes.0.push((lane, Work { prefill: prompt.is_some(), decode }));
     }
     let hidden = match tokens.is_empty() {

@@ -132,11 +132,6 @@ pub fn screen(stage: &mut Stage, budget: f64) -> Result<Option<Found>> {
 
     let leads = leads(stage);
     let nominees = align(stage, &leads, &first, FIRST_STEPS)?;
-    if std::env::var_os("XDBG").is_some() {
-        for (l, a) in leads.iter().zip(&nominees) {
-            eprintln!("screen {:?} {}", aligned::summary(a), l.plot.words());
-        }
-    }
     let nominees = leads.iter().zip(&nominees);
     let scored =
         nominees.filter_map(|(lead, rows)| Some((lead, aligned::nomination(rows, lead.least)?)));
@@ -145,9 +140,6 @@ pub fn screen(stage: &mut Stage, budget: f64) -> Result<Option<Found>> {
     let budget = budget / leads.len() as f64;
     let second =
         align(stage, &[lead], &within(rows, &order, MORE_TOKENS / 3), MORE_STEPS)?.remove(0);
-    if std::env::var_os("XDBG").is_some() {
-        eprintln!("second {:?} {}", aligned::summary(&second), lead.plot.words());
-    }
     let Some(cosine) = aligned::shown(rows, &second, lead.least, budget) else { return Ok(None) };
 
     order.sort_unstable();

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::fit::{Fit, Probe};
 use super::plot::Plot;
 use super::replay::{Effect, Script, Stage};
-use super::suspects::{self, Suspect};
+use super::suspects::{self, Round, Suspect};
 use super::timeline::{self, Timeline};
 use crate::decoder::Decoder;
 use crate::error::Result;
@@ -17,10 +17,10 @@ use crate::precision::{Quant, Recipe};
 const FAINT: f32 = 4.0;
 const PROBES: usize = 5;
 /// Suspects that go on from the first rows to fitting and to the other rows.
-const FINALISTS: usize = 4;
+const FINALISTS: usize = 5;
 const FITTING_ROUNDS: usize = 4;
 /// Another kind that explains the rows with a loss this near the best leaves the cause open.
-const TOO_CLOSE: f32 = 0.9;
+const TOO_CLOSE: f32 = 0.1;
 
 pub struct Confirmed {
     pub kind: Kind,
@@ -65,7 +65,9 @@ impl Trial {
     /// away nearly all of a large error, that is no chance.
     fn is_convincing(&self) -> bool {
         let is_striking = |(_, fit): (Plot, Fit)| fit.ratios[0] > 8.0 * fit.ratios[1];
-        2 * self.explained().count() > self.best.len()
+        let is_loose = |(_, fit): (Plot, Fit)| fit.cosine < 0.5;
+        let needed = if self.explained().any(is_loose) { 2 } else { 1 };
+        self.explained().count() >= needed.max(self.best.len() / 2 + 1)
             || self.explained().any(|explained| {
                 is_striking(explained) && (explained.0.involves_others() || self.best.len() <= 2)
             })
@@ -75,21 +77,41 @@ impl Trial {
 pub fn search(stage: &mut Stage, flags: &[Flag]) -> Result<Outcome> {
     let mut probes = probes(stage, flags);
     let Some(first) = probes.first() else { return Ok(Outcome::default()) };
-    let is_long = stage.rows[first.row].position(first.steps) > 100;
-    let (config, time) = (&stage.reference.model.config, Timeline(stage.rows));
-    let suspects = suspects::line_up(config, time, flags, &probes);
     // A long row costs as much as many short ones.
+    let is_long = stage.rows[first.row].position(first.steps) > 100;
     probes.retain(|probe| is_long || stage.rows[probe.row].position(probe.onset) < 400);
-    let few = &probes[..probes.len().min(if is_long { 1 } else { 2 })];
+    let (config, time) = (&stage.reference.model.config, Timeline(stage.rows));
+    let mut tried = HashSet::new();
+    for round in [Round::Usual, Round::Scans] {
+        let suspects = suspects::line_up(config, time, flags, &probes, round);
+        let few = if is_long || round == Round::Scans { 1 } else { 2 };
+        let convincing = compete(stage, &suspects, &probes, few, &mut tried)?;
+        if !convincing.is_empty() {
+            return Ok(Outcome { confirmed: winner(&convincing, &suspects), ..Outcome::default() });
+        }
+    }
+    let is_everywhere = 2 * flags.len() > stage.rows.len();
+    let weights = if is_everywhere { quantised_weights(stage, &probes[0])? } else { None };
+    Ok(Outcome { confirmed: None, tried: tried.len(), weights })
+}
 
+/// The convincing trials, best first. Only the first `few` probes see every suspect.
+fn compete(
+    stage: &mut Stage,
+    suspects: &[Suspect],
+    probes: &[Probe],
+    few: usize,
+    tried: &mut HashSet<usize>,
+) -> Result<Vec<Trial>> {
+    let few = &probes[..probes.len().min(few)];
     let sizes = |(index, suspect): (usize, &Suspect)| match &suspect.sizes[..] {
         [] => vec![(index, 1.0)],
         sizes => sizes.iter().map(|&size| (index, size)).collect(),
     };
     let asked: Vec<_> = suspects.iter().enumerate().flat_map(sizes).collect();
-    let mut trials = try_out(stage, &suspects, &asked, few)?;
+    let mut trials = try_out(stage, suspects, &asked, few)?;
     trials.retain(|trial| trial.best.iter().any(Option::is_some));
-    let tried: HashSet<_> = trials.iter().map(|t| suspects[t.suspect].kind as usize).collect();
+    tried.extend(trials.iter().map(|trial| suspects[trial.suspect].kind as usize));
 
     let sized = |trial: &&Trial| !suspects[trial.suspect].sizes.is_empty();
     let fitted = leaders(trials.iter().filter(sized), |trial| -trial.cosine());
@@ -97,47 +119,27 @@ pub fn search(stage: &mut Stage, flags: &[Flag]) -> Result<Outcome> {
         let next =
             |&(suspect, _): &(usize, f32)| Some((suspect, next_size(&trials, suspect, few)?));
         let asked: Vec<_> = fitted.iter().filter_map(next).collect();
-        trials.extend(try_out(stage, &suspects, &asked, few)?);
+        trials.extend(try_out(stage, suspects, &asked, few)?);
     }
 
     let mut asked = leaders(trials.iter().filter(|trial| trial.loss() < -0.03), Trial::loss);
-    // What passes between rows may not have touched the first few.
-    let is_shared = |trial: &&Trial| trial.best.iter().flatten().any(|b| b.0.involves_others());
+    // What passes between rows may not have touched the first few, and rounding matches too
+    // loosely to show a gain.
+    let is_shared = |trial: &&Trial| {
+        let mut plots = trial.best.iter().flatten();
+        plots.any(|(plot, _, fit)| {
+            plot.involves_others() || plot.is_rounding() && fit.explains(true)
+        })
+    };
     for trial in trials.iter().filter(is_shared) {
         if !asked.contains(&(trial.suspect, trial.size)) {
             asked.push((trial.suspect, trial.size));
         }
     }
-    let mut finals = try_out(stage, &suspects, &asked, &probes)?;
+    let mut finals = try_out(stage, suspects, &asked, probes)?;
     finals.sort_by(|a, b| a.loss().total_cmp(&b.loss()));
-    if std::env::var_os("XDBG").is_some() {
-        for t in finals.iter().take(4) {
-            eprintln!("{} size {} loss {:.2}", suspects[t.suspect].kind, t.size, t.loss());
-            for (p, b) in probes.iter().zip(&t.best) {
-                if let Some((plot, _, f)) = b {
-                    eprintln!(
-                        "   row {} on {} {} | l {:.2} ex {:.2} cos {:.2} size {:.2} {:.1?}",
-                        p.row,
-                        p.onset,
-                        plot.words(),
-                        f.loss,
-                        f.excess,
-                        f.cosine,
-                        f.size,
-                        f.ratios
-                    );
-                }
-            }
-        }
-    }
     finals.retain(Trial::is_convincing);
-    let confirmed = winner(&finals, &suspects);
-    let is_everywhere = 2 * flags.len() > stage.rows.len();
-    let weights = match confirmed.is_none() && is_everywhere {
-        true => quantised_weights(stage, &probes[0])?,
-        false => None,
-    };
-    Ok(Outcome { confirmed, tried: tried.len(), weights })
+    Ok(finals)
 }
 
 /// Cheap rows with different prompts, early enough that the fault had spoiled nothing else.
@@ -241,13 +243,14 @@ fn winner(convincing: &[Trial], suspects: &[Suspect]) -> Option<Confirmed> {
     let (best, rest) = convincing.split_first()?;
     let kind = suspects[best.suspect].kind;
     let is_rival = |trial: &Trial| {
-        suspects[trial.suspect].kind != kind && trial.loss() < TOO_CLOSE * best.loss()
+        suspects[trial.suspect].kind != kind
+            && trial.loss() < best.loss() + TOO_CLOSE * best.loss().abs()
     };
     if rest.iter().any(is_rival) {
         return None;
     }
     let ratio = |side: usize| median(best.explained().map(|(_, fit)| fit.ratios[side]));
-    let (plot, _) = best.explained().next()?;
+    let (plot, _) = best.explained().next().filter(|(plot, _)| !plot.is_ambiguous())?;
     Some(Confirmed { kind, plot, rows: best.explained().count(), ratios: [ratio(0)?, ratio(1)?] })
 }
 

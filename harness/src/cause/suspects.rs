@@ -9,7 +9,7 @@ use crate::fault::{Change, Kind, PadQueries, Rounded, Twist};
 use crate::judge::Flag;
 use crate::model::{Config, Scaling};
 use crate::precision::Quant;
-use crate::trace::Pass;
+use crate::trace::{Pass, Row};
 
 /// Other rows that are tried as the source of a wrong token or cache.
 const SOURCES: usize = 8;
@@ -17,6 +17,16 @@ const SOURCES: usize = 8;
 const LARGE_BATCH: usize = 8;
 /// A fault that spares every prompt below this length depends on the length.
 const LONG_PROMPT: usize = 100;
+
+/// The most values of an unknown position that are tried.
+const SCANNED: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Round {
+    Usual,
+    /// Costly searches over an unknown setting, for when the usual suspects are cleared.
+    Scans,
+}
 
 type Plots<'a> = Box<dyn Fn(&Probe, f32) -> Vec<Plot> + 'a>;
 
@@ -34,6 +44,8 @@ struct Lineup<'a> {
     flags: &'a [Flag],
     /// In some flagged rows the fault may reach back to the prefill.
     maybe_prefill: bool,
+    /// Each replay of a prefill is costly, so fewer settings are tried.
+    is_long: bool,
     suspects: Vec<Suspect<'a>>,
 }
 
@@ -43,6 +55,7 @@ pub fn line_up<'a>(
     time: Timeline<'a>,
     flags: &'a [Flag],
     probes: &[Probe],
+    round: Round,
 ) -> Vec<Suspect<'a>> {
     let is_clean_at_first = |probe: &Probe| {
         let ratio = |index: usize| probe.seen[index].power / probe.seen[index].noise;
@@ -50,7 +63,13 @@ pub fn line_up<'a>(
             && (1..probe.seen.len()).any(|index| ratio(index) > 100.0 * ratio(0).max(1.0))
     };
     let maybe_prefill = !probes.iter().all(is_clean_at_first);
-    let mut lineup = Lineup { config, time, flags, maybe_prefill, suspects: Vec::new() };
+    let is_long = probes.iter().all(|probe| time.row(probe.row).prompt_tokens.len() > LONG_PROMPT);
+    let mut lineup = Lineup { config, time, flags, maybe_prefill, is_long, suspects: Vec::new() };
+    if round == Round::Scans {
+        lineup.hidden_edges();
+        lineup.switched_frequencies();
+        return lineup.suspects;
+    }
     let is_long = |row: &crate::stats::Measured| row.row.prompt_tokens.len() > LONG_PROMPT;
     let spares_short = flags.iter().all(|flag| is_long(&time.0[flag.row]));
     if !spares_short || time.0.iter().all(is_long) {
@@ -138,7 +157,7 @@ impl<'a> Lineup<'a> {
             |flag: &Flag| time.row(flag.row).slot > 0 && time.row(flag.row).slot_known;
         if self.flags.iter().all(spares_slot_zero) {
             let lose = |share: f32| Change::RotatedScale(1.0 - share);
-            self.either_way(Kind::RowStride, &[1.0, 0.3], lose);
+            self.either_way(Kind::RowStride, &[1.0, 0.6, 0.25], lose);
             self.late(Kind::RowStride, &[1.0], lose);
         }
     }
@@ -150,8 +169,7 @@ impl<'a> Lineup<'a> {
         let sizes = [0.4, -0.4];
         self.either_way(kind, &sizes, move |size| scale(0.0, size));
         self.twist(kind, &sizes, move |size| scale(size, size).in_decode());
-        // In the prefill too, scaled keys could as well be a wrong softmax scale.
-        self.twist(kind, &sizes, move |size| scale(size, 0.0).in_decode());
+        self.either_way(kind, &sizes, move |size| scale(size, 0.0));
         if self.maybe_prefill {
             self.twist(kind, &sizes, move |size| scale(size, size).everywhere());
         }
@@ -171,7 +189,8 @@ impl<'a> Lineup<'a> {
 
     fn rotation(&mut self) {
         let prefill = self.maybe_prefill;
-        for bits in 3..=7 {
+        let widths: &[u32] = if self.is_long { &[7, 6] } else { &[7, 6, 5, 4] };
+        for &bits in widths {
             self.twist(Kind::AttnPrecision, &[], move |_| {
                 Change::CoarseSums { bits }.in_prefill_if(prefill)
             });
@@ -182,7 +201,7 @@ impl<'a> Lineup<'a> {
         };
         self.either_way(Kind::RopeLayout, &[], |_| Change::Interleaved);
         for what in [Rounded::Positions, Rounded::Frequencies, Rounded::Angles] {
-            for bits in [10, 8, 7, 6, 5, 4] {
+            for &bits in widths.iter().chain(&[10]) {
                 let rounded = Change::RopeRounded { what, bits }.in_prefill_if(prefill);
                 self.twist(Kind::RopePrecision, &[], move |_| rounded);
             }
@@ -200,38 +219,79 @@ impl<'a> Lineup<'a> {
         }
     }
 
-    /// Faults that begin at one position, which the earliest late onsets point to.
-    fn edges(&mut self) {
-        let (time, prefill) = (self.time, self.maybe_prefill);
-        let place = |flag: &Flag| time.0[flag.row].position(flag.onset);
+    /// The earliest position of any onset, and the usual one among late onsets.
+    fn onset_positions(&self) -> [usize; 2] {
+        let place = |flag: &Flag| self.time.0[flag.row].position(flag.onset);
         let first = self.flags.iter().map(place).min().unwrap_or(1);
         let late = self.flags.iter().filter(|flag| flag.onset > 1).map(|flag| place(flag) as f32);
-        let usual = crate::judge::median(late).map_or(first, |position| position as usize);
+        [first, crate::judge::median(late).map_or(first, |position| position as usize)]
+    }
+
+    /// Tiles are counted from the row's first token, or from its left padding.
+    fn tiles(&mut self, keys: usize, from_padding: bool) {
+        let time = self.time;
+        for unscaled in [true, false] {
+            self.add(Kind::TileEdge, &[], move |probe, _| {
+                let skipped = if from_padding { left_padding(time.row(probe.row)) } else { 0 };
+                vec![Plot::Twisted(Change::Tiles { keys, skipped, unscaled }.in_decode())]
+            });
+        }
+    }
+
+    /// Faults that begin at one position, which the onsets point to.
+    fn edges(&mut self) {
+        let ([first, usual], prefill) = (self.onset_positions(), self.maybe_prefill);
         let mut edges = BTreeSet::from([1 << (usual.max(2) - 1).ilog2()]);
         for position in [first, usual] {
             edges.extend((1..=3).filter_map(|back| position.checked_sub(back)));
         }
         for at in edges.into_iter().filter(|&at| at > 1) {
-            self.twist(Kind::TileEdge, &[], move |_| Change::TilesUnscaled(at).in_decode());
-            self.twist(Kind::TileEdge, &[], move |_| Change::TileDropped(at).in_decode());
+            self.tiles(at, false);
             self.twist(Kind::Window, &[], move |_| Change::WindowOf(at).in_prefill_if(prefill));
-            if self.has_rope() && at + 2 >= usual {
-                self.twist(Kind::RopeSwitch, &[0.03, 0.1, 0.22, 0.4, 0.69, 1.39], move |size| {
-                    Change::RopeSwitch { at, factor: size.exp() }.in_decode()
-                });
-            }
         }
-        // Tiles that are counted from the left padding end at another position in each row.
-        self.add(Kind::TileEdge, &[], move |probe, _| {
-            let at = time.0[probe.row].position(probe.onset).saturating_sub(1);
-            let changes = [Change::TilesUnscaled(at), Change::TileDropped(at)].into_iter();
-            let changes = changes.filter(|_| probe.onset > 1 && time.row(probe.row).is_padded());
-            changes.map(|change| Plot::Twisted(change.in_decode())).collect()
-        });
         if (0..self.config.layers).any(|layer| self.config.window(layer).is_some()) {
             for keys in [-1, 1, 2, 3, 4, 6, 8, i32::MAX] {
                 self.either_way(Kind::Window, &[], move |_| Change::WindowWider(keys));
             }
+        }
+    }
+
+    /// An edge that every flagged row had passed by its onset may lie anywhere before that.
+    fn hidden_edges(&mut self) {
+        let (time, flags) = (self.time, self.flags);
+        let is_padded = flags.iter().any(|flag| left_padding(time.row(flag.row)) > 0);
+        for from_padding in [false, true].into_iter().filter(|&from| is_padded || !from) {
+            let column = |row: usize, step: usize| {
+                time.0[row].position(step) + usize::from(from_padding) * left_padding(time.row(row))
+            };
+            let first = flags.iter().map(|flag| column(flag.row, flag.onset)).min().unwrap_or(0);
+            let reach =
+                (0..time.0.len()).map(|row| column(row, time.row(row).steps().saturating_sub(4)));
+            let passed = reach.filter(|&reach| reach < first).max().unwrap_or(0).max(2);
+            let is_late =
+                flags.iter().any(|flag| flag.onset > 1 && column(flag.row, flag.onset) == first);
+            let from = if is_late { first.saturating_sub(3).max(2) } else { passed };
+            let stride = (first.saturating_sub(from) / SCANNED).max(1).next_power_of_two();
+            (from..first)
+                .filter(|keys| keys % stride == 0)
+                .for_each(|keys| self.tiles(keys, from_padding));
+        }
+    }
+
+    /// The fastest pair turns a radian for each position, so far into a row the effect changes
+    /// quickly with the factor, and many factors must be tried.
+    fn switched_frequencies(&mut self) {
+        let at = self.onset_positions()[1].saturating_sub(1);
+        if self.has_rope() && self.flags.iter().any(|flag| flag.onset > 1) {
+            let count = at.clamp(8, 2 * SCANNED);
+            let losses: Vec<f32> = (1..=count).map(|n| 0.8 * n as f32 / count as f32).collect();
+            self.twist(
+                Kind::RopeSwitch,
+                &[&losses[..], &[0.002, 0.75, 0.5]].concat(),
+                move |loss| {
+                    Change::RopeSwitch { at, factor: (1.0 - loss.min(0.99)).recip() }.in_decode()
+                },
+            );
         }
     }
 
@@ -247,6 +307,9 @@ impl<'a> Lineup<'a> {
         let stride = (shortest_hit.saturating_sub(longest_spared) / 16).max(1).next_power_of_two();
         self.add(Kind::PrefixResume, &[], move |probe, _| {
             let prompt = &time.row(probe.row).prompt_tokens;
+            if !probe.seen.first().is_some_and(|first| first.power > 9.0 * first.noise) {
+                return Vec::new();
+            }
             let shared = |other: usize| {
                 let pairs = time.row(other).prompt_tokens.iter().zip(prompt);
                 pairs.take_while(|(a, b)| a == b).count().min(prompt.len() - 1)
@@ -255,7 +318,7 @@ impl<'a> Lineup<'a> {
             let mut starts: BTreeSet<usize> =
                 (1..=32).map(|block| cached / block * block).filter(|at| 2 * at > cached).collect();
             starts.extend((longest_spared..shortest_hit).filter(|at| at % stride == 0));
-            starts.remove(&0);
+            starts.retain(|&at| at > 0 && (prompt.len() <= LONG_PROMPT || at % 16 == 0));
             let restart = |at, repeats| Plot::Twisted(Change::Restart { at, repeats }.everywhere());
             let again = starts.iter().filter(|&&at| at % 4 == 0 && 2 * at < prompt.len());
             let again = again.map(|&at| restart(at, true));
@@ -300,16 +363,20 @@ impl<'a> Lineup<'a> {
     }
 }
 
+fn left_padding(row: &Row) -> usize {
+    row.padding.map_or(0, |padding| padding.left)
+}
+
 /// A high slot loses its writes, or lands them in a low one.
 fn wrapped_addresses(time: Timeline, &Probe { row, onset, .. }: &Probe) -> Vec<Plot> {
     let own = time.row(row);
-    let left = |row: usize| time.row(row).padding.map_or(0, |padding| padding.left) as isize;
+    let left = |row: usize| left_padding(time.row(row)) as isize;
     let mut plots = Vec::new();
     if 2 * own.slot >= own.batch && onset > 0 {
-        let starts = BTreeSet::from([0, time.0[row].position(onset) - 1]);
-        plots.extend(
-            starts.into_iter().map(|from| Plot::Twisted(Change::Spill { from }.in_decode())),
-        );
+        // Writes that were lost in the prefill show only at step 1.
+        let last = time.0[row].position(onset) - 1;
+        let starts = (if onset == 1 { last.saturating_sub(SCANNED) } else { last })..=last;
+        plots.extend(starts.map(|from| Plot::Twisted(Change::Spill { from }.in_decode())));
     }
     for from in time.beside(row, onset) {
         let other = time.row(from);

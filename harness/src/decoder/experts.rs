@@ -27,7 +27,9 @@ impl Decoder<'_> {
         let (config, formats) = (&self.model.config, self.formats());
         let Some(settings) = &config.experts else { return Ok(input.zeros_like()?) };
         let logits = input.apply_op1_no_bwd(&self.product(router, None, None))?;
-        let assignments = ops::with_values(&logits, |logits| route(settings, logits, margins))?;
+        let assignments = ops::with_values(&logits, |logits| {
+            route(settings, logits, self.contrary_below, margins)
+        })?;
         let mut output = vec![0.0; input.elem_count()];
         for (expert, Assignment { tokens, weights }) in experts.iter().zip(&assignments) {
             if tokens.is_empty() {
@@ -55,16 +57,25 @@ impl Decoder<'_> {
     }
 }
 
-fn route(settings: &Experts, logits: &[f32], margins: &mut [f32]) -> Vec<Assignment> {
+fn route(
+    settings: &Experts,
+    logits: &[f32],
+    contrary_below: f32,
+    margins: &mut [f32],
+) -> Vec<Assignment> {
     let mut assignments = vec![Assignment::default(); settings.count];
     for (token, (logits, margin)) in logits.chunks(settings.count).zip(margins).enumerate() {
         let mut ranking: Vec<usize> = (0..settings.count).collect();
         ranking.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-        let (chosen, rejected) = ranking.split_at(settings.chosen);
-        if let (Some(&last), Some(&next)) = (chosen.last(), rejected.first()) {
+        if let Some(&[last, next]) = ranking.get(settings.chosen - 1..=settings.chosen) {
             let scale = (dot(logits, logits) / settings.count as f32).sqrt();
-            *margin = margin.min((logits[last] - logits[next]) / scale.max(f32::MIN_POSITIVE));
+            let own = (logits[last] - logits[next]) / scale.max(f32::MIN_POSITIVE);
+            *margin = margin.min(own);
+            if own < contrary_below {
+                ranking.swap(settings.chosen - 1, settings.chosen);
+            }
         }
+        let chosen = &ranking[..settings.chosen];
         let mut shares = logits.to_vec();
         softmax_in_place(&mut shares);
         let total = if settings.normalise { chosen.iter().map(|&e| shares[e]).sum() } else { 1.0 };

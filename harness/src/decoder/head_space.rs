@@ -30,6 +30,8 @@ pub struct HeadSpace {
     means: Vec<f32>,
     /// L's lower triangle, row after row.
     factor: Vec<f32>,
+    /// A unit vector that is taken out of all coordinates, or empty.
+    ignored: Vec<f32>,
 }
 
 /// Where a row lies in a packed lower triangle.
@@ -41,8 +43,13 @@ impl HeadSpace {
     pub fn new(model: &Model) -> Result<Self> {
         let head = model.weights.head.clone();
         let (vocabulary, hidden) = (head.rows, head.columns);
-        let mut space =
-            Self { head, scale: model.config.logit_scale, means: vec![], factor: vec![] };
+        let mut space = Self {
+            head,
+            scale: model.config.logit_scale,
+            means: vec![],
+            factor: vec![],
+            ignored: vec![],
+        };
         let costly = vocabulary * hidden * hidden >= WORTH_CACHING;
         let path = costly.then(|| cache_path(model)).transpose()?;
         let count = hidden + triangle_row(hidden).start;
@@ -68,6 +75,18 @@ impl HeadSpace {
         ))
     }
 
+    /// Leaves a direction out of the space from now on.
+    pub fn ignore(&mut self, direction: Vec<f32>) {
+        let length = dot(&direction, &direction).sqrt();
+        if length.is_normal() {
+            self.ignored = direction.into_iter().map(|value| value / length).collect();
+        }
+    }
+
+    fn leave_out_ignored(&self, coordinates: &mut [f32]) {
+        axpy(-dot(&self.ignored, coordinates), &self.ignored, coordinates);
+    }
+
     /// Projects logit errors, [n, vocabulary], to [n, hidden]. They must be centred, which
     /// saves centring the head.
     pub fn of_logits(&self, errors: ArrayView2<f32>) -> Result<Array2<f32>> {
@@ -87,6 +106,7 @@ impl HeadSpace {
                 let row = &self.factor[triangle_row(index)];
                 values[index] = (values[index] - dot(&row[..index], values)) / row[index];
             }
+            self.leave_out_ignored(values);
         });
         ops::array(coordinates, hidden)
     }
@@ -102,6 +122,7 @@ impl HeadSpace {
             for (index, &change) in delta.row(token).iter().enumerate() {
                 axpy(change, &self.factor[triangle_row(index)], values);
             }
+            self.leave_out_ignored(values);
         });
         ops::array(coordinates, hidden)
     }

@@ -70,17 +70,25 @@ pub struct Decoder<'m> {
     order: Order,
     budget: Budget,
     prepared: Arc<Prepared>,
+    /// A router whose margin is below this takes the runner-up.
+    contrary_below: f32,
 }
 
 impl<'m> Decoder<'m> {
     pub fn new(model: &'m Model, recipe: Recipe) -> Self {
         let (rounding, order) = (Rounding::Eager, Order::Fixed);
-        Self { model, recipe, rounding, order, budget: Budget::new(None), prepared: Arc::default() }
+        let (budget, prepared) = (Budget::new(None), Arc::default());
+        Self { model, recipe, rounding, order, budget, prepared, contrary_below: 0.0 }
     }
 
     pub fn with_rounding(self, rounding: Rounding) -> Self {
         let order = if rounding == Rounding::Fused { Order::Adaptive } else { Order::Fixed };
         Self { rounding, order, ..self }
+    }
+
+    /// Settles every near-tie between experts the other way. See [`Scored::router_margin`].
+    pub fn with_contrary_routers(self, margin: f32) -> Self {
+        Self { contrary_below: margin, ..self }
     }
 
     /// `limit` is for the whole process, of which one decoder takes a part.

@@ -69,11 +69,11 @@ impl<'m> Lane<'m> {
         }
     }
 
-    /// This lane as its prefill would have left it under `twist`, which acts in decode alone.
-    pub fn fork(&self, twist: Option<Twist>) -> Self {
+    /// This lane's first `kept` cells, as they would be under `twist`, which acts in decode alone.
+    pub fn fork(&self, twist: Option<Twist>, kept: usize) -> Self {
         let mut fork = Self::new(self.config, self.recipe, twist, self.prompt_len, self.padding);
         for (layer, cells) in self.cache.iter().enumerate() {
-            fork.store(layer, 0, cells.slice(0..self.prompt_len, self.width()));
+            fork.store(layer, 0, cells.slice(0..kept, self.width()));
         }
         fork
     }

@@ -12,15 +12,17 @@ pub fn mix<'v>(
 ) {
     match change {
         Some(Change::CoarseSums { bits }) => return mix_coarsely(scores, values, out, bits),
-        Some(Change::TilesUnscaled(tile)) => {
-            for tile in scores.chunks_mut(tile) {
+        Some(Change::Tiles { keys, skipped, unscaled: true }) => {
+            let (first, rest) = scores.split_at_mut((keys - skipped % keys).min(scores.len()));
+            for tile in rest.chunks_mut(keys).chain([first]) {
                 let top = largest(tile);
                 tile.iter_mut().for_each(|score| *score -= top);
             }
         }
-        Some(Change::TileDropped(tile)) if scores.len() > tile => {
-            let whole = scores.len() / tile * tile;
-            return mix(&mut scores[..whole], values, out, None);
+        Some(Change::Tiles { keys, skipped, .. }) => {
+            if let whole @ 1.. = ((skipped + scores.len()) / keys * keys).saturating_sub(skipped) {
+                return mix(&mut scores[..whole], values, out, None);
+            }
         }
         // Infinity minus infinity, as the softmax takes its maximum off.
         Some(Change::ScoreLimit(limit)) if largest(scores) > limit => return out.fill(f32::NAN),

@@ -28,10 +28,13 @@ pub enum Change {
     },
     /// Queries and keys are multiplied by this after rotation.
     RotatedScale(f32),
-    /// Tiles of this many keys are merged without rescaling by their maxima.
-    TilesUnscaled(usize),
-    /// A last tile with fewer keys than this is left out.
-    TileDropped(usize),
+    /// Tiles of `keys` cells, the first `skipped` of them padding, are merged without rescaling
+    /// by their maxima, or else lose a last one that is not full.
+    Tiles {
+        keys: usize,
+        skipped: usize,
+        unscaled: bool,
+    },
     /// The sliding window is this many keys wider.
     WindowWider(i32),
     /// Every layer sees only this many keys.

@@ -11,6 +11,8 @@ const STEP_SCATTER: f32 = 0.2;
 const PROMPT_SCATTER: f32 = 0.15;
 /// and the most that every step of a healthy run shares, as through rounded weights.
 const ALLOWED: f32 = 0.1;
+/// The scatter above weighs as much as this many prompts of the run itself.
+const PRIOR_GROUPS: f64 = 5.0;
 
 /// How one row's error lines up with a replayed fault, step by step.
 #[derive(Clone, Debug)]
@@ -38,32 +40,31 @@ impl Alignment {
 
 /// The mean cosine and its standard deviation. The rows of one group share their luck.
 fn together<'a>(groups: impl IntoIterator<Item = Vec<&'a Alignment>>) -> (f32, f32) {
-    let (mut weights, mut sum) = (0.0, 0.0);
-    for group in groups {
-        for row in &group {
-            let weight = row.variance().recip() / group.len() as f32;
-            (weights, sum) = (weights + weight, sum + weight * row.mean());
-        }
-    }
-    (sum / weights, weights.powf(-0.5))
+    let summary = |group: Vec<&Alignment>| {
+        let rows: Vec<&Alignment> =
+            group.into_iter().filter(|row| !row.cosines.is_empty()).collect();
+        let average = |of: fn(&Alignment) -> f32| {
+            rows.iter().map(|row| f64::from(of(row))).sum::<f64>() / rows.len() as f64
+        };
+        (!rows.is_empty()).then(|| (average(Alignment::mean), average(Alignment::variance)))
+    };
+    let groups: Vec<(f64, f64)> = groups.into_iter().filter_map(summary).collect();
+    let weight: f64 = groups.iter().map(|(_, variance)| variance.recip()).sum();
+    let mean = groups.iter().map(|(own, variance)| own / variance).sum::<f64>() / weight;
+    // Models differ in their scatter, so the groups' own counts for more as there are more of them.
+    let squares: f64 = groups.iter().map(|(own, variance)| (own - mean).powi(2) / variance).sum();
+    let scale = (squares + PRIOR_GROUPS) / (groups.len() as f64 - 1.0 + PRIOR_GROUPS);
+    (mean as f32, (scale.min(1.5) / weight).sqrt() as f32)
 }
 
 fn share<'a>(rows: impl IntoIterator<Item = &'a Alignment>) -> f32 {
     median(rows.into_iter().flat_map(|row| row.shares.iter().copied())).unwrap_or(0.0)
 }
 
-pub fn summary(rows: &[Alignment]) -> (f32, f32, Vec<f32>) {
-    (
-        together(rows.iter().map(|row| vec![row])).0,
-        share(rows),
-        rows.iter().take(6).map(|r| (r.mean() * 100.0).round()).collect(),
-    )
-}
-
 /// How strongly a few rows suggest the fault, if enough to be worth replaying it on all.
 pub fn nomination(rows: &[Alignment], least_share: f32) -> Option<f32> {
     let (mean, deviation) = together(rows.iter().map(|row| vec![row]));
-    let is_worth_it = mean.abs() > ALLOWED + 1.6 * deviation && share(rows).abs() > least_share;
+    let is_worth_it = mean.abs() > ALLOWED + deviation && share(rows).abs() > least_share;
     is_worth_it.then_some(mean.abs())
 }
 
@@ -99,4 +100,41 @@ pub fn carriers(alignments: &[Alignment], cosine: f32) -> (Vec<usize>, f32) {
     };
     let carriers = || alignments.iter().filter(carries);
     (carriers().map(|alignment| alignment.row).collect(), share(carriers()))
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng};
+    use rand_chacha::ChaCha8Rng;
+    use rand_distr::StandardNormal;
+
+    use super::*;
+    use crate::trace::Row;
+
+    /// Eight rows that scatter as a real model's do, about `cosine(slot)`.
+    fn judged(seed: u64, cosine: impl Fn(usize) -> f32) -> Option<Vec<usize>> {
+        let mut rng = ChaCha8Rng::seed_from_u64(seed);
+        let mut draw = |deviation: f32| deviation * rng.sample::<f32, _>(StandardNormal);
+        let alignment = |row: usize| {
+            let centre = cosine(row) + draw(0.15);
+            let cosines: Vec<f32> = (0..24).map(|_| centre + draw(0.2)).collect();
+            Alignment { row, shares: cosines.clone(), cosines }
+        };
+        let alignments: Vec<Alignment> = (0..8).map(alignment).collect();
+        let row = |slot| Measured {
+            row: Row::example(slot, 24),
+            steps: Vec::new(),
+            text_damage: None,
+            residuals: Default::default(),
+        };
+        let rows: Vec<Measured> = (0..8).map(row).collect();
+        shown(&rows, &alignments, 0.0, 2e-4).map(|cosine| carriers(&alignments, cosine).0)
+    }
+
+    #[test]
+    fn a_shared_bias_passes_and_a_fault_is_pinned_to_its_rows() {
+        assert_eq!((0..300).filter_map(|seed| judged(seed, |_| 0.08)).count(), 0);
+        let later_slots = |slot| if slot > 0 { 0.85 } else { 0.0 };
+        assert_eq!(judged(1, later_slots), Some((1..8).collect()));
+    }
 }

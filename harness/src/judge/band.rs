@@ -73,7 +73,7 @@ impl Band {
 }
 
 fn signal(row: &Measured, channel: Channel) -> Vec<Option<f32>> {
-    let gauges = || row.steps.iter().map(|s| s.errors.as_ref().filter(|_| !s.fragile).map(channel));
+    let gauges = || row.steps.iter().map(|s| s.errors.as_ref().map(channel));
     // The twin is one draw of the noise. Where it was lucky, the row's usual noise is the better guess.
     let usual = median(gauges().flatten().map(|gauge| gauge.noise)).unwrap_or(0.0);
     let log_ratio = |gauge: Gauge| (gauge.error / gauge.noise.max(0.8 * usual)).ln().max(LOWEST);

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::{Flag, Sign};
-use crate::stats::{Measured, RIVALS};
+use crate::stats::{Measured, RIVALS, Step};
 
 /// In a pool that is wrong as a whole, the evidence that a row needs of its own.
 const OWN_SHARE: f32 = 3.0;
@@ -51,23 +51,27 @@ pub fn judge(rows: &[Measured], budget: f64) -> Vec<Flag> {
 
 /// Stops at the first stretch to pass `bar`, so that the onset is the first fault's.
 fn strongest_case(row: &Measured, bar: f32) -> Case {
-    let mut best = Case { evidence: 0.0, onset: 0 };
+    let (mut best, mut end) = (Case { evidence: 0.0, onset: 0 }, 0);
     let mut running = [(0f32, 0); RIVALS];
-    for (index, step) in row.steps.iter().enumerate().filter(|(_, step)| !step.fragile) {
+    for (index, step) in row.steps.iter().enumerate() {
         for ((sum, start), evidence) in running.iter_mut().zip(step.evidence) {
             if *sum <= 0.0 {
                 (*sum, *start) = (0.0, index);
             }
             *sum += evidence;
             if *sum > best.evidence {
-                best = Case { evidence: *sum, onset: *start };
+                (best, end) = (Case { evidence: *sum, onset: *start }, index + 1);
             }
         }
         if best.evidence > bar {
             break;
         }
     }
-    best
+    // A harmless flip can open the stretch, so the onset is its first token of real weight.
+    let weight = |step: &Step| step.evidence.iter().copied().fold(0.0, f32::max);
+    let heaviest = row.steps[best.onset..end].iter().map(weight).fold(0.0, f32::max);
+    let weighty = row.steps[best.onset..end].iter().position(|step| weight(step) >= heaviest / 3.0);
+    Case { onset: best.onset + weighty.unwrap_or(0), ..best }
 }
 
 /// A token after the same prefix counts once: rows that repeat each other share their luck,
@@ -80,7 +84,7 @@ fn pooled_evidence(rows: &[Measured]) -> f32 {
         (&row.prompt_tokens, row.sampling.is_greedy(), &row.forced).hash(&mut prefix);
         for (index, step) in steps.iter().enumerate() {
             row.tokens.get(index).hash(&mut prefix);
-            if seen.insert(prefix.finish()) && !step.fragile {
+            if seen.insert(prefix.finish()) {
                 totals.iter_mut().zip(step.evidence).for_each(|(total, e)| *total += f64::from(e));
             }
         }

@@ -1,20 +1,19 @@
 //! Applies the head to a block of positions, and compares every row that reached them.
 
 use half::bf16;
-use ndarray::{Array2, ArrayView1, s};
+use ndarray::{Array2, ArrayView1, Axis, s};
 use rayon::prelude::*;
 
 use super::compare::{Observed, compare};
 use super::expected::{Expected, Twin};
 use super::{Position, Reference, vectors};
+use crate::decoder::Sequence;
 use crate::decoder::kernels::dot;
 use crate::error::{Error, Result};
 use crate::golden::Golden;
+use crate::progress::Silent;
 use crate::stats::{Measured, Step};
 use crate::trace::{Scores, Trace};
-
-/// A router's margin is a near-tie below this many of the dtype's relative steps.
-const ROUTER_TIE: f32 = 4.0;
 
 /// One row at one of the block's positions.
 struct Visit {
@@ -99,11 +98,31 @@ impl Reference<'_> {
                     self.keep_projection(slice(projected.row(index)), &mut step, row, visit.step);
                 }
                 let margins = &states[block[visit.position].context].exact.router_margin;
-                let tie = ROUTER_TIE * self.recipe.dtype.ulp(1.0).max(1e-5);
+                let tie = self.router_tie();
                 step.fragile = margins.get(visit.step).is_some_and(|&margin| margin < tie);
                 row.steps[visit.step] = step;
             }
         }
+        Ok(())
+    }
+
+    /// Rounding the head's weights adds nearly the same error to every step, because a model's
+    /// hidden states have much in common. On GPT-2 that one direction is most of the noise.
+    pub(super) fn ignore_rounding_of_head(&mut self) -> Result<()> {
+        let (config, stored) = (&self.model.config, self.model.weights.head.dtype);
+        let is_rounded = self.recipe.dtype.ulp(1.0) > stored.ulp(1.0);
+        let Some(twin) = self.twin.as_ref().filter(|_| is_rounded) else { return Ok(()) };
+        let count = config.context.min(32);
+        let tokens: Vec<u32> =
+            (0..count).map(|n| ((300 + 97 * n) % config.vocabulary) as u32).collect();
+        let row = Sequence { tokens: &tokens, prompt_len: count.min(2) };
+        let hidden = self.exact.score(&[row], &Silent)?.remove(0).hidden;
+        let hidden = hidden.mapv(|value| self.recipe.dtype.round(value));
+        let errors = twin.logits(hidden.view())? - self.exact.logits(hidden.view())?;
+        let mut total = errors.sum_axis(Axis(0));
+        total -= total.mean().unwrap_or(0.0);
+        let direction = self.head.of_logits(total.insert_axis(Axis(0)).view())?;
+        self.head.ignore(direction.into_iter().collect());
         Ok(())
     }
 

@@ -29,7 +29,7 @@ const HIDDEN_BYTES: u64 = 1 << 30;
 pub struct Reference<'m> {
     pub model: &'m Model,
     pub exact: Decoder<'m>,
-    /// None where the device claims plain f32.
+    /// None for a dense model in plain f32.
     pub twin: Option<Decoder<'m>>,
     pub recipe: Recipe,
     pub head: HeadSpace,
@@ -56,8 +56,9 @@ impl<'m> Reference<'m> {
     pub fn new(model: &'m Model, recipe: Recipe, memory: Option<u64>) -> Result<Self> {
         memory::Load::default().check(&model.config, memory)?;
         let decoder = |recipe| Decoder::new(model, recipe).with_memory(memory);
-        let twin = (recipe != Recipe::EXACT).then(|| decoder(recipe));
-        Ok(Self {
+        let twin =
+            (recipe != Recipe::EXACT || model.config.experts.is_some()).then(|| decoder(recipe));
+        let mut reference = Self {
             model,
             exact: decoder(Recipe::EXACT),
             twin,
@@ -65,7 +66,9 @@ impl<'m> Reference<'m> {
             head: HeadSpace::new(model)?,
             goldens: None,
             memory,
-        })
+        };
+        reference.ignore_rounding_of_head()?;
+        Ok(reference)
     }
 
     pub fn with_goldens(self, store: Store) -> Self {

@@ -4,7 +4,10 @@ use super::{Context, Reference};
 use crate::decoder::Sequence;
 use crate::error::Result;
 use crate::golden::{Golden, Lookup};
-use crate::progress::Progress;
+use crate::progress::{Progress, Silent};
+
+/// A router's margin is a near-tie below this many of the dtype's relative steps.
+const ROUTER_TIE: f32 = 8.0;
 
 impl Context {
     fn sequence(&self) -> Sequence<'_> {
@@ -17,8 +20,26 @@ impl Reference<'_> {
     pub fn compute(&self, rows: &[Sequence], progress: &dyn Progress) -> Result<Vec<Golden>> {
         let exact = self.exact.score(rows, progress)?;
         let twin = self.twin.as_ref().map(|twin| twin.score(rows, progress)).transpose()?;
-        let mut twin = twin.into_iter().flatten();
+        let mut twin = twin.unwrap_or_default();
+        if self.model.config.experts.is_some() {
+            // Rounding can settle a near-tie between experts either way, which reaches later
+            // steps through the cache. So what the other way would change is noise too.
+            let contrary = self.exact.clone().with_contrary_routers(self.router_tie());
+            let others = contrary.score(rows, &Silent)?;
+            for ((twin, exact), other) in twin.iter_mut().zip(&exact).zip(others) {
+                twin.hidden += &(other.hidden - &exact.hidden);
+                twin.hidden.mapv_inplace(|value| self.recipe.dtype.round(value));
+            }
+        }
+        let mut twin = twin.into_iter();
         Ok(exact.into_iter().map(|exact| Golden { exact, twin: twin.next() }).collect())
+    }
+
+    /// The margin below which the device's rounding could choose another expert.
+    pub(super) fn router_tie(&self) -> f32 {
+        let is_quantised = self.recipe.weights.is_some() || self.recipe.cache.is_some();
+        let step = self.recipe.dtype.ulp(1.0).max(if is_quantised { 0.015 } else { 1e-5 });
+        ROUTER_TIE * step
     }
 
     /// Builds the goldens that these forced rows lack.

@@ -114,10 +114,10 @@ impl Injection {
             (Kind::PadWrite, "own") => Change::PadWrite.in_decode(),
             (Kind::StaleSlot, "length") if row.has_leftovers => strays.in_decode(),
             (Kind::StaleSlot, "nan") if row.has_leftovers => Change::MaskedNan.in_decode(),
-            (Kind::TileEdge, "unscaled") => {
-                Change::TilesUnscaled(self.at.unwrap_or(32)).in_decode()
+            (Kind::TileEdge, variant) => {
+                let (keys, unscaled) = (self.at.unwrap_or(32), variant == "unscaled");
+                Change::Tiles { keys, skipped: 0, unscaled }.in_decode()
             }
-            (Kind::TileEdge, _) => Change::TileDropped(self.at.unwrap_or(32)).in_decode(),
             (Kind::Window, "wider") => Change::WindowWider(strength.ceil() as i32).everywhere(),
             (Kind::Window, "ignored") => Change::WindowWider(i32::MAX).in_decode(),
             (Kind::Window, _) => Change::WindowWider(-1).in_decode(),
