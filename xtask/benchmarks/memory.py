@@ -18,7 +18,16 @@ def note(bench: Bench, name: str, usage: Usage) -> None:
 
 
 def limited(bench: Bench) -> None:
-    flags = ["--batch", "1,4", "--steps", 8, "--max-memory", "1500MB", "--out", bench.folder / "large"]
+    flags = [
+        "--batch",
+        "1,4",
+        "--steps",
+        8,
+        "--max-memory",
+        "1500MB",
+        "--out",
+        bench.folder / "large",
+    ]
     usage = bench.logitdiff("run", "--backend", "sim", "--model", LARGE, *flags)
     note(bench, "SmolLM2-1.7B-Instruct, `run --batch 1,4 --steps 8 --max-memory 1500MB`", usage)
 
@@ -26,10 +35,14 @@ def limited(bench: Bench) -> None:
 def growth(bench: Bench) -> None:
     for rows, steps in ((8, 32), (80, 32), (8, 320)):
         folder = bench.folder / f"growth-{rows}-{steps}"
-        file = speed.scenario(bench.folder / "g.toml", speed.prompts(rows, 16), steps, "free", "bf16")
+        file = speed.scenario(
+            bench.folder / "g.toml", speed.prompts(rows, 16), steps, "free", "bf16"
+        )
         bench.logitdiff("record", file, "--backend", "sim", "--batch", 8, "--out", folder)
         usage = bench.logitdiff("judge", folder, "--max-memory", "500MB")
-        note(bench, f"SmolLM2-135M, `judge --max-memory 500MB`, {rows} rows of {steps} steps", usage)
+        note(
+            bench, f"SmolLM2-135M, `judge --max-memory 500MB`, {rows} rows of {steps} steps", usage
+        )
 
 
 def wide_model(folder: Path, layers: int) -> Path:

@@ -31,7 +31,9 @@ def scenario(path: Path, rows: list[list[int]], steps: int, passes: str, dtype: 
 
 def compare(bench: Bench, name: str, ours: Usage, theirs: float, their_memory: float) -> None:
     memory = f"{ours.megabytes:.0f} and {their_memory:.0f} MB"
-    bench.note(name, f"{ours.seconds:.1f} s", f"{theirs:.1f} s", f"{theirs / ours.seconds:.1f}", memory)
+    bench.note(
+        name, f"{ours.seconds:.1f} s", f"{theirs:.1f} s", f"{theirs / ours.seconds:.1f}", memory
+    )
 
 
 def scoring(bench: Bench) -> None:
@@ -45,7 +47,10 @@ def scoring(bench: Bench) -> None:
         for steps in [len(row["tokens"])]
     }
     dense = [(ids, STEPS) for ids in prompts(ROWS, PROMPT + STEPS)]
-    for name, rows in (("32 unrelated rows", dense), ("`nightly`'s distinct rows", sorted(nightly))):
+    for name, rows in (
+        ("32 unrelated rows", dense),
+        ("`nightly`'s distinct rows", sorted(nightly)),
+    ):
         (bench.folder / "rows.json").write_text(json.dumps(rows))
         ours = bench.logitdiff("score", "--model", MODEL, bench.folder / "rows.json")
         theirs = torch_side("score", bench.folder / "rows.json")
@@ -59,7 +64,13 @@ def judging(bench: Bench) -> None:
     capture = folder / "capture.safetensors"
     ours = bench.logitdiff("check", capture, "--model", MODEL, "--out", folder / "c", cache="cold")
     theirs = torch_side("rescore", capture)
-    compare(bench, "Cold `check`, against one pass in each dtype", ours, theirs.seconds, theirs.megabytes)
+    compare(
+        bench,
+        "Cold `check`, against one pass in each dtype",
+        ours,
+        theirs.seconds,
+        theirs.megabytes,
+    )
 
     goldens = ["--goldens", folder / "goldens"]
     for passes in ("forced", "free"):

@@ -35,7 +35,11 @@ def generate(model: str, path: str) -> float:
     for dtype in (torch.float32, torch.bfloat16):
         loaded, started = load(model, dtype), time.perf_counter()
         out = loaded.generate(
-            ids, attention_mask=ids >= 0, output_logits=True, return_dict_in_generate=True, **options
+            ids,
+            attention_mask=ids >= 0,
+            output_logits=True,
+            return_dict_in_generate=True,
+            **options,
         )
         seconds += time.perf_counter() - started
     tokens, logits = out.sequences[:, ids.shape[1] :].contiguous(), torch.stack(out.logits, 1)
@@ -55,4 +59,6 @@ def rescore(model: str, path: str) -> float:
 
 if __name__ == "__main__":
     with torch.inference_mode():
-        print({"score": score, "generate": generate, "rescore": rescore}[sys.argv[1]](*sys.argv[2:]))
+        print(
+            {"score": score, "generate": generate, "rescore": rescore}[sys.argv[1]](*sys.argv[2:])
+        )

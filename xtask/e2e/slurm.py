@@ -59,7 +59,12 @@ def cluster() -> Iterator[dict[str, str]]:
         (home / "munge.key").touch(0o600)
         (home / "munge.key").write_bytes(os.urandom(128))
         env = {**os.environ, "SLURM_CONF": str(home / "slurm.conf")}
-        munge_files = ["socket=munge.socket", "key-file=munge.key", "pid-file=pid", "seed-file=seed"]
+        munge_files = [
+            "socket=munge.socket",
+            "key-file=munge.key",
+            "pid-file=pid",
+            "seed-file=seed",
+        ]
         munge = [f"--{pair.replace('=', f'={home}/')}" for pair in munge_files]
         log = running.enter_context((home / "log").open("w"))
 

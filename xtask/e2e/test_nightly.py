@@ -12,18 +12,35 @@ CI = tools.ROOT / "ci"
 
 
 def test_the_workflow_passes_actionlint():
-    subprocess.run([tools.conda_program("actionlint", "actionlint"), CI / "nightly.yml"], check=True)
+    subprocess.run(
+        [tools.conda_program("actionlint", "actionlint"), CI / "nightly.yml"], check=True
+    )
 
 
 def test_the_example_suite_and_known_failures_run(logitdiff, tiny_model):
-    flags = ["--model", tiny_model(), "--batch", "2", "--known-failures", CI / "known-failures.toml"]
+    flags = [
+        "--model",
+        tiny_model(),
+        "--batch",
+        "2",
+        "--known-failures",
+        CI / "known-failures.toml",
+    ]
     result = logitdiff("run", CI / "suite.toml", "--backend", "sim", *flags, "--json")
     assert len(result.expect(0).json["runs"]) == 3
 
 
 @pytest.mark.slow
 def test_a_slurm_array_job_finds_what_the_whole_suite_does(logitdiff, tiny_model, tmp_path):
-    flags = [CI / "suite.toml", "--backend", "sim", "--model", tiny_model(), "--inject", "row-stride"]
+    flags = [
+        CI / "suite.toml",
+        "--backend",
+        "sim",
+        "--model",
+        tiny_model(),
+        "--inject",
+        "row-stride",
+    ]
     whole = logitdiff("run", *flags, "--json").expect(1).json
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin" / "logitdiff").symlink_to(logitdiff.binary)

@@ -68,7 +68,11 @@ def in_transformers(bench: Bench, job: str, model: str, dtype: str, kernel: str)
     result = {"engine": f"transformers, {kernel}", "model": short(model), "dtype": dtype}
     if dtype == "bf16":
         given = rows.add_reference(bench, rows.from_capture(capture), model, dtype)
-        return {**result, **outcome(planted.check(bench, capture, model)), "peers": peers.judge(given)}
+        return {
+            **result,
+            **outcome(planted.check(bench, capture, model)),
+            "peers": peers.judge(given),
+        }
     return {**result, **outcome(planted.check(bench, capture, model, "--dtype", dtype))}
 
 

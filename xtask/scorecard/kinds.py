@@ -68,7 +68,9 @@ def draw(about: Json, rng: random.Random) -> str:
     if about["at"]:
         settings.append(f"at={rng.randint(*ONSETS[about['name']])}")
     if about["slot"]:
-        settings.append(f"slot={rng.randint(*((24, 31) if about['name'] in NEEDS_BATCH_32 else (1, 3)))}")
+        settings.append(
+            f"slot={rng.randint(*((24, 31) if about['name'] in NEEDS_BATCH_32 else (1, 3)))}"
+        )
     return f"{about['name']}:{','.join(settings)}"
 
 

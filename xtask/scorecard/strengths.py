@@ -51,7 +51,15 @@ def measure(bench: Bench, draw: str, model: str, fault: str | None, strength: fl
         lines += ["[[prompts]]", f"text = {json.dumps(text, ensure_ascii=False)}"]
     with bench.scratch() as folder:
         (folder / "scenario.toml").write_text("\n".join(lines))
-        flags = ["--model", model, "--batch", planted.ROWS, "--keep-traces", "--out", folder / "run"]
+        flags = [
+            "--model",
+            model,
+            "--batch",
+            planted.ROWS,
+            "--keep-traces",
+            "--out",
+            folder / "run",
+        ]
         if fault:
             flags += ["--inject", f"{fault}{',' if ':' in fault else ':'}strength={strength}"]
         report = bench.report("run", folder / "scenario.toml", "--backend", "sim", *flags)

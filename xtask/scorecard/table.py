@@ -12,7 +12,7 @@ OURS = "logitdiff"
 
 
 def markdown(header: list[str], lines: Iterable[list[object]]) -> str:
-    cells = [header, ["---"] * len(header), *lines]
+    cells: list[Iterable[object]] = [header, ["---"] * len(header), *lines]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in cells) + "\n"
 
 
@@ -106,7 +106,9 @@ def against_peers(bench: Bench, healthy: list[Json], limits: list[Limits]) -> st
     faulty = [run for run in bench.saved("planted") if not run["model"].startswith("tiny")]
 
     def tokens(horizons: list[int | None]) -> str:
-        steps = [min(peers.HORIZONS[h], planted.STEPS) if h is not None else 10**6 for h in horizons]
+        steps = [
+            min(peers.HORIZONS[h], planted.STEPS) if h is not None else 10**6 for h in horizons
+        ]
         middle = median(steps or [10**6])
         return f"{middle * planted.ROWS:.0f}" if middle <= planted.STEPS else "missed"
 
@@ -162,7 +164,9 @@ def strengths(bench: Bench, limits: list[Limits]) -> str:
     for name, runs in grouped(faulty, lambda run: f"{run['model']}, `{run['fault']}`").items():
         ours = fraction(weakest(runs, lambda run: run["alarm"]))
         lines.append([name, ours, *(best_peer(runs, limit) for limit in limits)])
-    return markdown(["Weakest strength caught", OURS, "Best peer, matched", "Best peer, per model"], lines)
+    return markdown(
+        ["Weakest strength caught", OURS, "Best peer, matched", "Best peer, per model"], lines
+    )
 
 
 def render(bench: Bench) -> str:

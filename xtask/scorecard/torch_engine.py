@@ -1,4 +1,4 @@
-"""Greedy decoding in transformers itself, with a fault planted in it or none, saved as a capture."""
+"""Greedy decoding in transformers itself, perhaps with a planted fault, saved as a capture."""
 
 import threading
 from collections.abc import Callable

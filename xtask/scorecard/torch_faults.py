@@ -158,7 +158,9 @@ FAULTS = {
     "wrong-pick": Fault("sampler-pick", second_best, late),
     "late-noise": Fault(None, late_noise, late),
     "int8-weights": Fault(None, int8_weights, everywhere(0)),
-    "weak-mlp": Fault(None, lambda e: middle_layer(e).mlp.down_proj.weight.mul_(0.5), everywhere(0)),
+    "weak-mlp": Fault(
+        None, lambda e: middle_layer(e).mlp.down_proj.weight.mul_(0.5), everywhere(0)
+    ),
     "gelu": Fault(None, every_layer("mlp", "act_fn", lambda _: torch.nn.GELU()), everywhere(0)),
     "softmax-scale": Fault(
         None, every_layer("self_attn", "scaling", lambda scale: scale * 1.2), everywhere(0)
