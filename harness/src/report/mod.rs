@@ -147,7 +147,7 @@ fn measured(report: &Report, folder: &Folder) -> Result<Option<(Vec<Measured>, P
         let row = flagged.row.and_then(|index| rows.get(index));
         row.is_some_and(|own| (own.row.batch, own.row.slot) == (flagged.batch, flagged.slot))
     };
-    let mut flagged = report.findings.iter().flat_map(|finding| &finding.rows);
+    let mut flagged = report.findings.iter().flat_map(|f| &f.rows).filter(|row| row.row.is_some());
     Ok((rows.len() == counted && flagged.all(is_there)).then_some((rows, pieces)))
 }
 
