@@ -22,7 +22,7 @@ function showRow(row) {
   if (!row.greedy) traits.push("sampled");
   byId("row-title").textContent = place(row);
   byId("row-state").replaceChildren(state(row), element("span", { class: "quiet" }, ` · ${traits.join(" · ")}`));
-  byId("prompt").replaceChildren(element("span", { class: "quiet" }, `Prompt (${prompt.length} tokens): `), prompt.text);
+  byId("prompt").replaceChildren(element("span", { class: "quiet" }, `Prompt (length ${prompt.length}): `), prompt.text);
   drawCurve(row);
   drawTokens(row);
   drawSamePrompt(row);
@@ -160,13 +160,13 @@ function showStep(row, index) {
   const token = byId(`token-${index}`);
   token.setAttribute("aria-selected", "true");
   list.setAttribute("aria-activedescendant", token.id);
-  const top = token.offsetTop - 3;
-  list.scrollTop = clamp(list.scrollTop, top + token.offsetHeight + 6 - list.clientHeight, top);
+  const [top, room] = [token.offsetTop - list.scrollTop, list.clientHeight - token.offsetHeight];
+  if (top < 0 || top > room) list.scrollTop += top - room / 2;
   byId("here").setAttribute("d", `M${curveGeometry(row).x(index)} ${CURVE.top}V${CURVE.bottom}`);
 
   const tops = topTokens(row, index);
   const note = tops
-    ? "▸ is the device's pick. Logits are relative to each side's best."
+    ? "▸ is the device's pick. Each side's best logit is 0."
     : "To keep the page small, this row has no lists of top tokens.";
   const tables = ["Device", "Reference"].map((side, at) =>
     tops && topTable(side, step.nonFinite && at === 0 ? [] : tops[at], step.token),

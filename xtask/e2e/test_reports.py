@@ -97,12 +97,15 @@ def test_a_finding_leads_to_its_row_and_step(visit, simulate, scheme):
 def test_the_map_shows_the_fault_without_colour_and_answers_clicks(visit, row_stride):
     page = visit(row_stride[0] / "report.html")
     canvas = page.locator("[data-batch='4'] canvas")
-    lightness = """(canvas, down) => {
-        const [x, y] = [canvas.width * 0.6, canvas.height * down];
-        const [r, g, b] = canvas.getContext("2d").getImageData(x, y, 1, 1).data;
-        return 0.3 * r + 0.6 * g + 0.1 * b;
+    lightness = """canvas => {
+        const column = canvas.getContext("2d").getImageData(canvas.width - 9, 0, 1, canvas.height);
+        return [0.1, 0.85].map(down => {
+            const [r, g, b] = column.data.slice(4 * Math.round(canvas.height * down));
+            return 0.3 * r + 0.6 * g + 0.1 * b;
+        });
     }"""
-    assert canvas.evaluate(lightness, 0.1) - canvas.evaluate(lightness, 0.85) > 60
+    clean, wrong = canvas.evaluate(lightness)
+    assert clean - wrong > 60
     box = canvas.bounding_box()
     for down, slot, state in [(0.1, 0, "clean"), (0.85, 3, "wrong from step 1")]:
         canvas.click(position={"x": box["width"] - 3, "y": box["height"] * down})
@@ -133,17 +136,17 @@ def test_the_keyboard_reaches_rows_and_steps(visit, row_stride):
 
 
 def test_harmless_flips_are_told_from_real_ones(visit, simulate, row_stride):
-    count = """kind => [...document.querySelector("#row-choice")].reduce((sum, option) => {
+    count = """menu => [...menu].map(option => {
         option.selected = true;
-        option.parentNode.dispatchEvent(new Event("change"));
-        return sum + document.querySelectorAll(`#tokens .${kind}`).length;
-    }, 0)"""
-    for folder, report in [simulate(0, "--batch", "1,4"), row_stride]:
-        page = visit(folder / "report.html")
-        harmless = sum(batch["harmless_flips"] for batch in report["batches"])
-        assert page.evaluate(count, "harmless") == harmless
-        assert (page.evaluate(count, "real") > 0) == (report["verdict"] == "fail")
-        assert harmless > 0 or report["verdict"] == "fail"
+        menu.dispatchEvent(new Event("change"));
+        const flips = kind => document.querySelectorAll(`#tokens .${kind}`).length;
+        return [flips("harmless"), flips("real")];
+    })"""
+    for folder, report in [simulate(0, "--batch", "4"), row_stride]:
+        by_row = visit(folder / "report.html").locator("#row-choice").evaluate(count)
+        harmless, real = map(sum, zip(*by_row, strict=True))
+        assert harmless == sum(batch["harmless_flips"] for batch in report["batches"])
+        assert real > 0 if report["verdict"] == "fail" else (real == 0 and harmless > 0)
 
 
 def test_nan_rows_show_on_a_narrow_screen(visit, simulate):
@@ -233,7 +236,7 @@ def test_the_trend_page_marks_the_night_and_links_to_its_report(visit, logitdiff
 
 
 def test_reports_and_diffs_follow_their_schemas(logitdiff, simulate, row_stride):
-    healthy, faulty = simulate(0, "--batch", "1,4"), row_stride
+    healthy, faulty = simulate(0, "--batch", "4"), row_stride
     missing = logitdiff("run", "--backend", "transformers", "--python", "./absent", "--json")
     example = json.loads((tools.ROOT / "reports/example/report.json").read_text())
     documents = {

@@ -46,13 +46,14 @@ pub fn render(report: &Report, setup: &Setup, rows: &[Measured], pieces: &Pieces
 
 fn finding(report: &Report, index: usize, finding: &Finding) -> Value {
     let example = phrases::example(report, index);
-    let earliest = || finding.rows.iter().filter(|row| row.row.is_some()).min_by_key(|row| row.step);
+    let earliest =
+        || finding.rows.iter().filter(|row| row.row.is_some()).min_by_key(|row| row.step);
     let texts = example.map(|(example, row)| {
         json!({
             "before": words::ending(&terminal_line(&example.before), COLUMNS_BEFORE_ONSET),
             "device": terminal_line(&example.device),
             "reference": terminal_line(&example.reference),
-            "note": phrases::forced_note(row),
+            "note": phrases::example_note(example, row),
         })
     });
     json!({

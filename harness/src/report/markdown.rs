@@ -20,7 +20,7 @@ pub fn render(report: &Report) -> String {
     let mut blocks = vec![
         format!("## logitdiff {}: {}", phrases::verdict(report.verdict), text(&report.summary)),
         format!(
-            "{} in {} on {}, scenario {}, {}",
+            "Model {} in {} on {}, scenario {}, {}",
             code(&report.model.name),
             phrases::precision(report.precision),
             text(&phrases::backend(&report.backend.name)),
@@ -69,7 +69,7 @@ fn finding(report: &Report, index: usize, finding: &Finding) -> Vec<String> {
             code(&row.prompt),
             row.step,
             row.position,
-            phrases::forced_note(row)
+            phrases::example_note(example, row)
         ));
         let before = words::ending(&terminal_line(&example.before), EXAMPLE_COLUMNS);
         let side = |(name, after): (&str, &String)| {

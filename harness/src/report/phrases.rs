@@ -77,8 +77,12 @@ pub fn example(report: &Report, finding: usize) -> Option<(&Example, &FlaggedRow
     Some((example, rows.find(|row| row.row == Some(example.row))?))
 }
 
-pub fn forced_note(row: &FlaggedRow) -> &'static str {
-    if row.pass == Some(Pass::Forced) { " (picks on forced text)" } else { "" }
+pub fn example_note(example: &Example, row: &FlaggedRow) -> &'static str {
+    match row.pass {
+        _ if example.device == example.reference => " (the text still agrees; the logits do not)",
+        Some(Pass::Forced) => " (picks on forced text)",
+        _ => "",
+    }
 }
 
 /// Each failure once, with the batch sizes that it stopped unless it stopped them all.

@@ -64,7 +64,7 @@ pub fn failing() -> Report {
 
 pub fn known() -> Report {
     let mut report = failing();
-    report.verdict = Verdict::Pass;
+    (report.verdict, report.summary) = (Verdict::Pass, "Wrong only where it is known".into());
     report.findings[0].known = Some("Reported to the vendor".into());
     report
 }

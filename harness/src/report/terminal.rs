@@ -132,7 +132,8 @@ impl Screen {
         }
         let Some((example, row)) = example else { return };
         let place = format!("batch {}, slot {}, prompt {:?}", row.batch, row.slot, row.prompt);
-        let mark = format!("{ONSET_MARK} marks step {}{}", row.step, phrases::forced_note(row));
+        let mark =
+            format!("{ONSET_MARK} marks step {}{}", row.step, phrases::example_note(example, row));
         self.wrapped("  example    ", &format!("{place}; {mark}"));
         let room = self.width - "  reference  ".len() - ONSET_MARK.len();
         let before = words::ending(&terminal_line(&example.before), room / 3);

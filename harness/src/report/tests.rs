@@ -91,9 +91,11 @@ fn hostile_text_stays_text_in_every_format() {
     assert!(parsed.contains("</script><script>x()</script> ]]> ``` |"));
 
     // Outside fences, whatever looks like a tag is escaped or inside a code span.
-    let prose: String = markdown.split("\n````").step_by(2).collect();
-    let mut lines = prose.lines().filter(|line| line.contains("<script>"));
-    assert!(lines.all(|line| line.contains("```` </script>")), "{markdown}");
+    let lines: Vec<&str> = markdown.lines().collect();
+    let is_fence = |line: &&str| ["````text", "````sh", "````"].contains(line);
+    for line in lines.split(is_fence).step_by(2).flatten() {
+        assert!(line.split("````").step_by(2).all(|prose| !prose.contains("<script>")), "{line}");
+    }
 }
 
 #[test]

@@ -31,9 +31,15 @@ pub fn capitalised(text: &str) -> String {
     chars.next().into_iter().flat_map(char::to_uppercase).chain(chars).collect()
 }
 
-/// "1.4", "37".
+/// "0.03", "1.4", "37".
 pub fn times(ratio: f32) -> String {
-    if ratio < 9.95 { format!("{ratio:.1}") } else { format!("{ratio:.0}") }
+    let decimals = usize::from(ratio < 9.95) + usize::from(ratio < 0.095);
+    format!("{ratio:.decimals$}")
+}
+
+/// As [`times`], but fine enough to tell two healthy runs apart.
+pub fn level(ratio: f32) -> String {
+    if ratio < 9.95 { format!("{ratio:.2}x") } else { times(ratio) + "x" }
 }
 
 /// As much of the start of `text` as fits in `width` columns.

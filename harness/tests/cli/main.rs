@@ -8,6 +8,8 @@ mod faults;
 
 mod goldens;
 
+mod help;
+
 mod layers;
 
 mod nightly;

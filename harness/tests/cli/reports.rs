@@ -93,6 +93,23 @@ fn jobs_that_add_to_a_history_at_once_lose_nothing() {
 }
 
 #[test]
+fn the_committed_history_of_format_1_still_opens() {
+    let bench = Bench::new("llama");
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("../golden/history-1/series");
+    let list = |dir: &Path| std::fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    std::fs::create_dir_all(bench.path("history/series/copied")).unwrap();
+    for entry in list(&fixture).flat_map(|series| list(&series)) {
+        let copy = bench.path("history/series/copied").join(entry.file_name().unwrap());
+        std::fs::copy(entry, copy).unwrap();
+    }
+    bench.run("report history").expect(0);
+    let page = read(&bench, "history/index.html");
+    assert!(page.contains("<summary>4 runs</summary>") && !page.contains("Runs left out"));
+    assert_eq!(page.matches("class=\"setback\"").count(), 1);
+    assert!(page.contains("backend.inject: (none) -&gt; decode-position"));
+}
+
+#[test]
 fn the_committed_schemas_are_current() {
     let bench = Bench::new("llama");
     let reports = Path::new(env!("CARGO_MANIFEST_DIR")).join("../reports");

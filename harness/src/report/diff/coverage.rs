@@ -90,12 +90,15 @@ pub(super) fn lost(old: &Side, new: &Side) -> Lost {
             continue;
         };
         if let Some((old, new)) = cells {
+            let mut gone = Vec::new();
             for (id, cell) in old.0.iter().filter(|(id, _)| id.batch == size) {
-                let name = format!("{} ({})", id.workload, id.pass);
                 match new.0.get(id) {
-                    None => lost.add(format!("{name} was not checked"), size),
+                    None => gone.push(format!("{} ({})", id.workload, id.pass)),
                     Some(now) => shortfalls(cell, now).for_each(|what| lost.add(what, size)),
                 }
+            }
+            if !gone.is_empty() {
+                lost.add(format!("{} went unchecked", words::list(gone)), size);
             }
         } else if after.rows < before.rows {
             lost.add("fewer rows", size);

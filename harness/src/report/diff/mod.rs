@@ -22,7 +22,9 @@ pub use text::render;
 
 const SCHEMA: u32 = 1;
 /// A batch size's typical error must move by this factor to count as more than chance.
-pub const DRIFT: f32 = 1.2;
+const DRIFT: f32 = 1.2;
+/// Errors this far below the noise are all equally good.
+const NEGLIGIBLE: f32 = 0.1;
 
 /// What `diff --json` prints. Fields are only ever added.
 #[derive(Debug, Serialize, JsonSchema)]
@@ -225,6 +227,11 @@ impl RunDiff {
     }
 }
 
+/// Whether two typical errors differ by more than chance.
+pub fn has_moved(a: f32, b: f32) -> bool {
+    a.max(b) > DRIFT * a.min(b).max(NEGLIGIBLE)
+}
+
 fn drift(old: &Report, new: &Report) -> Vec<Drift> {
     let passing = |report: &Report| -> BTreeMap<usize, f32> {
         let passed = report.batches.iter().filter(|batch| batch.verdict == Verdict::Pass);
@@ -232,7 +239,7 @@ fn drift(old: &Report, new: &Report) -> Vec<Drift> {
     };
     let before = passing(old);
     let pair = |(batch, new)| Some(Drift { batch, old: *before.get(&batch)?, new });
-    let moved = |drift: &Drift| drift.old.max(drift.new) > DRIFT * drift.old.min(drift.new);
+    let moved = |drift: &Drift| has_moved(drift.old, drift.new);
     passing(new).into_iter().filter_map(pair).filter(moved).collect()
 }
 

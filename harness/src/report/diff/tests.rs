@@ -75,7 +75,7 @@ fn less_of_anything_is_lost_coverage() {
         change(&mut rows);
         between_runs(&old, &side(&rows)).runs.remove(0).lost_coverage.join("; ")
     };
-    assert_eq!(lost(Vec::clear), "Batch 4: ragged (free) was not checked");
+    assert_eq!(lost(Vec::clear), "Batch 4: ragged (free) went unchecked");
     assert_eq!(lost(|rows| rows[1].row.prompt.clear()), "Batch 4: the prompt prompt-1 is gone");
     assert_eq!(
         lost(|rows| rows.iter_mut().for_each(|row| row.steps.truncate(7))),

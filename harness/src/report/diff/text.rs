@@ -1,8 +1,8 @@
 //! A diff on the terminal.
 
 use super::{Diff, Drift, RunDiff, Trouble};
-use crate::report::phrases;
 use crate::report::terminal::Screen;
+use crate::report::{phrases, words};
 use crate::verdict::Verdict;
 
 pub fn render(diff: &Diff, width: usize, colour: bool) -> String {
@@ -52,5 +52,6 @@ fn trouble(trouble: &Trouble) -> String {
 
 fn drift(&Drift { batch, old, new }: &Drift) -> String {
     let way = if new > old { "rose" } else { "fell" };
-    format!("Batch {batch} still passes, but its error {way} from {old:.2}x to {new:.2}x the noise")
+    let [old, new] = [old, new].map(words::level);
+    format!("Batch {batch} still passes, but its error {way} from {old} to {new} the noise")
 }

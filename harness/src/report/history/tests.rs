@@ -21,6 +21,7 @@ fn only_the_night_on_which_the_error_rose_is_marked() {
     assert_eq!(marked_levels(&[1.0, 0.95, 1.08, 1.0, 1.1, 0.97]), [0; 0]);
     assert_eq!(marked_levels(&[1.0, 1.02, 1.3, 1.31, 1.28, 1.3]), [2]);
     assert_eq!(marked_levels(&[1.0, 3.0, 3.0, 3.0, 1.0, 1.0, 1.5]), [1, 6]);
+    assert_eq!(marked_levels(&[0.02, 0.04, 0.01, 0.5]), [3]);
 }
 
 #[test]
@@ -53,7 +54,7 @@ fn the_page_says_what_changed_that_night_and_names_files_that_it_cannot_read() {
     let page = std::fs::read_to_string(write_page(dir.path()).unwrap()).unwrap();
     for expected in [
         "1 of 2 series",
-        "The error rose from 1.10x to 38.00x at batch 4",
+        "The error rose from 1.10x to 38x at batch 4",
         "compiler: 2.20 -&gt; 2.21&lt;b&gt;",
         "cut.json is damaged",
         "newer.json has format 2",

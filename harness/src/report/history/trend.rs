@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::{Entry, Found, chart};
-use crate::report::diff::DRIFT;
+use crate::report::diff::has_moved;
 use crate::report::{HTML, page, phrases, setup, words};
 use crate::run::Folder;
 use crate::verdict::Verdict;
@@ -26,11 +26,12 @@ pub(super) fn setbacks(runs: &[Entry]) -> Vec<Vec<String>> {
             let since = settled.entry(batch).or_default();
             since.sort_by(f32::total_cmp);
             let usual = since.get(since.len() / 2).copied().unwrap_or(level);
-            if level > DRIFT * usual {
-                rises.push(format!("from {usual:.2}x to {level:.2}x at batch {batch}"));
-            }
-            if level.max(usual) > DRIFT * level.min(usual) {
+            if has_moved(usual, level) {
                 since.clear();
+                let [from, to] = [usual, level].map(words::level);
+                rises.extend(
+                    (level > usual).then(|| format!("from {from} to {to} at batch {batch}")),
+                );
             }
             if since.len() < RUNS_THAT_SET_THE_USUAL {
                 since.push(level);
@@ -89,7 +90,8 @@ fn series(dir: &Path, runs: &[Entry]) -> Value {
         let run = &runs[index];
         let previous = runs[..index].last().unwrap_or(run);
         let changes = setup::changes(&previous.setup, &run.setup);
-        let levels = run.levels.iter().map(|(batch, level)| format!("{batch}: {level:.2}x"));
+        let levels =
+            run.levels.iter().map(|(batch, &level)| format!("{batch}: {}", words::level(level)));
         json!({
             "started": phrases::moment(&run.started),
             "verdict": run.verdict,
