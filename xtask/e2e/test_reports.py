@@ -191,6 +191,7 @@ def test_hostile_text_stays_text_in_every_format(visit, logitdiff, tiny_model, t
     report["examples"][0].update(device=HOSTILE[0], reference=HOSTILE[2])
     report["findings"][0].update(summary=everything, advice=everything, evidence=HOSTILE)
     failure = {"message": everything, "remedy": everything, "log_tail": "\n".join(HOSTILE)}
+    report["notes"] = report["not_checked"] = HOSTILE
     report["errors"] = [{"batch": 4, "kind": "crash", **failure}]
     shutil.copy(run / "report.json", tmp_path / "before.json")
     (run / "report.json").write_text(json.dumps(report))

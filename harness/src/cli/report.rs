@@ -86,7 +86,8 @@ impl Args {
         if self.json {
             console::print(&files::to_json(&suite::as_json(&members))?);
         } else {
-            console::print(&suite::as_terminal(&members, width(), ::console::colors_enabled()));
+            let (width, colour) = judging::screen();
+            console::print(&suite::as_terminal(&members, width, colour));
             print_saved(&dir.join(report::HTML));
         }
         Ok(())
@@ -95,9 +96,10 @@ impl Args {
 
 pub fn diff(args: &DiffArgs) -> Result<Exit> {
     let diff = diff::between(&args.old, &args.new)?;
+    let (width, colour) = judging::screen();
     console::print(&match args.json {
         true => files::to_json(&diff)?,
-        false => diff::render(&diff, width(), ::console::colors_enabled()),
+        false => diff::render(&diff, width, colour),
     });
     Ok(if diff.worse { Exit::Fail } else { Exit::Pass })
 }
@@ -108,10 +110,6 @@ pub fn schema(args: &SchemaArgs) -> Result<Exit> {
         Document::Diff => schemars::schema_for!(diff::Diff),
     })?);
     Ok(Exit::Pass)
-}
-
-fn width() -> usize {
-    ::console::Term::stdout().size_checked().map_or(100, |(_, columns)| columns.into())
 }
 
 fn print_saved(page: &Path) {

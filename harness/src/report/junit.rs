@@ -28,7 +28,9 @@ pub fn render(runs: &[(&str, Option<&Report>)]) -> String {
                 suite.add_property(quick_junit::Property::new(clean(name), clean(value)));
             }
             let gaps = report.not_checked.iter().map(|gap| format!("\nNot checked: {gap}"));
-            suite.set_system_out(clean(&(report.summary.clone() + &gaps.collect::<String>())));
+            let notes = report.notes.iter().map(|note| format!("\nNote: {note}"));
+            let remarks: String = notes.chain(gaps).collect();
+            suite.set_system_out(clean(&(report.summary.clone() + &remarks)));
         }
         xml.add_test_suite(suite);
     }

@@ -11,7 +11,7 @@ use crate::verdict::Finding;
 const FINDINGS_SHOWN: usize = 5;
 const ERRORS_SHOWN: usize = 3;
 const LOG_LINES_SHOWN: usize = 12;
-const GAPS_SHOWN: usize = 8;
+const REMARKS_SHOWN: usize = 8;
 const SENTENCE_COLUMNS: usize = 400;
 const LINE_COLUMNS: usize = 200;
 const EXAMPLE_COLUMNS: usize = 40;
@@ -34,7 +34,7 @@ pub fn render(report: &Report) -> String {
     blocks.extend(more(report.findings.len(), FINDINGS_SHOWN, "finding"));
     blocks.extend(errors(report));
     blocks.extend(batches(report));
-    blocks.extend(limits(report));
+    blocks.extend(remarks(report));
     blocks.push("To repeat it:".into());
     blocks.push(fenced("sh", [terminal_line(&report.command)]));
     let versions = setup::versions(report);
@@ -45,7 +45,8 @@ pub fn render(report: &Report) -> String {
 }
 
 fn more(all: usize, shown: usize, noun: &str) -> Option<String> {
-    (all > shown).then(|| format!("{} more in report.json.", words::count(all - shown, noun)))
+    (all > shown)
+        .then(|| format!("report.json has {}.", words::count(all - shown, &format!("more {noun}"))))
 }
 
 fn finding(report: &Report, index: usize, finding: &Finding) -> Vec<String> {
@@ -111,12 +112,14 @@ fn batches(report: &Report) -> Option<String> {
     (!report.batches.is_empty()).then_some(table)
 }
 
-fn limits(report: &Report) -> Option<String> {
+fn remarks(report: &Report) -> Option<String> {
     let unseen = phrases::could_miss(report).map(|unseen| format!("- **Could miss:** {unseen}"));
-    let gaps = report.not_checked.iter().take(GAPS_SHOWN);
-    let gaps = gaps.map(|gap| format!("- **Not checked:** {}", text(gap)));
-    let rest = more(report.not_checked.len(), GAPS_SHOWN, "gap").map(|rest| format!("- {rest}"));
-    let points: Vec<String> = unseen.into_iter().chain(gaps).chain(rest).collect();
+    let mut points: Vec<String> = unseen.into_iter().collect();
+    for (label, all) in [("Note", &report.notes), ("Not checked", &report.not_checked)] {
+        let shown = all.iter().take(REMARKS_SHOWN).map(|remark| prose(remark));
+        let rest = more(all.len(), REMARKS_SHOWN, "remark");
+        points.extend(shown.chain(rest).map(|remark| format!("- **{label}:** {remark}")));
+    }
     (!points.is_empty()).then(|| points.join("\n"))
 }
 
@@ -124,7 +127,7 @@ fn line(raw: &str) -> String {
     words::beginning(&terminal_line(raw), LINE_COLUMNS)
 }
 
-/// A sentence that shows as it is written. It must not start a line.
+/// A sentence that shows as it is written.
 pub fn text(raw: &str) -> String {
     let word = |word: &str| {
         // No backslash stops a mention, an issue number or an address from becoming a link.

@@ -65,6 +65,7 @@ pub fn failing() -> Report {
 pub fn known() -> Report {
     let mut report = failing();
     (report.verdict, report.summary) = (Verdict::Pass, "Wrong only where it is known".into());
+    report.notes.push("The known failure `pad-leak` now passes".into());
     report.findings[0].known = Some("Reported to the vendor".into());
     report
 }

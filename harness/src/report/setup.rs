@@ -65,6 +65,7 @@ pub fn read(report: &Report, folder: Option<&Folder>) -> Setup {
         ("false_alarm_rate", report.false_alarm_rate.to_string()),
     ];
     settings.extend(stated.map(|(name, value)| (name.to_owned(), value)));
+    settings.extend(report.baseline.map(|level| ("baseline".into(), words::level(level))));
     Setup { versions: versions(report), settings, scenario: folder.and_then(scenario) }
 }
 

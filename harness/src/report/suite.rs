@@ -14,7 +14,7 @@ use crate::verdict::Verdict;
 
 /// Keeps the summary within the size of a comment.
 const MEMBERS_LISTED: usize = 40;
-const FINDINGS_A_MEMBER: usize = 2;
+const LINES_A_MEMBER: usize = 3;
 
 pub struct Member {
     pub name: String,
@@ -35,7 +35,7 @@ impl Member {
         self.report().map_or("Not judged", |report| &report.summary)
     }
 
-    /// Its findings and errors, in a sentence each.
+    /// Its findings, errors and notes, in a sentence each.
     fn troubles(&self) -> Vec<String> {
         let Some(report) = self.report() else { return Vec::new() };
         let findings = phrases::by_urgency(report).map(|(_, finding)| {
@@ -43,7 +43,7 @@ impl Member {
         });
         let errors = phrases::errors(report)
             .map(|(_, failure)| words::capitalised(failure.message.lines().next().unwrap_or("")));
-        findings.chain(errors).collect()
+        findings.chain(errors).chain(report.notes.iter().cloned()).collect()
     }
 }
 
@@ -114,7 +114,7 @@ pub fn as_terminal(members: &[Member], width: usize, colour: bool) -> String {
     for member in worst_first(members) {
         let line = format!("{}: {}", member.name, member.summary());
         screen.wrapped(&label(&screen, member.verdict(), columns), &line);
-        for trouble in member.troubles().iter().take(FINDINGS_A_MEMBER) {
+        for trouble in member.troubles().iter().take(LINES_A_MEMBER) {
             screen.wrapped(&" ".repeat(columns + 4), trouble);
         }
     }
@@ -133,8 +133,8 @@ fn as_markdown(members: &[Member]) -> String {
             backend.map_or_else(String::new, |name| format!(" on {}", markdown::text(&name))),
             markdown::text(member.summary())
         ));
-        let troubles = member.troubles().into_iter().take(FINDINGS_A_MEMBER);
-        lines.extend(troubles.map(|trouble| format!("  - Found: {}", markdown::text(&trouble))));
+        let troubles = member.troubles().into_iter().take(LINES_A_MEMBER);
+        lines.extend(troubles.map(|trouble| format!("  - {}", markdown::text(&trouble))));
     }
     if let more @ 1.. = members.len().saturating_sub(MEMBERS_LISTED) {
         lines.push(format!("- {} more, none of them worse", words::count(more, "run")));

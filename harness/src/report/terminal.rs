@@ -176,6 +176,7 @@ impl Screen {
         for gap in report.not_checked.iter().filter(|_| !is_all_broken) {
             self.wrapped("Not checked  ", gap);
         }
+        report.notes.iter().for_each(|note| self.wrapped("Note         ", note));
         self.lines.push(format!("Repeat       {}", terminal_line(&report.command)));
     }
 }

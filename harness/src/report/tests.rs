@@ -37,6 +37,7 @@ fn hostile() -> Report {
     }
     let mut report = samples::failing();
     report.findings.extend(samples::known().findings);
+    report.notes = samples::known().notes;
     report.errors.push(samples::error(Some(4), "crash"));
     let mut value = serde_json::to_value(report).unwrap();
     poison(&mut value);
@@ -73,6 +74,16 @@ fn junit_keeps_failures_errors_and_known_failures_apart() {
     (report.verdict, report.batches) = (Verdict::Error, Vec::new());
     report.errors.push(samples::error(None, "missing"));
     assert_eq!(counts(&report), [1, 0, 1, 0]);
+}
+
+#[test]
+fn a_note_shows_in_every_format() {
+    let report = samples::known();
+    let (html, xml) =
+        (as_html(&report, &[], &Pieces::new()), junit::render(&[("", Some(&report))]));
+    for text in [html, xml, markdown::render(&report), terminal::render(&report, 100, false)] {
+        assert!(text.contains("now passes") && text.contains("Reported to the vendor"), "{text}");
+    }
 }
 
 #[test]

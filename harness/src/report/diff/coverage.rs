@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Side;
 use crate::drive::CellId;
-use crate::report::{Report, phrases, words};
+use crate::report::{phrases, words};
 use crate::stats::{Measured, Step};
 use crate::verdict::Verdict;
 
@@ -81,7 +81,6 @@ impl Lost {
 pub(super) fn lost(old: &Side, new: &Side) -> Lost {
     let mut lost = Lost::default();
     let cells = old.coverage.as_ref().zip(new.coverage.as_ref());
-    let is_unsure = |report: &Report| report.verdict == Verdict::Inconclusive;
     for before in old.report.batches.iter().filter(|batch| batch.rows > 0) {
         let size = before.batch;
         let after = new.report.batches.iter().find(|batch| batch.batch == size && batch.rows > 0);
@@ -111,9 +110,10 @@ pub(super) fn lost(old: &Side, new: &Side) -> Lost {
         }
         let was_settled = matches!(before.verdict, Verdict::Pass | Verdict::Fail);
         let is_unsettled = after.verdict == Verdict::Inconclusive
-            || is_unsure(&new.report) && !is_unsure(&old.report) && after.level.is_none();
+            || (old.report.verdict, new.report.verdict) == (Verdict::Pass, Verdict::Inconclusive)
+                && new.report.batches.iter().all(|batch| batch.verdict == Verdict::Pass);
         if was_settled && is_unsettled && !lost.touches(size) {
-            lost.add("too little was compared to say", size);
+            lost.add("no longer conclusive", size);
         }
     }
     lost

@@ -27,6 +27,12 @@ fn only_a_new_finding_or_error_is_worse() {
 }
 
 #[test]
+fn a_pass_that_turns_inconclusive_is_worse() {
+    let unsure = || Report { verdict: Verdict::Inconclusive, ..passing() };
+    assert!(diff(passing(), unsure()).worse && !diff(unsure(), unsure()).worse);
+}
+
+#[test]
 fn a_finding_that_was_not_looked_for_again_is_not_fixed() {
     assert_eq!(tally(failing(), broken()), (true, [1, 0, 0]));
 }
