@@ -68,7 +68,7 @@ fn rows(Confirmed { report, finding, .. }: &Confirmed) -> Vec<String> {
         };
         let skipped = example.before.chars().count().saturating_sub(PROMPT_SHOWN);
         let before: String = example.before.chars().skip(skipped).collect();
-        let forced = phrases::forced_note(row);
+        let forced = phrases::example_note(example, row);
         lines.extend([
             format!("  after      {}{before:?}", if skipped > 0 { "..." } else { "" }),
             format!("  device     {:?}{forced}", example.device),
