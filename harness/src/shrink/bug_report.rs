@@ -34,7 +34,8 @@ pub fn render(failed: &Failed, confirmed: &Confirmed, size: &Size) -> Result<Str
     let clean = words::list(clean.map(|batch| batch.batch));
     points.extend((!clean.is_empty()).then(|| format!("A longer run passed at batch {clean}.")));
     points.extend(failed.report.layers_of(failed.index).map(|layers| layers.summary.clone()));
-    points.extend(finding.advice.iter().cloned());
+    // Without a cause, the advice is to narrow the finding down.
+    points.extend(finding.advice.clone().filter(|_| finding.cause.is_some()));
     let points: Vec<_> = points.iter().map(|point| format!("- {}", text(point))).collect();
     parts.extend([
         points.join("\n"),
