@@ -97,3 +97,15 @@ impl Measured {
         self.row.prompt_tokens.len() + step
     }
 }
+
+/// As `hypot`, whose symbol would tie the binary to glibc 2.35 and so shut out older hosts.
+pub trait Quadrature {
+    /// The size of two independent errors together.
+    fn in_quadrature(self, other: f32) -> f32;
+}
+
+impl Quadrature for f32 {
+    fn in_quadrature(self, other: f32) -> f32 {
+        (f64::from(self).powi(2) + f64::from(other).powi(2)).sqrt() as f32
+    }
+}

@@ -81,10 +81,12 @@ fn subject(
         1 => format!("slot {}", words::list(slots)),
         _ => format!("slots {}", words::list(words::runs(slots))),
     };
+    // Where the fault is faint, it is chance which of its rows stand out.
+    let most_runs = if flags.iter().all(|flag| flag.pooled) { 1 } else { RUNS_LISTED };
     let follows_slots = there().all(|row| row.row.slot_known)
         && slots
             .iter()
-            .all(|(&batch, own)| own.len() < batch && words::runs(own).len() <= RUNS_LISTED);
+            .all(|(&batch, own)| own.len() < batch && words::runs(own).len() <= most_runs);
     if flags.len() == there().count() && flags.len() > 1 {
         ("all rows".into(), true, at)
     } else if follows_slots && slots.len() == 1 {

@@ -94,12 +94,17 @@ fn diagnose(stage: &mut Stage, mut flags: Vec<Flag>) -> Result<Finding> {
         screen::add_fainter_rows(stage, &mut flags, kind, plot)?;
         place_faint_onsets(rows, &mut flags, plot);
         let [before, after] = ratios.map(words::times);
-        let evidence = format!(
-            "The reference with {} repeats the error: in {} it falls from {before} to {after} \
-             times rounding.",
-            plot.words(),
-            words::count(count, "replayed row")
-        );
+        let (what, count) = (plot.words(), words::count(count, "replayed row"));
+        let evidence = match ratios[1] < 0.7 * ratios[0] {
+            true => format!(
+                "The reference with {what} repeats the error: in {count} it falls from {before} \
+                 to {after} times rounding."
+            ),
+            false => format!(
+                "The reference with {what} errs as the device does in {count}, by more than \
+                 chance allows."
+            ),
+        };
         return Ok(finding(rows, &flags, Some((kind, evidence))));
     }
     let cause = match pattern::of_reuse(rows, &flags) {

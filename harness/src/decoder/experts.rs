@@ -1,12 +1,30 @@
 //! Mixtures of experts: routing, and how nearly each token went another way.
 
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
 use candle_core::{Device, Tensor};
 
-use super::kernels::{dot, softmax_in_place};
+use super::kernels::{dot, softmax_in_place, sum_pairs};
 use super::{Decoder, ops};
 use crate::error::Result;
 use crate::model::weights::Mlp;
 use crate::model::{Experts, Matrix};
+use crate::stats::Quadrature;
+
+/// By token of one call: the last expert chosen, and the first rejected.
+type NearTies = HashMap<usize, [usize; 2]>;
+/// In order of the routers' calls.
+type Noted = Arc<Mutex<VecDeque<NearTies>>>;
+
+#[derive(Clone)]
+pub enum Routing {
+    Plain,
+    /// With the margin below which a choice is noted.
+    Noting(f32, Noted),
+    /// Its own near-ties would be others, since each reversal moves later routers' inputs.
+    Contrary(Noted),
+}
 
 /// The tokens sent to one expert, with the weight that each gives it.
 #[derive(Clone, Default)]
@@ -27,9 +45,11 @@ impl Decoder<'_> {
         let (config, formats) = (&self.model.config, self.formats());
         let Some(settings) = &config.experts else { return Ok(input.zeros_like()?) };
         let logits = input.apply_op1_no_bwd(&self.product(router, None, None))?;
-        let assignments = ops::with_values(&logits, |logits| {
-            route(settings, logits, self.contrary_below, margins)
-        })?;
+        let weights = (0..settings.count).map(|expert| router.row(expert)).collect();
+        let router = Router { settings, weights, routing: &self.routing };
+        let inputs: Vec<f32> = input.flatten_all()?.to_vec1()?;
+        let assignments =
+            ops::with_values(&logits, |logits| router.route(&inputs, logits, margins))?;
         let mut output = vec![0.0; input.elem_count()];
         for (expert, Assignment { tokens, weights }) in experts.iter().zip(&assignments) {
             if tokens.is_empty() {
@@ -57,32 +77,60 @@ impl Decoder<'_> {
     }
 }
 
-fn route(
-    settings: &Experts,
-    logits: &[f32],
-    contrary_below: f32,
-    margins: &mut [f32],
-) -> Vec<Assignment> {
-    let mut assignments = vec![Assignment::default(); settings.count];
-    for (token, (logits, margin)) in logits.chunks(settings.count).zip(margins).enumerate() {
-        let mut ranking: Vec<usize> = (0..settings.count).collect();
-        ranking.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-        if let Some(&[last, next]) = ranking.get(settings.chosen - 1..=settings.chosen) {
-            let scale = (dot(logits, logits) / settings.count as f32).sqrt();
-            let own = (logits[last] - logits[next]) / scale.max(f32::MIN_POSITIVE);
-            *margin = margin.min(own);
-            if own < contrary_below {
-                ranking.swap(settings.chosen - 1, settings.chosen);
+/// One call of a router.
+struct Router<'a> {
+    settings: &'a Experts,
+    weights: Vec<Vec<f32>>,
+    routing: &'a Routing,
+}
+
+impl Router<'_> {
+    /// The gap between two experts' logits, as the relative error of `input` that would
+    /// typically close it.
+    fn margin(&self, input: &[f32], logits: &[f32], [last, next]: [usize; 2]) -> f32 {
+        let apart = sum_pairs(&self.weights[last], &self.weights[next], |a, b| (a - b) * (a - b));
+        let reach = (apart * dot(input, input) / input.len() as f32)
+            .sqrt()
+            .in_quadrature(logits[last] / 2.0);
+        (logits[last] - logits[next]) / reach.max(f32::MIN_POSITIVE)
+    }
+
+    fn route(&self, inputs: &[f32], logits: &[f32], margins: &mut [f32]) -> Vec<Assignment> {
+        let Experts { count, chosen, normalise, .. } = *self.settings;
+        let mut assignments = vec![Assignment::default(); count];
+        let mut ties = match self.routing {
+            Routing::Contrary(noted) => lock(noted).pop_front().unwrap_or_default(),
+            _ => NearTies::new(),
+        };
+        let tokens = inputs.chunks(self.weights[0].len()).zip(logits.chunks(count)).zip(margins);
+        for (token, ((input, logits), least)) in tokens.enumerate() {
+            let mut ranking: Vec<usize> = (0..count).collect();
+            ranking.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+            if let Some(&[last, next]) = ties.get(&token) {
+                ranking.sort_by_key(|&expert| (expert != next, expert == last));
+            } else if let Some(&[last, next]) = ranking.get(chosen - 1..=chosen) {
+                let margin = self.margin(input, logits, [last, next]);
+                *least = least.min(margin);
+                if matches!(self.routing, Routing::Noting(tie, _) if margin < *tie) {
+                    ties.insert(token, [last, next]);
+                }
+            }
+            let mut shares = logits.to_vec();
+            softmax_in_place(&mut shares);
+            let picked = &ranking[..chosen];
+            let total = if normalise { picked.iter().map(|&e| shares[e]).sum() } else { 1.0 };
+            for &expert in picked {
+                assignments[expert].tokens.push(token as u32);
+                assignments[expert].weights.push(shares[expert] / total);
             }
         }
-        let chosen = &ranking[..settings.chosen];
-        let mut shares = logits.to_vec();
-        softmax_in_place(&mut shares);
-        let total = if settings.normalise { chosen.iter().map(|&e| shares[e]).sum() } else { 1.0 };
-        for &expert in chosen {
-            assignments[expert].tokens.push(token as u32);
-            assignments[expert].weights.push(shares[expert] / total);
+        if let Routing::Noting(_, noted) = self.routing {
+            lock(noted).push_back(ties);
         }
+        assignments
     }
-    assignments
+}
+
+fn lock(noted: &Noted) -> MutexGuard<'_, VecDeque<NearTies>> {
+    noted.lock().unwrap_or_else(PoisonError::into_inner)
 }

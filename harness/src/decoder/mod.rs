@@ -27,6 +27,7 @@ pub use score::{Scored, Sequence};
 use crate::error::Result;
 use crate::model::Model;
 use crate::precision::{Dtype, Recipe};
+use experts::Routing;
 use gemm::Order;
 use memory::Budget;
 use operand::Prepared;
@@ -70,15 +71,14 @@ pub struct Decoder<'m> {
     order: Order,
     budget: Budget,
     prepared: Arc<Prepared>,
-    /// A router whose margin is below this takes the runner-up.
-    contrary_below: f32,
+    routing: Routing,
 }
 
 impl<'m> Decoder<'m> {
     pub fn new(model: &'m Model, recipe: Recipe) -> Self {
         let (rounding, order) = (Rounding::Eager, Order::Fixed);
         let (budget, prepared) = (Budget::new(None), Arc::default());
-        Self { model, recipe, rounding, order, budget, prepared, contrary_below: 0.0 }
+        Self { model, recipe, rounding, order, budget, prepared, routing: Routing::Plain }
     }
 
     pub fn with_rounding(self, rounding: Rounding) -> Self {
@@ -86,9 +86,12 @@ impl<'m> Decoder<'m> {
         Self { rounding, order, ..self }
     }
 
-    /// Settles every near-tie between experts the other way. See [`Scored::router_margin`].
-    pub fn with_contrary_routers(self, margin: f32) -> Self {
-        Self { contrary_below: margin, ..self }
+    /// This decoder, noting each choice of experts with a margin below `tie`, and a contrary one.
+    /// Given the same rows afterwards, the contrary one settles each of those the other way.
+    pub fn with_contrary(&self, tie: f32) -> (Self, Self) {
+        let ties = Arc::default();
+        let noting = Self { routing: Routing::Noting(tie, Arc::clone(&ties)), ..self.clone() };
+        (noting, Self { routing: Routing::Contrary(ties), ..self.clone() })
     }
 
     /// `limit` is for the whole process, of which one decoder takes a part.

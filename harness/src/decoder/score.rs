@@ -20,8 +20,8 @@ pub struct Sequence<'a> {
 pub struct Scored {
     /// Final hidden states from the prompt's last position on, so that row `s` is step `s`.
     pub hidden: Array2<f32>,
-    /// For each step, the smallest gap in any layer between the logits of the last expert chosen
-    /// and the first rejected, over the RMS of that router's logits. Empty for a dense model.
+    /// For each step, the least relative error of a router's input, in any layer, that would
+    /// typically choose another expert. Empty for a dense model.
     pub router_margin: Vec<f32>,
 }
 

@@ -6,6 +6,7 @@ use super::band::Ratios;
 use crate::decoder::{Decoder, Sequence};
 use crate::error::{Error, Result};
 use crate::measure::Reference;
+use crate::stats::Quadrature;
 use crate::trace::Row;
 
 /// An f32 twin is the reference itself, so the order of sums needs a floor, as a share of the
@@ -52,7 +53,7 @@ pub fn ratios(
                 let noise = distance(twin[way].slice(at), expected);
                 // A twin that overflowed says nothing, and must not excuse the device.
                 let noise = if noise.is_finite() { noise } else { reference.recipe.dtype.ulp(1.0) };
-                distance(device.slice(at), expected) / noise.hypot(floor)
+                distance(device.slice(at), expected) / noise.in_quadrature(floor)
             });
             Ratios { own, total }
         };

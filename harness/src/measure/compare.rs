@@ -5,7 +5,7 @@ use super::picks;
 use super::vectors::{self, centred_difference, peak, rms_about};
 use crate::precision::Dtype;
 use crate::sampling::Sampling;
-use crate::stats::{Errors, Gauge, Step};
+use crate::stats::{Errors, Gauge, Quadrature, Step};
 use crate::trace::Scores;
 
 const TOKENS_SHOWN: usize = 5;
@@ -104,9 +104,15 @@ fn full_errors(expected: &Expected, logits: &[f32], dtype: Dtype, error: &mut [f
     let storage = storage_cost(expected, logits, offset, dtype);
     let head_storage = storage * expected.head_share.sqrt();
     Errors {
-        plain: Gauge { error: rms_about(error, 0.0), noise: expected.plain_noise.hypot(storage) },
-        head: Gauge { error: 0.0, noise: expected.head_noise.hypot(head_storage) },
-        peak: Gauge { error: peak(error), noise: expected.peak_noise.hypot(storage * PEAK_TO_RMS) },
+        plain: Gauge {
+            error: rms_about(error, 0.0),
+            noise: expected.plain_noise.in_quadrature(storage),
+        },
+        head: Gauge { error: 0.0, noise: expected.head_noise.in_quadrature(head_storage) },
+        peak: Gauge {
+            error: peak(error),
+            noise: expected.peak_noise.in_quadrature(storage * PEAK_TO_RMS),
+        },
     }
 }
 
@@ -125,7 +131,7 @@ fn top_errors(
     sparse.extend(ids().zip(error.iter().copied()).take(KEPT));
     // A few ids are a small sample of the twin's error, so they never lower its estimate.
     let noise = expected.noise_among(ids()).max(expected.top_noise);
-    let noise = noise.hypot(storage_cost(expected, &values, offset, dtype));
+    let noise = noise.in_quadrature(storage_cost(expected, &values, offset, dtype));
     let gauge = Gauge { error: rms_about(&error, 0.0), noise };
     Errors { plain: gauge, head: gauge, peak: gauge }
 }

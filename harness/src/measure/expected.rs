@@ -3,6 +3,7 @@
 use super::vectors::{self, centred_difference, peak, rms_about};
 use crate::decoder::kernels::{dot, log_sum_exp, softmax_in_place};
 use crate::precision::Dtype;
+use crate::stats::Quadrature;
 
 /// As many as servers give log-probabilities for.
 const TOP: usize = 20;
@@ -74,9 +75,9 @@ impl<'a> Expected<'a> {
             log_total,
             entropy,
             floor,
-            plain_noise: plain.hypot(floor),
-            head_noise: head_power.sqrt().hypot(floor),
-            peak_noise: peak(&scratch).hypot(floor * PEAK_TO_RMS),
+            plain_noise: plain.in_quadrature(floor),
+            head_noise: head_power.sqrt().in_quadrature(floor),
+            peak_noise: peak(&scratch).in_quadrature(floor * PEAK_TO_RMS),
             top_noise: 0.0,
             head_share,
             needs_projection: plain * plain > 1.4 * drift_power,
@@ -89,13 +90,13 @@ impl<'a> Expected<'a> {
     /// `coordinates` are those of `twin_errors` in the head's column space.
     pub fn set_projection(&mut self, coordinates: &[f32]) {
         let power = dot(coordinates, coordinates) / self.logits.len() as f32;
-        self.head_noise = power.sqrt().hypot(self.floor);
+        self.head_noise = power.sqrt().in_quadrature(self.floor);
     }
 
     /// The twin's error over just these ids.
     pub fn noise_among(&self, ids: impl Iterator<Item = u32>) -> f32 {
         let errors: Vec<f32> = ids.map(|id| self.twin_errors[id as usize]).collect();
-        rms_about(&errors, vectors::mean(&errors)).hypot(self.floor)
+        rms_about(&errors, vectors::mean(&errors)).in_quadrature(self.floor)
     }
 
     pub fn best_logit(&self) -> f32 {

@@ -7,7 +7,7 @@ use crate::golden::{Golden, Lookup};
 use crate::progress::{Progress, Silent};
 
 /// A router's margin is a near-tie below this many of the dtype's relative steps.
-const ROUTER_TIE: f32 = 8.0;
+const ROUTER_TIE: f32 = 7.0;
 
 impl Context {
     fn sequence(&self) -> Sequence<'_> {
@@ -18,13 +18,13 @@ impl Context {
 impl Reference<'_> {
     /// Always afresh.
     pub fn compute(&self, rows: &[Sequence], progress: &dyn Progress) -> Result<Vec<Golden>> {
-        let exact = self.exact.score(rows, progress)?;
+        let (noting, contrary) = self.exact.with_contrary(self.router_tie());
+        let exact = noting.score(rows, progress)?;
         let twin = self.twin.as_ref().map(|twin| twin.score(rows, progress)).transpose()?;
         let mut twin = twin.unwrap_or_default();
         if self.model.config.experts.is_some() {
             // Rounding can settle a near-tie between experts either way, which reaches later
             // steps through the cache. So what the other way would change is noise too.
-            let contrary = self.exact.clone().with_contrary_routers(self.router_tie());
             let others = contrary.score(rows, &Silent)?;
             for ((twin, exact), other) in twin.iter_mut().zip(&exact).zip(others) {
                 twin.hidden += &(other.hidden - &exact.hidden);

@@ -12,10 +12,11 @@ use self::injection::Injection;
 use super::{Backend, Batching, Description, Outcome, Session, Setup, Shape};
 use crate::decoder::{Decoder, Rounding};
 use crate::error::Result;
-use crate::fault::Kind;
+use crate::fault::{Kind, Lane, Lanes, Work};
 use crate::model::Model;
 use crate::precision::Recipe;
 use crate::progress::Progress;
+use crate::trace::Padding;
 
 pub struct Simulator<'m> {
     model: &'m Model,
@@ -24,8 +25,8 @@ pub struct Simulator<'m> {
     injection: Option<Injection>,
     batching: Batching,
     buckets: Vec<usize>,
-    /// Where `fp16-overflow` overflows. No small model nears 65504, so the limit is the largest
-    /// score of the first prefill.
+    /// Where `fp16-overflow` overflows. No small model nears 65504, so the limit is just above the
+    /// largest score of the first prompt.
     score_limit: Option<f32>,
     unloaded_head: std::cell::OnceCell<candle_core::Tensor>,
 }
@@ -57,6 +58,17 @@ impl<'m> Simulator<'m> {
 
     fn planted(&self, kind: Kind) -> Option<Injection> {
         self.injection.filter(|injection| injection.kind == kind)
+    }
+
+    fn set_score_limit(&mut self, prompt: &[u32]) -> Result<()> {
+        if self.score_limit.is_none() && self.planted(Kind::Fp16Overflow).is_some() {
+            let padding = Padding { left: 0, right: 0, token: 0 };
+            let mut lane = Lane::new(&self.model.config, self.recipe, None, prompt.len(), padding);
+            let mut lanes = Lanes(vec![(&mut lane, Work { prefill: true, decode: 0..0 })]);
+            self.decoder.forward(prompt, &lanes.whole_positions(), &mut lanes)?;
+            self.score_limit = Some(lane.largest_scores[0] * 1.05);
+        }
+        Ok(())
     }
 
     /// Without a fitting bucket: powers of two up to 128, then its multiples.

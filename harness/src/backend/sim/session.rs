@@ -219,9 +219,6 @@ impl<'s, 'm> Slots<'s, 'm> {
             }
         };
         let outputs = rows.iter_mut().zip(logits).map(output).collect();
-        if self.sim.score_limit.is_none() {
-            self.sim.score_limit = rows.first().map(|row| row.lane.largest_scores[0] * 1.05);
-        }
         self.land_spills();
         Ok(outputs)
     }
@@ -251,6 +248,7 @@ impl Session for Slots<'_, '_> {
                     "a row needs a free slot and a prompt",
                 ));
             }
+            self.sim.set_score_limit(&row.prompt)?;
             self.seat(row, longest);
             let Some(seated) = &self.rows[row.slot] else { continue };
             let Padding { left, right, .. } = seated.padding;
