@@ -51,6 +51,14 @@ impl Error {
         Self::input(format!("cannot {action} {}: {source}", path.display()), remedy)
     }
 
+    /// Says which file or tensor an error of input is about.
+    pub fn within(self, place: impl Display) -> Self {
+        match self {
+            Self::Input { cause, remedy } => Self::input(format!("{place}: {cause}"), remedy),
+            other => other,
+        }
+    }
+
     pub fn remedy(&self) -> Option<&str> {
         match self {
             Self::Input { remedy, .. }

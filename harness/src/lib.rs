@@ -61,6 +61,8 @@ mod run;
 
 mod sampling;
 
+mod scan;
+
 mod scenario;
 
 mod shrink;

@@ -6,6 +6,8 @@ mod fixtures;
 
 mod python;
 
+mod fuzz;
+
 mod releases;
 
 mod reports;
@@ -14,6 +16,7 @@ mod setup;
 
 mod shell;
 
+mod texts;
 mod wheel;
 
 use clap::Parser;
@@ -23,6 +26,9 @@ use clap::Parser;
 enum Task {
     /// Run the tests that need Python, real models or servers, installing what they need
     E2e(e2e::Args),
+
+    /// Fuzz the parsers of captures and of pasted text
+    Fuzz(fuzz::Args),
 
     /// Make the built-in table of Neuron SDK releases again, from AWS's manifest
     Releases(releases::Args),
@@ -47,11 +53,15 @@ enum Task {
 
     /// Build a Python wheel that holds the binary, for hosts that have pip and no Rust
     Wheel(wheel::Args),
+    /// Make a corpus of healthy and degenerate texts, and score `scan` on it
+    Texts(texts::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::E2e(args) => e2e::run(&args),
+
+        Task::Fuzz(args) => fuzz::run(&args),
 
         Task::Releases(args) => releases::run(&args),
 
@@ -70,5 +80,6 @@ fn main() -> anyhow::Result<()> {
         Task::Setup => setup::python().map(drop),
 
         Task::Wheel(args) => wheel::run(&args),
+        Task::Texts(args) => texts::run(&args),
     }
 }

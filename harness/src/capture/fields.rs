@@ -1,6 +1,6 @@
 //! Finds a capture's parts by name, however deep the dicts that hold them.
 
-use super::container::{Node, Tensor, within};
+use super::container::{Node, Tensor};
 use crate::error::{Error, Result};
 
 pub const MAX_ROWS: usize = 1 << 16;
@@ -97,7 +97,7 @@ impl Field<'_> {
     /// Rows of integers, from a matrix, a vector, or lists of either or of numbers.
     pub fn grid(&self) -> Result<Grid> {
         let mut grid = GridBuilder::default();
-        let named = |e| within(format_args!("`{}`", self.name), e);
+        let named = |e: Error| e.within(format_args!("`{}`", self.name));
         grid.add(self.node).map_err(named)?;
         if grid.tokens == 0 {
             return Err(named(Error::input("it is empty", "capture at least one row and step")));
@@ -121,7 +121,7 @@ impl GridBuilder {
                 [_] => self.add_vector(tensor),
                 [rows, _] => (0..rows).try_for_each(|row| self.add_vector(&tensor.select(0, row))),
                 [_, _, 1] => self.add(&tensor.select(2, 0).into()),
-                ref shape => Err(within(format_args!("with shape {shape:?}"), not_ids())),
+                ref shape => Err(not_ids().within(format_args!("with shape {shape:?}"))),
             },
             Node::List(items) if matches!(items.first(), Some(Node::Int(_))) => {
                 self.count(items.len())?;

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::container::{Element, Node, Tensor, within};
+use super::container::{Element, Node, Tensor};
 use super::fields::{Field, MAX_TOKENS, check_size};
 use super::{Axes, Vocabulary, another_vocabulary};
 use crate::error::{Error, Result};
@@ -25,7 +25,7 @@ pub struct Logits {
 
 impl Logits {
     pub fn new(field: Field, vocabulary: &Vocabulary) -> Result<Self> {
-        let named = |e| within(format_args!("`{}`", field.name), e);
+        let named = |e: Error| e.within(format_args!("`{}`", field.name));
         let matrices = matrices(field.node).map_err(named)?;
         let width = matrices[0].shape()[1];
         if width < vocabulary.size {
@@ -77,7 +77,7 @@ impl Logits {
             Axes::Sbv => (step + self.skipped, row),
         };
         let vector = self.matrices[outer].select(0, inner);
-        vector.floats().map_err(|e| within(format_args!("`{}`", self.name), e))
+        vector.floats().map_err(|e: Error| e.within(format_args!("`{}`", self.name)))
     }
 
     pub fn read(&self, row: usize, step: usize) -> Result<Vec<f32>> {

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::precision::Dtype;
 use crate::sampling::Sampling;
 use crate::trace::{Row, Trace};
-use container::{Bytes, Contents, within};
+use container::{Bytes, Contents};
 use fields::Fields;
 use logits::{Logits, Source};
 
@@ -100,7 +100,7 @@ pub fn open(
     reference: Reference,
 ) -> Result<Capture> {
     let reading = Reading { vocabulary, options, reference, notes: Vec::new() };
-    interpret(contents(path)?, reading).map_err(|e| within(path.display(), e))
+    interpret(contents(path)?, reading).map_err(|e| e.within(path.display()))
 }
 
 /// Refuses a damaged file, which needs no model.
@@ -119,7 +119,7 @@ fn contents(path: &Path) -> Result<Contents> {
         ));
     }
     let bytes = File::open(path).and_then(Bytes::from_file).map_err(failed)?;
-    container::read(&bytes).map_err(|e| within(path.display(), e))
+    container::read(&bytes).map_err(|e| e.within(path.display()))
 }
 
 fn interpret(contents: Contents, mut reading: Reading) -> Result<Capture> {

@@ -37,6 +37,7 @@ mod scenario;
 
 mod score;
 
+mod scan;
 mod shrink;
 
 mod tiny_model;
@@ -77,6 +78,8 @@ enum Command {
     Diff(report::DiffArgs),
     /// Print the JSON schema of report.json, or of `diff --json`
     Schema(report::SchemaArgs),
+    /// Find loops, salad and other degeneration in pasted outputs or a log
+    Scan(scan::Args),
     /// List the known kinds of fault, with their signatures
     Faults(lists::FaultsArgs),
     /// List the built-in scenarios, or print one to copy
@@ -145,6 +148,7 @@ fn dispatch(command: Command) -> Result<Exit> {
         Command::Report(args) => report::report(&args),
         Command::Diff(args) => report::diff(&args),
         Command::Schema(args) => report::schema(&args),
+        Command::Scan(args) => scan::run(&args),
         Command::Faults(args) => lists::faults(&args),
         Command::Scenarios { name } => lists::scenarios(name.as_deref()),
         Command::Bisect(args) => bisect::run(&args),

@@ -1,6 +1,8 @@
 //! Bytes to text, whichever Unicode encoding and line ending an editor or a shell chose.
 
 const SNIFFED_BYTES: usize = 4096;
+/// The characters that Windows-1252 has for bytes 0x80 to 0x9f.
+pub const WINDOWS_1252: &str = "€\u{81}‚ƒ„…†‡ˆ‰Š‹Œ\u{8d}Ž\u{8f}\u{90}‘’“”•–—˜™š›œ\u{9d}žŸ";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Encoding {
@@ -44,6 +46,26 @@ pub fn decode(bytes: &[u8]) -> Decoded {
         }
     }
     Decoded { text: text.text, encoding, invalid_line: text.invalid_line }
+}
+
+/// The text, if its bytes look like what Excel and old Notepad save rather than broken UTF-8: an
+/// accent or a curly quote here and there, and no whole or partial UTF-8 character.
+pub fn windows_1252(bytes: &[u8]) -> Option<String> {
+    let is_stray =
+        |chunk: std::str::Utf8Chunk| chunk.valid().is_ascii() && chunk.invalid().len() <= 1;
+    let is_letter_or_mark =
+        |&byte: &u8| matches!(byte, ..0x81 | 0x85 | 0x91..=0x97 | 0x99 | 0x9c | 0xa0..0xfe);
+    let has_runs = bytes.windows(3).any(|three| three.iter().all(|byte| !byte.is_ascii()));
+    if has_runs || !bytes.utf8_chunks().all(is_stray) || !bytes.iter().all(is_letter_or_mark) {
+        return None;
+    }
+    let mut text = Normalised::with_capacity(bytes.len());
+    for &byte in bytes {
+        let special =
+            usize::from(byte).checked_sub(0x80).and_then(|at| WINDOWS_1252.chars().nth(at));
+        text.push(Some(special.unwrap_or(byte.into())));
+    }
+    Some(text.text)
 }
 
 /// The encoding, and the bytes after its byte-order mark.
@@ -151,6 +173,13 @@ mod tests {
         assert_eq!(decoded.text, "fine\ncaf\u{fffd}\n\u{fffd}");
         assert_eq!(decoded.invalid_line, Some(2));
         assert_eq!(decode(b"\xff\xfea\0b").invalid_line, Some(1));
+    }
+
+    #[test]
+    fn windows_1252_is_told_from_broken_utf8() {
+        assert_eq!(windows_1252(b"\x93caf\xe9\x94\r\n").unwrap(), "“café”\n");
+        assert_eq!(windows_1252(b"half \xe2\x80 a quote"), None);
+        assert_eq!(windows_1252(b"caf\xc3\xa9 \xe9"), None);
     }
 
     #[test]

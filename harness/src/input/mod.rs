@@ -10,6 +10,7 @@ use indicatif::HumanBytes;
 
 use crate::error::{Error, Result};
 use decode::Encoding;
+pub use decode::WINDOWS_1252;
 
 fn is_stdin(path: &Path) -> bool {
     path == Path::new("-")
@@ -39,6 +40,28 @@ pub fn read_text(path: &Path, limit_bytes: u64) -> Result<String> {
         format!("line {line} of {} is not valid {encoding}", name(path)),
         "save the file as UTF-8 (from Windows-1252: iconv -f cp1252 -t utf-8)",
     ))
+}
+
+/// As [`read_text`], for a model's output, in which invalid bytes and zeros are evidence.
+pub fn read_output(path: &Path, limit_bytes: u64) -> Result<String> {
+    const SIGNATURES: [&[u8]; 6] =
+        [b"PK\x03\x04", b"\x1f\x8b", b"\x89PNG", b"\xff\xd8\xff", b"\x93NUMPY", b"_logits_"];
+    let bytes = read_bytes(path, limit_bytes)?;
+    let is_safetensors = matches!(bytes[..], [_, _, _, _, 0, 0, 0, 0, b'{', ..]);
+    let decoded = decode::decode(&bytes);
+    let sample = || decoded.text.chars().take(4096);
+    let controls = sample().filter(|&c| c.is_control() && !c.is_whitespace() && c != '\x1b');
+    let kinds_of_control = controls.collect::<std::collections::BTreeSet<_>>().len();
+    let is_noise = kinds_of_control > 12 && decoded.invalid_line.is_some();
+    if is_safetensors || is_noise || SIGNATURES.iter().any(|signature| bytes.starts_with(signature))
+    {
+        return Err(Error::input(
+            format!("{} holds binary data, not text", name(path)),
+            "give tensors to `logitdiff check`, and unpack a compressed log first",
+        ));
+    }
+    let is_utf8 = decoded.invalid_line.is_none() || decoded.encoding != Encoding::Utf8;
+    Ok(if is_utf8 { None } else { decode::windows_1252(&bytes) }.unwrap_or(decoded.text))
 }
 
 fn read_bytes(path: &Path, limit_bytes: u64) -> Result<Vec<u8>> {

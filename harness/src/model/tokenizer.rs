@@ -44,6 +44,15 @@ impl Tokenizer {
         self.template.is_some()
     }
 
+    /// Each token's id, and the character at which it starts. Adds no special tokens.
+    pub fn encode_with_starts(&self, text: &str) -> Result<Vec<(u32, usize)>> {
+        let encoding = self.inner.encode_char_offsets(text, false).map_err(|e| {
+            Error::input(format!("cannot tokenise a text: {e}"), "scan it without --model")
+        })?;
+        let starts = encoding.get_offsets().iter().map(|offsets| offsets.0);
+        Ok(encoding.get_ids().iter().copied().zip(starts).collect())
+    }
+
     /// A conversation in the model's own template, up to where the assistant starts to answer.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
         let template = self.template.as_ref().ok_or_else(|| {

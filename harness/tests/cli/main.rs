@@ -22,4 +22,6 @@ mod reports;
 
 mod run;
 
+mod scan;
+
 mod shrink;

@@ -66,7 +66,7 @@ fn read_archive(archive: &Archive) -> Result<Node> {
     let mut arrays = Vec::new();
     for name in archive.names() {
         let Some(key) = name.strip_suffix(".npy") else { continue };
-        let array = npy::read(&archive.member(name)?).map_err(|e| within(name, e))?;
+        let array = npy::read(&archive.member(name)?).map_err(|e| e.within(name))?;
         arrays.push((key.to_owned(), array.into()));
     }
     if arrays.is_empty() {
@@ -113,12 +113,4 @@ fn no_room(error: std::io::Error) -> Error {
         format!("cannot unpack it into {}: {error}", std::env::temp_dir().display()),
         "set TMPDIR to a folder with room, or save the capture uncompressed",
     )
-}
-
-/// Says which file or tensor an error is about.
-pub fn within(place: impl Display, error: Error) -> Error {
-    match error {
-        Error::Input { cause, remedy } => Error::input(format!("{place}: {cause}"), remedy),
-        other => other,
-    }
 }

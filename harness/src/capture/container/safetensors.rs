@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::{Bytes, Element, Node, Tensor, damaged, past_limit, within};
+use super::{Bytes, Element, Node, Tensor, damaged, past_limit};
 use crate::error::Result;
 
 const MAX_HEADER_BYTES: u64 = 16 << 20;
@@ -44,7 +44,7 @@ pub fn read(bytes: &Bytes) -> Result<Node> {
         let tensor = bytes
             .slice(8 + len + start, end - start)
             .and_then(|data| Tensor::dense(data, element(&dtype), shape))
-            .map_err(|e| within(format_args!("`{name}`"), e))?;
+            .map_err(|e| e.within(format_args!("`{name}`")))?;
         tensors.push((name, tensor.into()));
     }
     Ok(Node::Dict(tensors))

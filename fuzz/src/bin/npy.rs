@@ -1,0 +1,12 @@
+//! NumPy's arrays.
+#![no_main]
+
+#[path = "../captures.rs"]
+mod captures;
+use captures::{error, interrupt};
+
+libfuzzer_sys::fuzz_target!(|file: &[u8]| {
+    if file.starts_with(b"\x93NUMPY") {
+        captures::read(file.to_vec());
+    }
+});
