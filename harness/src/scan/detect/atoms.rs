@@ -49,7 +49,7 @@ pub fn split(chars: &[char]) -> Vec<Atom> {
     loop {
         let blank = chars[at..].iter().take_while(|&&c| is_invisible(c)).count();
         let joint = match &chars[at..at + blank] {
-            [.., ' ' | '\n', ' ', ' '] | [.., '\n', ' '] | [.., '\t'] => Joint::Aligned,
+            [.., ' ' | '\n', ' ', ' '] | [.., '\t'] => Joint::Aligned,
             gap if at == 0 || gap.contains(&'\n') || gap.contains(&GAP) => Joint::Line,
             [] => Joint::Glued,
             _ => Joint::Space,

@@ -203,7 +203,13 @@ impl Reader<'_> {
             .filter_map(|back| self.before(at, back))
             .find(|atom| matches!(atom.kind, Kind::Word(_)))
             .map(|atom| atom.span.len());
+        let is_stray_letter = letters.len() == 1
+            && last_length != Some(1)
+            && !is_capital
+            && self.open.is_empty()
+            && self.leads_to_word(at);
         let scrap = match before {
+            _ if is_stray_letter => 0.6,
             // Spelled words and lists of codes keep to one length.
             _ if is_scrap && last_length == Some(letters.len()) => 0.05,
             Some(_)
@@ -259,15 +265,30 @@ impl Reader<'_> {
             Kind::Word(Script::Latin) => {
                 if self.run > USUAL_RUN {
                     1.5
+                } else if self.atoms[at - 1].joint == Joint::Space
+                    && self.letters(&self.atoms[at - 1])[0].is_lowercase()
+                {
+                    0.8
                 } else {
                     0.3
                 }
             }
-            Kind::Number if word.len() > 2 => 0.9,
+            Kind::Number if word.len() > 2 && !is_capital => 0.9,
+            Kind::Number if word.len() > 2 => 0.4,
             Kind::Symbol(',' | ';' | '!' | '?')
                 if self.open.is_empty() && self.symbol_before(at, 2).is_some() =>
             {
                 1.0
+            }
+            Kind::Symbol('.' | ':' | '!' | '?')
+                if is_capital
+                    && self.open.is_empty()
+                    && self.leads_to_word(at)
+                    && self
+                        .before(at, 2)
+                        .is_some_and(|word| word.joint == Joint::Space && word.span.len() > 2) =>
+            {
+                0.6
             }
             // Unlike a row of CSV, the words around it have spaces.
             Kind::Symbol(',' | ';')
@@ -302,12 +323,14 @@ impl Reader<'_> {
 
     fn number(&self, at: usize) -> f32 {
         match self.word_before(at) {
-            Some(word)
-                if self.atoms[at].joint == Joint::Glued
-                    && word.span.len() > 2
-                    && self.run > USUAL_RUN =>
-            {
-                1.0
+            Some(word) if self.atoms[at].joint == Joint::Glued && word.span.len() > 2 => {
+                if self.run > USUAL_RUN {
+                    1.0
+                } else if word.joint == Joint::Space {
+                    0.4
+                } else {
+                    0.0
+                }
             }
             _ => -0.05,
         }
@@ -341,6 +364,12 @@ impl Reader<'_> {
                 None if self.run > USUAL_RUN => 1.5,
                 None if self.word_before(at).is_some_and(|word| word.span.len() > 1) => 0.8,
                 None if joint == Joint::Space && self.leads_to_word(at) => 0.8,
+                None if symbol == ']'
+                    && previous != Some(']')
+                    && matches!(joint, Joint::Space | Joint::Glued) =>
+                {
+                    0.8
+                }
                 None => 0.0,
             };
         }
@@ -400,7 +429,7 @@ impl Reader<'_> {
             _ if dangles && !is_code => 2.5,
             _ if is_alone && self.atoms[at].joint != Joint::Space && at > 0 => 1.2,
             _ if is_alone => 0.4,
-            '.' if next_is_lower => 0.3,
+            '.' if next_is_lower => 0.6,
             _ if self.leads_to_word(at) => -0.25,
             _ => 0.0,
         }

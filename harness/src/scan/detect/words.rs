@@ -68,9 +68,13 @@ pub fn never_doubles(word: &str) -> bool {
         || matches!(word, "to" | "in")
 }
 
-/// As in "thethe" and "ofand".
+/// As in "thethe", "ofand" and "classesclasses".
 pub fn is_run_together(word: &str) -> bool {
     const PARTS: [&str; 5] = ["the", "and", "of", "that", "this"];
+    let (first, second) = word.as_bytes().split_at(word.len() / 2);
+    if word.len() >= 10 && first == second {
+        return true;
+    }
     let mut rests = PARTS.iter().filter_map(|first| word.strip_prefix(first));
     rests.any(|rest| PARTS.iter().any(|second| rest.starts_with(second)))
 }
