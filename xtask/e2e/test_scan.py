@@ -6,6 +6,7 @@ import captures
 import pytest
 
 MODEL = "openai-community/gpt2"
+LOOPS = "SELECT name, COUNT(*) FROM"
 FLUENT = (
     " two miles offshore, and supplies had to be rowed out whenever the weather allowed, which in"
     " winter was seldom more than once a month."
@@ -15,7 +16,7 @@ FLUENT = (
 def outputs(**options):
     inputs, output = captures.generate(MODEL, max_new_tokens=40, **options)
     tokens = output.sequences[:, inputs.input_ids.shape[1] :]
-    texts = captures.load(MODEL, "bfloat16")[1].batch_decode(tokens)
+    texts = captures.load(MODEL, "bfloat16")[1].batch_decode(tokens, skip_special_tokens=True)
     return [{"prompt": p, "text": text} for p, text in zip(captures.PROMPTS, texts, strict=True)]
 
 
@@ -29,16 +30,16 @@ def scan(logitdiff, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("is_prompt_apart", [True, False])
+@pytest.mark.parametrize("is_prompt_apart", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_the_model_clears_its_own_loop_and_exposes_a_fluent_row(scan, is_prompt_apart):
     model, tokenizer = captures.load(MODEL, "bfloat16")
-    start = tokenizer("I am a man. I am a man.", return_tensors="pt")
+    start = tokenizer(LOOPS, return_tensors="pt")
     looped = model.generate(**start, max_new_tokens=40, do_sample=False)[
         0, start.input_ids.shape[1] :
     ]
     rows = [
         *outputs(),
-        {"prompt": "I am a man. I am a man.", "text": tokenizer.decode(looped)},
+        {"prompt": LOOPS, "text": tokenizer.decode(looped)},
         {"prompt": "The lighthouse was built on a reef", "text": FLUENT},
         {"prompt": "Supplies had to be rowed out", "text": " of" * 20},
     ]
@@ -48,6 +49,7 @@ def test_the_model_clears_its_own_loop_and_exposes_a_fluent_row(scan, is_prompt_
     assert scan(rows, "--model", MODEL) == {5: "unlikely", 6: "loop"}
 
 
+@pytest.mark.slow
 def test_sampled_text_passes_unless_it_is_declared_greedy(scan):
     rows = outputs(do_sample=True, top_k=0)
     assert scan(rows, "--model", MODEL) == {}

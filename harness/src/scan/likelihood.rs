@@ -180,12 +180,13 @@ impl Scores {
         // The token in which the loop ends may be cut short.
         let count = inside.clone().count().saturating_sub(1);
         let regrets = inside.take(count).filter(|token| !(token.is_resplit && token.is_blank));
-        let regret: f32 = regrets.map(|token| token.regret).sum();
-        let allowed = match (decoding, self.has_prompt) {
-            (Decoding::Greedy, true) => 1.5,
-            _ if is_short => 3.0,
-            _ => 6.0,
+        let (tie, allowed) = match (decoding, self.has_prompt) {
+            // In a long loop, a healthy device's near-ties would add up.
+            (Decoding::Greedy, true) => (NEAR_TIE, 1.5),
+            _ if is_short => (0.0, 3.0),
+            _ => (0.0, 6.0),
         };
+        let regret: f32 = regrets.map(|token| (token.regret - tie).max(0.0)).sum();
         let has_lead_in = self.has_prompt || !is_short || first >= 3;
         matches!(defect.shape, Shape::Loop | Shape::Flood | Shape::Stutter)
             && count >= 2
