@@ -96,7 +96,8 @@ impl<'m> Scorer<'m> {
         let echo = text.text.chars().count() - own.chars().count();
         let ids = self.tokenizer.encode(prompt.unwrap_or_default(), true)?;
         let is_usable = |prompt: &&str| {
-            let is_framed = echo == 0 && prompt.len() > 20 && own.contains(prompt);
+            // A text that starts with a chat's frame or padding has its prompt inside.
+            let is_framed = own.trim_start().starts_with(['<', '[']) && own.contains(prompt);
             !is_framed && !ids.is_empty() && ids.len() < self.model.config.context
         };
         let Some(prompt) = prompt.filter(is_usable) else {
