@@ -3,8 +3,20 @@
 use super::Text;
 use super::records::{OUTPUT_KEYS, PROMPT_KEYS, SLOT_KEYS};
 
+/// A title, a fence or Excel's `sep=` may come before the header.
+const LINES_ABOVE_HEADER: usize = 6;
+
 pub fn read(contents: &str) -> Option<Vec<Text>> {
-    let header = contents.lines().find(|line| !line.trim().is_empty())?;
+    if contents.trim_start().starts_with(['[', '{', '(']) {
+        return None;
+    }
+    let contents = contents.trim_end().trim_end_matches("\n```");
+    let is_usable = |&(header, number): &(&str, usize)| number == 1 || !header.contains(' ');
+    let headers = contents.lines().zip(1..).take(LINES_ABOVE_HEADER + 1);
+    headers.filter(is_usable).find_map(|(header, number)| below(header, number, contents))
+}
+
+fn below(header: &str, number: usize, contents: &str) -> Option<Vec<Text>> {
     let separator = ['\t', ';', ','].into_iter().find(|&c| header.contains(c))?;
     let names: Vec<String> = header
         .split(separator)
@@ -15,7 +27,9 @@ pub fn read(contents: &str) -> Option<Vec<Text>> {
     let is_name = |name: &String| {
         name.len() <= 32 && name.chars().all(|c| c.is_alphanumeric() || "_-./()".contains(c))
     };
-    let output = column(&OUTPUT_KEYS).filter(|_| names.iter().all(is_name))?;
+    let output = column(&OUTPUT_KEYS).filter(|_| {
+        names.iter().all(is_name) && names.iter().filter(|name| !name.is_empty()).count() > 1
+    })?;
     let (prompt, slot) = (column(&PROMPT_KEYS), column(&SLOT_KEYS));
     let text = |(line, fields): (usize, Vec<String>)| Text {
         text: fields.get(output).cloned().unwrap_or_default(),
@@ -23,7 +37,7 @@ pub fn read(contents: &str) -> Option<Vec<Text>> {
         slot: slot.and_then(|at| fields.get(at)?.trim().parse().ok()),
         line,
     };
-    Some(rows(contents, separator).into_iter().skip(1).map(text).collect())
+    Some(rows(contents, separator).into_iter().filter(|row| row.0 > number).map(text).collect())
 }
 
 /// Each row that holds anything, with the line on which it starts.

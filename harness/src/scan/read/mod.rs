@@ -66,13 +66,13 @@ pub fn read(contents: &str, split: Option<Split>) -> Result<Outputs> {
     if let Some(split) = split {
         return Ok(plain::split(contents, split));
     }
+    if let Some(texts) = csv::read(contents) {
+        return Ok(Outputs { form: Form::Csv, texts });
+    }
     match printed::whole_file(contents)? {
         Some(printed::Found::Texts(texts)) => Ok(Outputs { form: Form::Values, texts }),
         Some(printed::Found::Log(messages)) => Ok(read_lines(&messages)),
-        None => match csv::read(contents) {
-            Some(texts) => Ok(Outputs { form: Form::Csv, texts }),
-            None => Ok(read_lines(contents)),
-        },
+        None => Ok(read_lines(contents)),
     }
 }
 
