@@ -34,8 +34,10 @@ class Bench:
 
     def call(self, *args: object, env: dict[str, str] | None = None) -> str:
         command = [str(self.binary), *map(str, args)]
-        # Jobs run side by side, one to a core.
-        environment = {**os.environ, "RAYON_NUM_THREADS": "1", **(env or {})}
+        user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        environment = {"HF_HOME": str(user_cache / "huggingface"), **os.environ, **(env or {})}
+        # Jobs run side by side, one to a core, and never meet another build's goldens.
+        environment |= {"RAYON_NUM_THREADS": "1", "XDG_CACHE_HOME": str(self.results / "cache")}
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         if done.returncode not in (0, 1):
             raise RuntimeError(f"{command} exited {done.returncode}: {done.stderr[-2000:]}")
