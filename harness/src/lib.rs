@@ -4,73 +4,39 @@
 //! exposes only its entry point.
 
 mod backend;
-
 mod bisect;
-
 mod capture;
-
 mod cause;
-
 mod child;
-
 mod cli;
-
 mod conformance;
-
 mod decoder;
-
 mod doctor;
-
 mod drive;
-
 mod error;
-
 mod escape;
-
 mod fault;
-
 mod files;
-
 mod golden;
-
 mod http;
-
 mod input;
-
 mod interrupt;
-
 mod judge;
-
 mod layers;
-
 mod measure;
-
 mod model;
-
 mod precision;
-
 mod progress;
-
 mod releases;
-
 mod report;
-
 mod rerun;
-
 mod run;
-
 mod sampling;
-
 mod scan;
-
 mod scenario;
-
 mod shrink;
-
 mod stats;
-
 mod trace;
-
 mod verdict;
 
 pub use cli::main;

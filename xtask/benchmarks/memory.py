@@ -20,16 +20,14 @@ def note(bench: Bench, name: str, usage: Usage) -> None:
 def limited(bench: Bench) -> None:
     flags = [
         "--batch",
-        "1,4",
-        "--steps",
-        8,
+        32,
         "--max-memory",
         "1500MB",
         "--out",
         bench.folder / "large",
     ]
     usage = bench.logitdiff("run", "--backend", "sim", "--model", LARGE, *flags)
-    note(bench, "SmolLM2-1.7B-Instruct, `run --batch 1,4 --steps 8 --max-memory 1500MB`", usage)
+    note(bench, "SmolLM2-1.7B-Instruct, `run --batch 32 --max-memory 1500MB`", usage)
 
 
 def growth(bench: Bench) -> None:

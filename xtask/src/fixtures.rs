@@ -32,17 +32,22 @@ pub fn run(args: &Args) -> Result<()> {
     let home = scratch.path().canonicalize()?;
     std::fs::write(home.join("pair.toml"), SCENARIO)?;
     std::fs::write(home.join("suite.toml"), "[[runs]]\nscenarios = ['pair.toml']")?;
-    let sim = "--backend sim --model model";
+    // A Hub id in an offline cache keeps this machine's paths out of the files.
+    let (repository, commit) = ("hub/models--example--tiny", "0".repeat(40));
+    std::fs::create_dir_all(home.join(repository).join("refs"))?;
+    std::fs::write(home.join(repository).join("refs/main"), &commit)?;
+    let sim = "--backend sim --model example/tiny";
     for (arguments, code) in [
-        ("tiny-model model --seed 1".to_owned(), 0),
+        (format!("tiny-model {repository}/snapshots/{commit} --seed 1"), 0),
         (format!("run pair.toml {sim} --out good"), 0),
         ("golden accept good --goldens out/goldens".to_owned(), 0),
         (format!("run pair.toml {sim} --inject row-stride --keep-traces --out out/run"), 1),
-        ("golden build pair.toml --model model --goldens out/goldens".to_owned(), 0),
+        ("golden build pair.toml --model example/tiny --goldens out/goldens".to_owned(), 0),
         (format!("record suite.toml {sim} --shard 1/1 --out out/shard"), 0),
     ] {
         let mut command = Command::new(&binary);
         command.args(arguments.split(' ')).current_dir(&home).env("XDG_CACHE_HOME", &home);
+        command.env("HF_HUB_CACHE", home.join("hub")).env("HF_HUB_OFFLINE", "1");
         ensure!(command.status()?.code() == Some(code), "`{arguments}` did not exit {code}");
     }
     keep(&home.join("out"), &args.out)

@@ -1,21 +1,13 @@
 //! The project's chores, run as `cargo xtask NAME`.
 
 mod e2e;
-
 mod fixtures;
-
-mod python;
-
 mod fuzz;
-
+mod python;
 mod releases;
-
 mod reports;
-
 mod setup;
-
 mod shell;
-
 mod texts;
 mod wheel;
 

@@ -1,17 +1,11 @@
 //! What a device must do to be checked. Backends know nothing of judging.
 
 mod build;
-
 pub mod neuron;
-
 pub mod openai;
-
 mod options;
-
 mod setup;
-
 mod sim;
-
 pub mod worker;
 
 use std::collections::BTreeMap;

@@ -149,7 +149,6 @@ impl Options {
             stack_options: self.stack_options.or(base.stack_options),
             no_preflight: self.no_preflight || base.no_preflight,
             recompile: self.recompile || base.recompile,
-
             served_model: self.served_model.or(base.served_model),
             logprobs: self.logprobs.or(base.logprobs),
             seq_len: self.seq_len.or(base.seq_len),

@@ -240,9 +240,14 @@ fn next_size(trials: &[Trial], suspect: usize, probes: &[Probe]) -> Option<f32> 
 }
 
 fn winner(convincing: &[Trial], suspects: &[Suspect]) -> Option<Confirmed> {
+    // Scaled keys also mimic a stride fault, which is a suspect only where the slots point to it.
+    let has_stride = convincing.iter().any(|trial| suspects[trial.suspect].kind == Kind::RowStride);
+    let mimics =
+        |trial: &&Trial| has_stride && trial.explained().any(|(plot, _)| plot.is_ambiguous());
+    let convincing: Vec<&Trial> = convincing.iter().filter(|trial| !mimics(trial)).collect();
     let (best, rest) = convincing.split_first()?;
     let kind = suspects[best.suspect].kind;
-    let is_rival = |trial: &Trial| {
+    let is_rival = |trial: &&Trial| {
         suspects[trial.suspect].kind != kind
             && trial.loss() < best.loss() + TOO_CLOSE * best.loss().abs()
     };

@@ -155,7 +155,10 @@ impl<'a> Lineup<'a> {
         });
         let spares_slot_zero =
             |flag: &Flag| time.row(flag.row).slot > 0 && time.row(flag.row).slot_known;
-        if self.flags.iter().all(spares_slot_zero) {
+        let slot = |flag: &Flag| time.row(flag.row).slot;
+        let is_last = |flag: &Flag| slot(flag) + 1 == time.row(flag.row).batch;
+        let reaches_up = |flag: &Flag| is_last(flag) || slot(flag) != slot(&self.flags[0]);
+        if self.flags.iter().all(spares_slot_zero) && self.flags.iter().any(reaches_up) {
             let lose = |share: f32| Change::RotatedScale(1.0 - share);
             self.either_way(Kind::RowStride, &[1.0, 0.6, 0.25], lose);
             self.late(Kind::RowStride, &[1.0], lose);

@@ -1,45 +1,26 @@
 //! The command line: the only part that prints or picks an exit code.
 
 mod bisect;
-
 mod check;
-
 mod conformance;
-
 mod console;
-
 mod doctor;
-mod logits;
-
 mod golden;
-
 mod judge;
-
 mod judging;
-
 mod layers;
-
 mod lists;
-
+mod logits;
 mod members;
-
 mod merge;
-
 mod releases;
-
 mod report;
-
 mod rerun;
-
 mod run;
-
-mod scenario;
-
-mod score;
-
 mod scan;
+mod scenario;
+mod score;
 mod shrink;
-
 mod tiny_model;
 
 use std::process::ExitCode;

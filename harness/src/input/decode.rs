@@ -51,8 +51,12 @@ pub fn decode(bytes: &[u8]) -> Decoded {
 /// The text, if its bytes look like what Excel and old Notepad save rather than broken UTF-8: an
 /// accent or a curly quote here and there, and no whole or partial UTF-8 character.
 pub fn windows_1252(bytes: &[u8]) -> Option<String> {
-    let is_stray =
-        |chunk: std::str::Utf8Chunk| chunk.valid().is_ascii() && chunk.invalid().len() <= 1;
+    let is_stray = |chunk: std::str::Utf8Chunk| {
+        // An accent before a quote or a dash also looks like the start of a UTF-8 character.
+        let is_accent_then_mark =
+            matches!(chunk.invalid(), [0xe0 | 0xe7..=0xef, 0x85 | 0x91..=0x97]);
+        chunk.valid().is_ascii() && (chunk.invalid().len() <= 1 || is_accent_then_mark)
+    };
     let is_letter_or_mark =
         |&byte: &u8| matches!(byte, ..0x81 | 0x85 | 0x91..=0x97 | 0x99 | 0x9c | 0xa0..0xfe);
     let has_runs = bytes.windows(3).any(|three| three.iter().all(|byte| !byte.is_ascii()));

@@ -55,12 +55,14 @@ pub fn rounding_cost(values: &[f32], dtype: Dtype) -> f32 {
 pub fn centred_difference(a: &[f32], b: &[f32], out: &mut [f32]) -> f32 {
     // Squares of anything larger would overflow, and this is wrong enough.
     const LARGEST: f32 = 1e9;
+    // A huge constant would swallow `b`, and leave an error that looks like a harmless offset.
+    let origin = a.first().copied().filter(|first| first.abs() > 1e5).unwrap_or(0.0);
     for ((out, a), b) in out.iter_mut().zip(a).zip(b) {
-        *out = (a - b).clamp(-LARGEST, LARGEST);
+        *out = (a - origin - b).clamp(-LARGEST, LARGEST);
     }
     let offset = mean(out);
     out.iter_mut().for_each(|value| *value -= offset);
-    offset
+    offset + origin
 }
 
 /// The best `count` finite values with their ids, best first and lowest id first among ties.

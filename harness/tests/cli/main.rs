@@ -1,27 +1,15 @@
 //! Runs the real binary, on seeded tiny models. One test binary keeps link time down.
 
 mod bench;
-
 mod bisect;
-
 mod faults;
-
 mod goldens;
-
 mod help;
-
 mod layers;
-
 mod nightly;
-
 mod not_bugs;
-
 mod reported;
-
 mod reports;
-
 mod run;
-
 mod scan;
-
 mod shrink;

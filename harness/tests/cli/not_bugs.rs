@@ -6,14 +6,25 @@ use serde_json::Value;
 
 use crate::bench::Bench;
 
-/// Each row's tokens, from a recorded trace's index.
-fn tokens(bench: &Bench, trace: &str) -> Vec<(String, Vec<Value>)> {
+/// A recorded trace's index.
+fn index(bench: &Bench, trace: &str) -> Value {
     let bytes = std::fs::read(bench.path(&format!("run/traces/{trace}.trace"))).unwrap();
     let (body, offset) = bytes.split_last_chunk().unwrap();
-    let index: Value =
-        serde_json::from_slice(&body[u64::from_le_bytes(*offset) as usize..]).unwrap();
-    let row = |row: &Value| (row["prompt"].to_string(), row["tokens"].as_array().unwrap().clone());
-    index["rows"].as_array().unwrap().iter().map(row).collect()
+    serde_json::from_slice(&body[u64::from_le_bytes(*offset) as usize..]).unwrap()
+}
+
+fn each(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().unwrap().iter()
+}
+
+fn tokens(bench: &Bench, trace: &str) -> Vec<Vec<Value>> {
+    each(&index(bench, trace)["rows"]).map(|row| each(&row["tokens"]).cloned().collect()).collect()
+}
+
+/// For each row, the checksum of each step's logits.
+fn logits(bench: &Bench, trace: &str) -> Vec<Vec<Value>> {
+    let row = |steps| each(steps).map(|step| step["checksum"].clone()).collect();
+    each(&index(bench, trace)["records"]).map(row).collect()
 }
 
 const KEPT: &str = "--keep-traces --out run";
@@ -25,18 +36,18 @@ fn near_tie_flips_are_harmless() {
 }
 
 #[test]
-fn text_may_change_with_the_batch_size_and_between_equal_prompts() {
+fn rounding_may_change_with_the_batch_size_and_between_equal_prompts() {
     let bench = Bench::new("llama");
     // The second lap of a staggered batch decodes among fewer rows, and so rounds differently.
-    let scenario = "batch = [1, 16]\nsteps = 400\n[[workloads]]\nschedule = 'staggered'\n\
-        passes = ['free']\n[[prompts]]\ntext = 'Equal prompts'";
+    let scenario = "dtype = 'f16'\nbatch = [1, 16]\nsteps = 100\n[[workloads]]\n\
+        schedule = 'staggered'\npasses = ['forced']\n[[prompts]]\ntext = 'Equal prompts'";
     bench.write("same.toml", scenario);
     bench.simulate(&format!("same.toml {KEPT}")).expect(0);
     let [alone, together] =
-        ["batch1-ragged-free", "batch16-ragged-free"].map(|t| tokens(&bench, t));
+        ["batch1-ragged-forced", "batch16-ragged-forced"].map(|trace| logits(&bench, trace));
     let differ = |a: &Vec<Value>, b: &Vec<Value>| a.iter().zip(b).any(|(a, b)| a != b);
-    assert!(together.iter().any(|row| differ(&row.1, &alone[1].1)));
-    assert!(together.iter().any(|row| differ(&row.1, &together[2].1)));
+    assert!(together.iter().any(|row| differ(row, &alone[1])));
+    assert!(together.iter().any(|row| differ(row, &together[2])));
 }
 
 #[test]
@@ -44,7 +55,7 @@ fn a_natural_loop_is_no_finding() {
     let bench = Bench::new("llama");
     bench.run(r#"tiny-model model --seed 1 --config '{"num_hidden_layers": 1}'"#).expect(0);
     bench.simulate(&format!("--batch 4 --steps 300 {KEPT}")).expect(0);
-    let loops = |(_, tokens): &(String, Vec<Value>)| {
+    let loops = |tokens: &Vec<Value>| {
         let phrases = tokens[200..].windows(4).map(|phrase| format!("{phrase:?}"));
         phrases.collect::<BTreeSet<_>>().len() < 50
     };
@@ -80,14 +91,14 @@ fn matching_tokens_do_not_clear_wrong_logits() {
 }
 
 #[test]
-fn other_neighbours_leave_a_row_as_it_was() {
+fn other_neighbours_leave_a_row_bit_identical() {
     let bench = Bench::new("llama");
     let first_row = |neighbour: u32| {
         let prompts = [7, neighbour].map(|id| format!("[[prompts]]\nids = [{id}, 8, 9]\n"));
         let workload = "batch = [2]\nsteps = 200\n[[workloads]]\nschedule = 'ordered'\n";
         bench.write("pair.toml", workload.to_owned() + &prompts.concat());
         bench.simulate(&format!("pair.toml {KEPT}")).expect(0);
-        tokens(&bench, "batch2-ragged-free").remove(0)
+        logits(&bench, "batch2-ragged-free").remove(0)
     };
     assert_eq!(first_row(20), first_row(30));
 }
