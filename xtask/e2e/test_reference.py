@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 LIMIT = 1e-3
 TEXTS = [
     "The tide tables for the estuary were printed once a year, and by June nobody trusted them.",
-    "def mean(values):\n    return sum(values) / len(values)\n\n# 平均 🙂\n" * 4,
+    "def mean(values):\n    return sum(values) / len(values)\n\n# 平均 🙂\n",
     "A",
 ]
 LINEAR = {"rope_type": "linear", "factor": 4.0}
@@ -60,6 +60,17 @@ def assert_agrees(logitdiff, model, prompts):
 def test_real_models(logitdiff, model):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     assert assert_agrees(logitdiff, model, TEXTS) == tokenizer(TEXTS)["input_ids"]
+
+
+@torch.no_grad()
+def test_where_f32_cannot_reach_the_limit_the_reference_is_as_near_to_f64(logitdiff):
+    """On repeated code, transformers' own f32 logits for GPT-2 are 4e-3 from its f64 ones."""
+    model, load = "openai-community/gpt2", transformers.AutoModelForCausalLM.from_pretrained
+    ((ids, ours),) = reference(logitdiff, model, [TEXTS[1] * 4])
+    dtypes = (torch.float32, torch.float64)
+    theirs, exact = (load(model, dtype=dtype)(ids[None]).logits[0] for dtype in dtypes)
+    assert (ours - exact).abs().max() < 5 * (theirs - exact).abs().max()
+    assert (ours - exact).abs().amax(-1).median() < LIMIT
 
 
 def test_chat_prompts_follow_the_models_own_template(logitdiff):
