@@ -38,6 +38,9 @@ def from_crate(source, root):
 def test_the_main_job_runs_in_an_empty_folder(logitdiff, tiny_model, tmp_path, install):
     source, root, empty = tmp_path / "source", tmp_path / "root", tmp_path / "empty"
     call("git", "clone", "--quiet", tools.ROOT, source, cwd=tmp_path)
+    # Cargo takes a git source as unchanged, and would install an earlier build of ours.
+    for built in (tools.TOOLS / "install-build").glob("release/.fingerprint/logitdiff-*"):
+        shutil.rmtree(built)
     install(source, root)
     shutil.rmtree(source)
     empty.mkdir()

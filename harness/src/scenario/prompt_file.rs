@@ -38,7 +38,8 @@ fn parse(text: &str, extension: &str) -> Result<Vec<Prompt>, String> {
             Err(_) => {}
         }
     }
-    let lines = text.lines().filter(|line| !line.trim().is_empty());
+    // Nobody sees a space at the end of a line, yet it would be a token.
+    let lines = text.lines().map(str::trim_end).filter(|line| !line.is_empty());
     Ok(lines.map(|line| Prompt { text: Some(line.to_owned()), ..Prompt::default() }).collect())
 }
 
@@ -88,7 +89,7 @@ mod tests {
 
     #[test]
     fn every_layout_gives_the_same_prompts() {
-        let plain = parse("one\n\n[two]\n", "txt").unwrap();
+        let plain = parse("one \n\n[two]\t\n", "txt").unwrap();
         assert_eq!(plain.len(), 2);
         for (text, extension) in [
             (r#"["one", "[two]"]"#, "json"),
