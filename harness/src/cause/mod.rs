@@ -132,10 +132,15 @@ fn place_faint_onsets(rows: &[Measured], flags: &mut [Flag], plot: Plot) {
         let Some(onset) = plot.onset(&row.row).filter(|&onset| onset < row.steps.len()) else {
             continue;
         };
-        // A step that is plainly wrong, or plainly right before one that is, speaks for itself.
-        let ratio = |step: usize| row.steps[step].errors.map_or(1.0, |errors| errors.head.ratio());
-        let is_sharp = flag.onset > 0 && ratio(flag.onset) > 8.0 * ratio(flag.onset - 1).max(1.0);
-        if !is_sharp && (flag.ratio < Some(8.0) || flag.onset.abs_diff(onset) <= 3) {
+        let typical = |steps: std::ops::Range<usize>| {
+            let errors =
+                row.steps.iter().take(steps.end).skip(steps.start).filter_map(|s| s.errors);
+            judge::median(errors.map(|errors| errors.head.ratio())).unwrap_or(1.0)
+        };
+        // A cliff after clean steps speaks for itself. A spike among faint ones does not.
+        let is_cliff =
+            typical(flag.onset..flag.onset + 5) > 8.0 && typical(onset..flag.onset) < 1.3;
+        if !is_cliff {
             flag.onset = onset;
         }
     }
