@@ -3,6 +3,7 @@
 
 use super::logits::is_masked;
 use super::{Draft, Reading};
+pub use crate::decoder::kernels::largest;
 use crate::error::Result;
 use crate::trace::Row;
 
@@ -78,10 +79,6 @@ pub fn distance(captured: &[f32], expected: &[f32]) -> f32 {
     fit(captured, expected).distance
 }
 
-pub fn largest(logits: &[f32]) -> f32 {
-    logits.iter().copied().fold(f32::NEG_INFINITY, f32::max)
-}
-
 /// How far a token's logit is below the best.
 pub fn regret(logits: &[f32], token: u32) -> f32 {
     logits.get(token as usize).map_or(f32::INFINITY, |logit| largest(logits) - logit)
@@ -89,7 +86,5 @@ pub fn regret(logits: &[f32], token: u32) -> f32 {
 
 /// NaN if there are no values.
 pub fn median(values: impl Iterator<Item = f32>) -> f32 {
-    let mut values: Vec<f32> = values.collect();
-    values.sort_by(f32::total_cmp);
-    values.get(values.len() / 2).copied().unwrap_or(f32::NAN)
+    crate::judge::median(values).unwrap_or(f32::NAN)
 }

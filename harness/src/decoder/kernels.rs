@@ -35,7 +35,7 @@ fn total(sums: [f32; LANES]) -> f32 {
 
 /// Skips NaN.
 #[inline(always)]
-fn largest(values: &[f32]) -> f32 {
+pub fn largest(values: &[f32]) -> f32 {
     let (chunks, rest) = values.as_chunks::<LANES>();
     let mut tops = [f32::NEG_INFINITY; LANES];
     for chunk in chunks {

@@ -9,7 +9,7 @@ use super::cells::{Cells, Graft};
 use super::rotary::Rotation;
 use super::softmax;
 use super::twist::{Change, PadQueries, Twist};
-use crate::decoder::kernels::{axpy, dot};
+use crate::decoder::kernels::{axpy, dot, largest};
 use crate::decoder::{Attention, Qkv};
 use crate::error::Result;
 use crate::model::Config;
@@ -267,7 +267,7 @@ impl<'m> Lane<'m> {
             let stray_score = |cell| dot(q, &strays.keys[at(cell)]) * scale + stray_weight.ln();
             scores.extend((0..seen_strays).map(stray_score));
             scores.extend((first..=position).map(|cell| dot(q, &cells.keys[at(cell)]) * scale));
-            top = top.max(softmax::largest(&scores));
+            top = top.max(largest(&scores));
             let values = (0..seen_strays).map(|cell| &strays.values[at(cell)]);
             let values = values.chain((first..=position).map(|cell| &cells.values[at(cell)]));
             softmax::mix(&mut scores, values, out, change);

@@ -1,7 +1,7 @@
 //! One head's softmax and sum over values, with the changes that can be made to them.
 
 use super::twist::{Change, keep_bits};
-use crate::decoder::kernels::{axpy, softmax_in_place};
+use crate::decoder::kernels::{axpy, largest, softmax_in_place};
 
 /// Adds `softmax(scores) · values` to `out`, which starts at zero. `scores` is used up.
 pub fn mix<'v>(
@@ -30,10 +30,6 @@ pub fn mix<'v>(
     }
     softmax_in_place(scores);
     scores.iter().zip(values).for_each(|(&weight, value)| axpy(weight, value, out));
-}
-
-pub fn largest(scores: &[f32]) -> f32 {
-    scores.iter().copied().fold(f32::NEG_INFINITY, f32::max)
 }
 
 fn mix_coarsely<'v>(
