@@ -20,10 +20,11 @@ const COVERAGE: [&str; 5] = [
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The targets to run side by side [default: all]
+    /// The targets, which run one after another [default: all]
     #[arg(value_parser = TARGETS)]
     targets: Vec<String>,
 
+    /// For each target. With 0, they are only built
     #[arg(long, default_value_t = 600)]
     seconds: u32,
 }
@@ -38,22 +39,18 @@ pub fn run(args: &Args) -> Result<()> {
         build.args(["rustc", "--release", "--manifest-path", "fuzz/Cargo.toml", "--bin", target]);
         shell::run(build.arg("--target-dir").arg(&folder).arg("--").args(COVERAGE))?;
     }
-    let log = |target: &str| folder.join(format!("{target}.log"));
-    let start = |target: &&str| {
+    let mut failed = Vec::new();
+    for target in targets.into_iter().filter(|_| args.seconds > 0) {
+        let log = folder.join(format!("{target}.log"));
         let mut fuzzer = Command::new(folder.join("release").join(target));
         fuzzer.current_dir(&folder).arg(format!("corpus/{target}"));
         fuzzer.arg(format!("-max_total_time={}", args.seconds));
         fuzzer.arg(format!("-artifact_prefix={target}-"));
         fuzzer.args(["-timeout=60", "-rss_limit_mb=1536", "-max_len=4096", "-print_final_stats=1"]);
-        fuzzer.stderr(File::create(log(target))?).spawn()
-    };
-    let fuzzers = targets.iter().map(start).collect::<Result<Vec<_>, _>>()?;
-    let mut failed = Vec::new();
-    for (target, mut fuzzer) in targets.into_iter().zip(fuzzers) {
-        if !fuzzer.wait()?.success() {
+        if !fuzzer.stderr(File::create(&log)?).status()?.success() {
             failed.push(target);
         }
-        let output = String::from_utf8_lossy(&std::fs::read(log(target))?).into_owned();
+        let output = String::from_utf8_lossy(&std::fs::read(log)?).into_owned();
         let runs =
             output.lines().find_map(|line| line.strip_prefix("stat::number_of_executed_units:"));
         println!("{target:12} {:>10} executions", runs.unwrap_or("no").trim());
