@@ -1,6 +1,5 @@
 //! Writes one of each stored format, for tests to open in every later release.
 
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -50,20 +49,6 @@ pub fn run(args: &Args) -> Result<()> {
         command.env("HF_HUB_CACHE", home.join("hub")).env("HF_HUB_OFFLINE", "1");
         ensure!(command.status()?.code() == Some(code), "`{arguments}` did not exit {code}");
     }
-    keep(&home.join("out"), &args.out)
-}
-
-/// Copies all but the renderings, which `report` makes again.
-fn keep(from: &Path, to: &Path) -> Result<()> {
-    std::fs::create_dir_all(to)?;
-    for entry in std::fs::read_dir(from)? {
-        let path = entry?.path();
-        let target = to.join(path.file_name().unwrap_or_default());
-        if path.is_dir() {
-            keep(&path, &target)?;
-        } else if !path.extension().is_some_and(|e| e == "html" || e == "md" || e == "xml") {
-            std::fs::copy(&path, target)?;
-        }
-    }
-    Ok(())
+    // `report` makes the renderings again.
+    shell::copy(&home.join("out"), &args.out, &["html", "md", "xml"])
 }

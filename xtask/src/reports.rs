@@ -1,6 +1,5 @@
 //! The generated files under `reports/`, and the history fixture.
 
-use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
@@ -45,7 +44,8 @@ pub fn run(args: &Args) -> Result<()> {
     if args.example {
         logitdiff("run --backend sim --inject row-stride --out example", 1)?;
         for name in EXAMPLE_FILES {
-            copy(&scratch.path().join("example").join(name), &reports.join("example").join(name))?;
+            let [from, to] = [scratch.path(), &reports].map(|dir| dir.join("example").join(name));
+            shell::copy(&from, &to, &[])?;
         }
     }
     if args.history {
@@ -58,19 +58,7 @@ pub fn run(args: &Args) -> Result<()> {
         if fixture.exists() {
             std::fs::remove_dir_all(&fixture)?;
         }
-        copy(&scratch.path().join("history/series"), &fixture.join("series"))?;
-    }
-    Ok(())
-}
-
-fn copy(from: &Path, to: &Path) -> Result<()> {
-    if from.is_file() {
-        to.parent().map(std::fs::create_dir_all).transpose()?;
-        return Ok(std::fs::copy(from, to).map(drop)?);
-    }
-    for entry in std::fs::read_dir(from)? {
-        let name = entry?.file_name();
-        copy(&from.join(&name), &to.join(&name))?;
+        shell::copy(&scratch.path().join("history/series"), &fixture.join("series"), &[])?;
     }
     Ok(())
 }

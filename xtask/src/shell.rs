@@ -1,4 +1,4 @@
-//! Running other programs from the workspace's root.
+//! Running other programs from the workspace's root, and copying what they write.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -18,6 +18,20 @@ pub fn run(command: &mut Command) -> Result<()> {
     let status =
         command.current_dir(root()).status().with_context(|| format!("cannot run {program}"))?;
     ensure!(status.success(), "{program} failed ({status})");
+    Ok(())
+}
+
+/// Copies a file or a folder, but no file with one of the `skipped` extensions.
+pub fn copy(from: &Path, to: &Path, skipped: &[&str]) -> Result<()> {
+    if from.is_dir() {
+        for entry in std::fs::read_dir(from)? {
+            let name = entry?.file_name();
+            copy(&from.join(&name), &to.join(&name), skipped)?;
+        }
+    } else if !from.extension().is_some_and(|own| skipped.iter().any(|other| own == *other)) {
+        to.parent().map(std::fs::create_dir_all).transpose()?;
+        std::fs::copy(from, to)?;
+    }
     Ok(())
 }
 

@@ -8,24 +8,20 @@ use crate::bench::Bench;
 const SHORT: &str = "--batch 1,4 --steps 8";
 const RENDERINGS: [&str; 3] = ["report.html", "report.md", "junit.xml"];
 
-fn read(bench: &Bench, name: &str) -> String {
-    std::fs::read_to_string(bench.path(name)).unwrap()
-}
-
 #[test]
 fn report_writes_the_same_files_again_without_the_model() {
     let bench = Bench::new("llama");
     let first = bench.simulate(&format!("{SHORT} --inject row-stride --out run")).expect(1);
-    let written = RENDERINGS.map(|name| read(&bench, &format!("run/{name}")));
+    let written = RENDERINGS.map(|name| bench.read(&format!("run/{name}")));
     std::fs::remove_dir_all(bench.path("model")).unwrap();
     std::fs::rename(bench.path("run"), bench.path("moved")).unwrap();
     RENDERINGS.iter().for_each(|name| bench.write(&format!("moved/{name}"), ""));
     assert_eq!(bench.run("report moved --json").expect(0).stdout, first.stdout);
-    assert_eq!(RENDERINGS.map(|name| read(&bench, &format!("moved/{name}"))), written);
+    assert_eq!(RENDERINGS.map(|name| bench.read(&format!("moved/{name}"))), written);
 
     std::fs::remove_file(bench.path("moved/stats/batch1-ragged-free.safetensors")).unwrap();
     assert!(bench.run("report moved").expect(2).stderr.contains("copy the whole folder"));
-    assert_eq!(read(&bench, "moved/report.html"), written[0]);
+    assert_eq!(bench.read("moved/report.html"), written[0]);
 }
 
 #[test]
@@ -45,7 +41,7 @@ fn diff_exits_1_only_when_new_is_worse() {
     let lost = bench.run("diff good small").expect(1).stdout;
     assert!(lost.contains("Batch 4: not checked") && lost.contains("down from 8"), "{lost}");
 
-    bench.write("kept.json", format!("\u{feff}{}", read(&bench, "good/report.json")));
+    bench.write("kept.json", format!("\u{feff}{}", bench.read("good/report.json")));
     bench.run("diff kept.json bad/report.json").expect(1);
     bench.run("diff kept.json good").expect(0);
     bench.run(&format!("record --backend sim --model model {SHORT} --out raw")).expect(0);
@@ -71,8 +67,8 @@ fn suites_are_compared_and_rendered_member_by_member() {
 
     std::fs::remove_file(bench.path("old/runs/b/report.json")).unwrap();
     assert_eq!(bench.run("report old --json").expect(0).json()["verdict"], "inconclusive");
-    assert!(read(&bench, "old/junit.xml").contains("errors=\"1\""));
-    assert!(read(&bench, "old/report.md").contains("1 of 2 runs passed"));
+    assert!(bench.read("old/junit.xml").contains("errors=\"1\""));
+    assert!(bench.read("old/report.md").contains("1 of 2 runs passed"));
 }
 
 #[test]
@@ -88,7 +84,7 @@ fn jobs_that_add_to_a_history_at_once_lose_nothing() {
     };
     let adding: Vec<_> = jobs.clone().chain(jobs).map(add).collect();
     adding.into_iter().for_each(|mut job| assert!(job.wait().unwrap().success()));
-    let page = read(&bench, "history/index.html");
+    let page = bench.read("history/index.html");
     assert!(page.contains("<summary>6 runs</summary>") && page.contains("job-5"), "{page}");
 }
 
@@ -103,7 +99,7 @@ fn the_committed_history_of_format_1_still_opens() {
         std::fs::copy(entry, copy).unwrap();
     }
     bench.run("report history").expect(0);
-    let page = read(&bench, "history/index.html");
+    let page = bench.read("history/index.html");
     assert!(page.contains("<summary>4 runs</summary>") && !page.contains("Runs left out"));
     assert_eq!(page.matches("class=\"setback\"").count(), 1);
     assert!(page.contains("backend.inject: (none) -&gt; decode-position"));
