@@ -6,7 +6,7 @@ use crate::{setup, shell};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// `--half tuning`, `--seed N` or `--model HUB_ID`
+    /// `--half tuning`, `--seeds N...` or `--model HUB_ID`
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     flags: Vec<String>,
 }

@@ -34,6 +34,13 @@ def make(folder: Path, seed: int) -> None:
         save([sample for sample in samples if half_of(sample) == half], folder / f"{half}.jsonl")
 
 
+def load(folder: Path, seed: int, half: str) -> list[Sample]:
+    if not (folder / "held-out.jsonl").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        make(folder, seed)
+    return [json.loads(line) for line in (folder / f"{half}.jsonl").read_text().splitlines()]
+
+
 def scan(samples: list[Sample], folder: Path, *flags: str) -> dict[int, Sample]:
     """The flagged rows, by their place in `samples`."""
     path = folder / "scanned.jsonl"
@@ -73,16 +80,13 @@ def score_with_model(samples: list[Sample], folder: Path, model: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="cargo xtask texts", description=__doc__)
     parser.add_argument("--half", choices=["tuning", "held-out"], default="held-out")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--model", help="score this model's texts with --model instead")
     args = parser.parse_args()
-    folder = Path(os.environ["LOGITDIFF_E2E_DIR"]) / "texts" / f"seed-{args.seed}"
-    if not (folder / "held-out.jsonl").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        make(folder, args.seed)
-    samples = [
-        json.loads(line) for line in (folder / f"{args.half}.jsonl").read_text().splitlines()
-    ]
+    folder = Path(os.environ["LOGITDIFF_E2E_DIR"]) / "texts"
+    drawn = [s for seed in args.seeds for s in load(folder / f"seed-{seed}", seed, args.half)]
+    # Healthy greedy outputs are the same for every seed.
+    samples = list({(s.get("prompt"), s["text"]): s for s in drawn}.values())
     if args.model:
         score_with_model(samples, folder, args.model)
     elif not score(samples, folder):

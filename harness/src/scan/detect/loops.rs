@@ -33,8 +33,13 @@ pub fn find(chars: &[char]) -> Vec<Defect> {
             is_unbroken: span.len() < run.len() + run.len() / 8,
             is_last: marks.len() - run.end <= 3
                 && !marks[run.end..].iter().any(|&c| ")]}|".contains(c) || c.is_numeric()),
-            starts_line: chars[span.clone()].contains(&'\n')
-                || chars[..span.start].iter().rev().take_while(|&&c| c != '\n').take(4).count() < 4,
+            starts_line: chars[..span.start]
+                .iter()
+                .rev()
+                .take_while(|&&c| c != '\n')
+                .take(4)
+                .count()
+                < 4,
         };
         let copies = run.len() / period;
         if copies >= fewest_copies(unit, period, &setting) {

@@ -35,6 +35,7 @@ fn a_loop_is_found_where_it_begins() {
         assert_eq!(found(&text), Some((shape, START.len())), "{text}");
     }
     assert_eq!(found(&format!("{START}{}", sentence.repeat(4))), None);
+    assert_eq!(found(&format!("They are:\n{}", ":".repeat(40))), Some((Shape::Flood, 8)));
     assert_eq!(found(&format!("Done.{}", "\n".repeat(30))), Some((Shape::Flood, 5)));
 }
 
@@ -73,6 +74,7 @@ fn salad_is_found_after_the_good_start() {
         "wrench softly parliament hinges bleeding marsh obtains lately welded pastry verdict \
          towing freshness cabinets rusted nightly scaling",
         "the of and the the a of, the. is the and of with the to the, and and the of",
+        "ously they the harbour and,ferry be is ations\n,noon the we ized sails",
         ";,.,,e,,.;,r,,,.,-,,.,on,,;.,,.,t,,.,;,,",
     ] {
         let (shape, onset) = found(&format!("{START}{salad}")).expect(salad);

@@ -68,6 +68,29 @@ pub fn never_doubles(word: &str) -> bool {
         || matches!(word, "to" | "in")
 }
 
+/// The tail of an English word, which is a token but no word.
+pub fn is_bare_ending(word: &str) -> bool {
+    const ENDINGS: &str = "ing ings ed ers ors ies ied ously ly ally ically ation ations tion tions \
+        ment ments ness ity ities ive ives ous ible ance ence ical ial ized izing ization ures ated \
+        ating ates ful ism ists ary ory ency";
+    ENDINGS.split_whitespace().any(|ending| ending == word)
+}
+
+/// Small words that English all but never sets in this order, beyond what their classes forbid.
+pub fn never_follows(previous: &str, word: &str) -> bool {
+    let is_subject = matches!(word, "they" | "we" | "he" | "she");
+    let is_verb = class(word) == Some(Class::Copula) || matches!(word, "has" | "does");
+    match previous {
+        "the" | "their" | "your" | "our" | "its" | "my" => {
+            is_subject || matches!(word, "you" | "this" | "these" | "has" | "would")
+        }
+        "be" | "been" | "can" | "could" | "would" | "should" | "must" => is_verb,
+        "they" | "we" | "i" => matches!(word, "the" | "of" | "is" | "with" | "from") || is_subject,
+        "of" | "with" | "from" | "into" => is_subject,
+        _ => false,
+    }
+}
+
 /// As in "thethe", "ofand" and "classesclasses".
 pub fn is_run_together(word: &str) -> bool {
     const PARTS: [&str; 5] = ["the", "and", "of", "that", "this"];

@@ -1,129 +1,12 @@
-//! Salad. Each atom is weighed by how much likelier it is, where it stands, among stray tokens
-//! than in prose, code or data. Salad is a stretch whose weights add up.
+//! The weights of words and numbers.
 
-use super::atoms::{Atom, Joint, Kind, Script};
-use super::words::{self, Class};
-use super::{Defect, Shape, heaviest};
-
-const ENOUGH: f32 = 7.0;
-/// For a text that is odd from end to end, and too short to reach `ENOUGH`.
-const ENOUGH_THROUGHOUT: f32 = 6.0;
-/// Prose has a small word or a comma after at most about this many other words.
-const USUAL_RUN: usize = 3;
-/// A lone bracket that is still open after this many atoms is forgotten.
-const LONGEST_ASIDE: usize = 30;
-const SENTENCE_MARKS: &str = ",.;:!?";
-
-pub fn find(chars: &[char], atoms: &[Atom]) -> Option<Defect> {
-    let weights = weights(chars, atoms);
-    let (run, weight) = heaviest(weights.iter().copied());
-    let is_throughout = 4 * run.len() >= 3 * atoms.len() && weight >= 0.3 * atoms.len() as f32;
-    if weight < if is_throughout { ENOUGH_THROUGHOUT } else { ENOUGH } {
-        return None;
-    }
-    // A run of bare words starts to weigh only after its first few.
-    let is_bare = |&at: &usize| matches!(atoms[at].kind, Kind::Word(_)) && weights[at] > -0.1;
-    let first =
-        (0..run.start).rev().take(USUAL_RUN).take_while(is_bare).last().unwrap_or(run.start);
-    let span = atoms[first].span.start..atoms[run.end - 1].span.end;
-    Some(Defect::new(Shape::Salad, span, "it reads as neither language, code nor data"))
-}
-
-fn weights(chars: &[char], atoms: &[Atom]) -> Vec<f32> {
-    let mut reader = Reader {
-        chars,
-        atoms,
-        run: 0,
-        english: 0,
-        script: None,
-        foreign: None,
-        open: Vec::new(),
-        opened: None,
-    };
-    (0..atoms.len()).map(|at| reader.weigh(at)).collect()
-}
-
-struct Reader<'a> {
-    chars: &'a [char],
-    atoms: &'a [Atom],
-    /// Words since the last small word or pause.
-    run: usize,
-    /// How many of those look English, and are in lower case.
-    english: usize,
-    /// That of the last word.
-    script: Option<Script>,
-    /// The last one other than Latin.
-    foreign: Option<Script>,
-    /// The brackets that would close those now open.
-    open: Vec<char>,
-    /// The atom that last opened one.
-    opened: Option<usize>,
-}
+use super::super::atoms::{Joint, Kind, Script};
+use super::super::words::{self, Class};
+use super::{Reader, USUAL_RUN};
 
 impl Reader<'_> {
-    fn weigh(&mut self, at: usize) -> f32 {
-        let atom = &self.atoms[at];
-        if self.opened.is_some_and(|opened| at - opened > LONGEST_ASIDE)
-            && atom.joint == Joint::Space
-            && self.open.len() == 1
-        {
-            self.open.clear();
-        }
-        let layout = match atom.joint {
-            Joint::Aligned => -1.0,
-            Joint::Line if self.symbol_before(at, 1).is_some_and(|c| ".:;,{}>|)".contains(c)) => {
-                -0.8
-            }
-            _ => 0.0,
-        };
-        if matches!(atom.joint, Joint::Line | Joint::Aligned) {
-            self.run = self.run.min(1);
-        }
-        layout
-            + match atom.kind {
-                Kind::Word(script) => self.change_of_script(at, script) + self.word(at, script),
-                Kind::Symbol(symbol) => self.symbol(at, symbol),
-                Kind::Number => self.number(at),
-                Kind::Opaque => -1.0,
-            }
-    }
-
-    fn before(&self, at: usize, back: usize) -> Option<&Atom> {
-        self.atoms.get(at.checked_sub(back)?)
-    }
-
-    fn symbol_before(&self, at: usize, back: usize) -> Option<char> {
-        if let Kind::Symbol(symbol) = self.before(at, back)?.kind { Some(symbol) } else { None }
-    }
-
-    fn letters(&self, atom: &Atom) -> &[char] {
-        &self.chars[atom.span.clone()]
-    }
-
-    fn lower(&self, atom: &Atom) -> String {
-        self.letters(atom)
-            .iter()
-            .flat_map(|c| c.to_lowercase())
-            .map(|c| if c == '’' { '\'' } else { c })
-            .collect()
-    }
-
-    /// The word before, if only a space or nothing divides the two.
-    fn word_before(&self, at: usize) -> Option<&Atom> {
-        let is_near = matches!(self.atoms[at].joint, Joint::Glued | Joint::Space);
-        self.before(at, 1).filter(|atom| is_near && matches!(atom.kind, Kind::Word(_)))
-    }
-
-    fn class_of(&self, atom: &Atom) -> Option<Class> {
-        let word = self.lower(atom);
-        // A lone letter is as likely a variable or a grade.
-        let is_plain = word.len() > 1
-            || atom.joint == Joint::Space && self.letters(atom) == ['a'] && self.open.is_empty();
-        words::class(&word).filter(|_| is_plain && atom.kind == Kind::Word(Script::Latin))
-    }
-
     /// Real text keeps to Latin and one other script, or sets each language apart.
-    fn change_of_script(&mut self, at: usize, script: Script) -> f32 {
+    pub(super) fn change_of_script(&mut self, at: usize, script: Script) -> f32 {
         let atom = &self.atoms[at];
         let is_formula = script == Script::Greek && atom.span.len() <= 2;
         let is_korean_ending = script == Script::Hangul
@@ -150,7 +33,7 @@ impl Reader<'_> {
         }
     }
 
-    fn word(&mut self, at: usize, script: Script) -> f32 {
+    pub(super) fn word(&mut self, at: usize, script: Script) -> f32 {
         let atom = &self.atoms[at];
         let before = self.word_before(at).cloned();
         if script != Script::Latin {
@@ -168,12 +51,20 @@ impl Reader<'_> {
         if atom.joint == Joint::Glued {
             return self.glued_word(at, &word, is_capital);
         }
+        let continues = self.symbol_before(at, 1) == Some('-');
+        if words::is_bare_ending(&word) && !is_capital && !continues && self.open.is_empty() {
+            self.run += 1;
+            return 2.0;
+        }
         let is_shouted = is_capital && letters.iter().all(|c| !c.is_lowercase());
         let is_scrap = letters.len() <= 2 && is_shouted && word != "i" && word != "a";
         if let Some(class) =
             words::class(&word).filter(|&class| !(is_scrap && class == Class::Foreign))
         {
             let previous = self.before(at, 1).and_then(|before| self.class_of(before));
+            let is_unheard_of = before.as_ref().is_some_and(|before| {
+                !is_capital && words::never_follows(&self.lower(before), &word)
+            });
             let is_doubled = before.is_some_and(|before| self.lower(&before) == word);
             let is_misplaced = is_capital && !is_shouted && self.run > USUAL_RUN;
             self.run = if is_misplaced { self.run } else { self.run / 4 };
@@ -187,6 +78,7 @@ impl Reader<'_> {
                 {
                     2.5
                 }
+                _ if is_unheard_of => 1.8,
                 _ if is_misplaced => 0.3,
                 _ if !self.leads_to_word(at) => -0.1,
                 _ if is_shouted => -0.3,
@@ -273,6 +165,11 @@ impl Reader<'_> {
                     0.3
                 }
             }
+            // Lists of packages and options are runs of bare words too.
+            Kind::Symbol('-') if !is_capital && self.word_before(at - 1).is_some() => {
+                self.run /= 2;
+                0.0
+            }
             Kind::Number if word.len() > 2 && !is_capital => 0.9,
             Kind::Number if word.len() > 2 => 0.4,
             Kind::Symbol(',' | ';' | '!' | '?')
@@ -303,12 +200,6 @@ impl Reader<'_> {
         }
     }
 
-    fn leads_to_word(&self, at: usize) -> bool {
-        self.atoms
-            .get(at + 1)
-            .is_some_and(|next| next.joint == Joint::Space && !matches!(next.kind, Kind::Symbol(_)))
-    }
-
     /// Within brackets, or in a name that is called or assigned to.
     fn is_in_code(&self, at: usize) -> bool {
         let mut rest = self.atoms[at..]
@@ -321,7 +212,7 @@ impl Reader<'_> {
         is_used || self.opened.is_some_and(|opened| at - opened < 12 && !self.open.is_empty())
     }
 
-    fn number(&self, at: usize) -> f32 {
+    pub(super) fn number(&self, at: usize) -> f32 {
         match self.word_before(at) {
             Some(word) if self.atoms[at].joint == Joint::Glued && word.span.len() > 2 => {
                 if self.run > USUAL_RUN {
@@ -333,105 +224,6 @@ impl Reader<'_> {
                 }
             }
             _ => -0.05,
-        }
-    }
-
-    fn symbol(&mut self, at: usize, symbol: char) -> f32 {
-        let joint = self.atoms[at].joint;
-        let is_spaced_after = self.atoms.get(at + 1).is_none_or(|next| next.joint != Joint::Glued);
-        let previous = self.symbol_before(at, 1).filter(|_| joint == Joint::Glued);
-        let word = self.word_before(at).filter(|word| word.span.len() > 1);
-        let wants_more = matches!(
-            word.and_then(|word| self.class_of(word)),
-            Some(Class::Article | Class::Conjunction | Class::Preposition)
-        );
-        if wants_more && is_spaced_after && joint == Joint::Glued && "-)]/&_".contains(symbol) {
-            return 2.0;
-        }
-        if let Some(opened) = "([{".find(symbol) {
-            self.open.extend(")]}".chars().nth(opened));
-            self.opened = Some(at);
-            return 0.0;
-        }
-        if ")]}".contains(symbol) {
-            return match self.open.pop() {
-                Some(expected) if expected == symbol => {
-                    self.run = 0;
-                    -1.2
-                }
-                Some(_) => 1.5,
-                // An excerpt may close what it never opened, and lists have "a)".
-                None if self.run > USUAL_RUN => 1.5,
-                None if self.word_before(at).is_some_and(|word| word.span.len() > 1) => 0.8,
-                None if joint == Joint::Space && self.leads_to_word(at) => 0.8,
-                None if symbol == ']'
-                    && previous != Some(']')
-                    && matches!(joint, Joint::Space | Joint::Glued) =>
-                {
-                    0.8
-                }
-                None => 0.0,
-            };
-        }
-        if symbol == '_'
-            && self.open.is_empty()
-            && self.word_before(at).is_some()
-            && self.leads_to_word(at)
-            && self.run > 1
-        {
-            return 0.5;
-        }
-        if SENTENCE_MARKS.contains(symbol) {
-            return self.sentence_mark(at, symbol, previous, is_spaced_after);
-        }
-        if joint != Joint::Glued && is_spaced_after && "=|+-*<>&".contains(symbol)
-            || "=，。、".contains(symbol)
-        {
-            self.run /= 2;
-            return -0.6;
-        }
-        0.0
-    }
-
-    fn sentence_mark(
-        &mut self,
-        at: usize,
-        mark: char,
-        previous: Option<char>,
-        is_spaced_after: bool,
-    ) -> f32 {
-        let word = self.word_before(at).cloned();
-        let class = word.as_ref().and_then(|word| self.class_of(word));
-        let is_code = !self.open.is_empty();
-        if let Some(previous) = previous.filter(|&c| SENTENCE_MARKS.contains(c)) {
-            return match (previous, mark) {
-                ('.', '.') | (':', ':') | ('!' | '?', '!' | '?' | '.') => 0.0,
-                ('.', _) if is_spaced_after => 0.0,
-                (',', ',') => 0.35,
-                _ if is_code => 0.2,
-                _ => 1.5,
-            };
-        }
-        if !is_spaced_after {
-            return 0.0;
-        }
-        let is_alone = self.atoms[at].joint != Joint::Glued && ",.".contains(mark);
-        let dangles = word.is_some_and(|word| word.span.len() > 1)
-            && match class {
-                Some(Class::Article) => true,
-                Some(Class::Conjunction) => mark == '.',
-                _ => false,
-            };
-        let next_is_lower =
-            self.atoms.get(at + 1).is_some_and(|next| self.letters(next)[0].is_lowercase());
-        self.run = if mark == '.' && next_is_lower { self.run } else { self.run / 4 };
-        match mark {
-            _ if dangles && !is_code => 2.5,
-            _ if is_alone && self.atoms[at].joint != Joint::Space && at > 0 => 1.2,
-            _ if is_alone => 0.4,
-            '.' if next_is_lower => 0.6,
-            _ if self.leads_to_word(at) => -0.25,
-            _ => 0.0,
         }
     }
 }
