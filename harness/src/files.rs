@@ -89,6 +89,7 @@ pub fn parse_toml<T: DeserializeOwned>(
     let invalid = |error: toml::de::Error| {
         Error::input(format!("{name} is not valid: {}", error.to_string().trim_end()), remedy)
     };
+    let text = &crate::input::mend_toml(text);
     // The version comes first, since a newer file is likely to have keys that we do not know.
     let table: toml::Table = toml::from_str(text).map_err(invalid)?;
     match table.get("schema").and_then(toml::Value::as_integer) {

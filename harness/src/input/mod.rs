@@ -1,6 +1,7 @@
 //! Reads text files as people save them.
 
 mod decode;
+mod pasted;
 
 use std::fs::File;
 use std::io::Read;
@@ -11,6 +12,7 @@ use indicatif::HumanBytes;
 use crate::error::{Error, Result};
 use decode::Encoding;
 pub use decode::WINDOWS_1252;
+pub use pasted::mend_toml;
 
 fn is_stdin(path: &Path) -> bool {
     path == Path::new("-")

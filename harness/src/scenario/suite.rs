@@ -50,7 +50,7 @@ impl Suite {
         if builtin::find(source).is_some() || !path.is_file() {
             return Ok(None);
         }
-        let text = crate::input::read_text(path, LARGEST_FILE)?;
+        let text = crate::input::mend_toml(&crate::input::read_text(path, LARGEST_FILE)?);
         if !text.parse::<toml::Table>().is_ok_and(|table| table.contains_key("runs")) {
             return Ok(None);
         }

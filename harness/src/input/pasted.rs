@@ -1,0 +1,55 @@
+//! Undoes what copying TOML from a web page or a chat does to it.
+
+/// Far more than a pasted file has, and few enough that a huge broken one is refused quickly.
+const MOST_BYTES_REPARSED: usize = 16 << 20;
+
+/// Takes off a Markdown fence, and replaces no-break spaces outside strings. Lines keep their numbers.
+pub fn mend_toml(text: &str) -> String {
+    let mut text = unfenced(text).unwrap_or_else(|| text.to_owned());
+    for _ in 0..=MOST_BYTES_REPARSED / text.len().max(1) {
+        let error = text.parse::<toml::Table>().err().and_then(|error| error.span());
+        // The parser knows what is a string, so only what it stumbles on is touched.
+        let stray = error.and_then(|span| {
+            let start = text.floor_char_boundary(span.start);
+            let from = text[..start].trim_end_matches(is_odd_space).len();
+            let to = text.ceil_char_boundary(span.end.max(start + 1));
+            let (at, space) = text[from..to].char_indices().find(|&(_, c)| is_odd_space(c))?;
+            Some(from + at..from + at + space.len_utf8())
+        });
+        let Some(stray) = stray else { break };
+        text.replace_range(stray, " ");
+    }
+    text
+}
+
+fn is_odd_space(c: char) -> bool {
+    c.is_whitespace() && !c.is_ascii() || c == '\u{200b}'
+}
+
+fn unfenced(text: &str) -> Option<String> {
+    let (before, rest) = text.split_once("```").filter(|(before, _)| before.trim().is_empty())?;
+    let body = rest[rest.find('\n')?..].trim_end().strip_suffix("```")?;
+    Some(format!("{before}{body}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pasted_file_reads_as_the_clean_one_and_its_strings_are_kept() {
+        let clean = "steps = 8 # few\nbatch = [1, 4]\n\n[[prompts]]\n  text = \"a\u{a0}b```\"\n";
+        let table = |text: &str| mend_toml(text).parse::<toml::Table>().unwrap();
+        assert_eq!(table(clean)["prompts"][0]["text"].as_str(), Some("a\u{a0}b```"));
+        for pasted in [clean.replace(' ', "\u{a0}"), format!("\n```toml\n{clean}```\n\n")] {
+            assert_eq!(table(&pasted), table(clean), "{pasted}");
+        }
+    }
+
+    #[test]
+    fn other_mistakes_are_left_for_the_error_to_name() {
+        for broken in ["steps = = 8", "text = \"é\u{a0}", "```", "é"] {
+            assert!(mend_toml(broken).parse::<toml::Table>().is_err());
+        }
+    }
+}
