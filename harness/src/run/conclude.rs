@@ -7,6 +7,7 @@ use super::{Folder, Manifest, examples};
 use crate::error::Result;
 use crate::golden::baseline::Baseline;
 use crate::judge::{self, Settings};
+use crate::layers::Layers;
 use crate::measure::Reference;
 use crate::progress::Progress;
 use crate::report::{self, BatchSummary, Report, SlotSummary, words};
@@ -74,6 +75,7 @@ pub fn conclude_on(
         schema: report::SCHEMA,
         verdict,
         summary: headline(verdict, &batches, manifest, !doubts.is_empty()),
+        layers: layers_still_valid(folder, &findings),
         findings,
         errors: manifest.failures.clone(),
         not_checked: [doubts, not_checked(&rows, folder, manifest)].concat(),
@@ -83,7 +85,6 @@ pub fn conclude_on(
         false_alarm_rate: manifest.false_alarm_rate,
         batches,
         examples: shown,
-        layers: Vec::new(),
         scenario: manifest.scenario.clone(),
         model: manifest.model.clone(),
         precision: manifest.precision,
@@ -95,6 +96,19 @@ pub fn conclude_on(
     drop(rows);
     report::save(&report, folder)?;
     Ok(report)
+}
+
+/// Finding a layer takes the device, so judging a run again keeps those whose finding is unchanged.
+fn layers_still_valid(folder: &Folder, findings: &[Finding]) -> Vec<Layers> {
+    let Ok(Report { findings: earlier, mut layers, .. }) = report::load(folder) else {
+        return Vec::new();
+    };
+    layers.retain(|found| {
+        let [old, new] =
+            [&earlier[..], findings].map(|all| all.get(found.finding).map(|f| &f.rows));
+        old == new
+    });
+    layers
 }
 
 fn summarise(

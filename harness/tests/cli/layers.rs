@@ -22,11 +22,12 @@ fn a_fault_in_the_windowed_layers_is_placed_in_the_first_of_them() {
 }
 
 #[test]
-fn every_report_shows_the_answer_once() {
+fn every_report_shows_the_answer_once_even_after_judging_again() {
     let bench = Bench::new("llama");
     layers(&bench, "--batch 2 --steps 6 --inject row-stride", "").expect(0);
     bench.run("layers failed").expect(0);
-    let read = |name: &str| std::fs::read_to_string(bench.path("failed").join(name)).unwrap();
+    bench.run("judge failed").expect(1);
+    let read = |name: &str| bench.read(&format!("failed/{name}"));
     let files = ["report.json", "report.html", "report.md", "junit.xml"].map(read);
     for text in files.iter().chain([&bench.run("report failed").stdout]) {
         assert_eq!(
