@@ -35,6 +35,7 @@ mod sampling;
 mod scan;
 mod scenario;
 mod shrink;
+mod simd;
 mod stats;
 mod trace;
 mod verdict;

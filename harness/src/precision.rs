@@ -59,7 +59,7 @@ impl Dtype {
     /// closure must be `#[inline(always)]`.
     #[inline(always)]
     pub fn vectorised<R>(self, work: impl FnOnce(Self) -> R) -> R {
-        pulp::Arch::new().dispatch(
+        crate::simd::widest(
             #[inline(always)]
             || match self {
                 Self::F32 => work(Self::F32),
@@ -72,9 +72,21 @@ impl Dtype {
     /// The coarsest format that holds all of `values` exactly.
     pub fn narrowest_for(values: &[f32]) -> Self {
         let holds = |dtype: &Self| {
-            let exact =
-                |all: bool, &value: &f32| all & (dtype.round(value).to_bits() == value.to_bits());
-            values.chunks(256).all(|chunk| chunk.iter().fold(true, exact))
+            dtype.vectorised(
+                #[inline(always)]
+                |dtype| {
+                    for chunk in values.chunks(1024) {
+                        let mut changed = 0;
+                        for &value in chunk {
+                            changed |= dtype.round(value).to_bits() ^ value.to_bits();
+                        }
+                        if changed != 0 {
+                            return false;
+                        }
+                    }
+                    true
+                },
+            )
         };
         [Self::Bf16, Self::F16].into_iter().find(holds).unwrap_or(Self::F32)
     }
@@ -96,6 +108,51 @@ impl Dtype {
             Self::Bf16 => bytes.extend(values.flat_map(|x| half::bf16::from_f32(x).to_le_bytes())),
         }
     }
+
+    /// Fills `out` from every `step`th little-endian value. Inlined so that callers vectorise it.
+    #[inline(always)]
+    pub fn decode(self, bytes: &[u8], step: usize, out: &mut [f32]) {
+        match self {
+            Self::F32 => convert(bytes, step, out, f32::from_le_bytes),
+            Self::F16 => convert(bytes, step, out, widen_f16),
+            Self::Bf16 => convert(bytes, step, out, widen_bf16),
+        }
+    }
+}
+
+#[inline(always)]
+fn convert<const N: usize>(
+    bytes: &[u8],
+    step: usize,
+    out: &mut [f32],
+    widen: impl Fn([u8; N]) -> f32,
+) {
+    let (elements, _) = bytes.as_chunks::<N>();
+    if step == 1 {
+        for (out, element) in out.iter_mut().zip(elements) {
+            *out = widen(*element);
+        }
+    } else {
+        for (index, out) in out.iter_mut().enumerate() {
+            *out = widen(elements[index * step]);
+        }
+    }
+}
+
+#[inline(always)]
+fn widen_bf16(bytes: [u8; 2]) -> f32 {
+    f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16)
+}
+
+/// Free of branches and of f32 subnormals, so that it vectorises and never stalls.
+#[inline(always)]
+fn widen_f16(bytes: [u8; 2]) -> f32 {
+    const BIAS_GAP: u32 = (127 - 15) << 23;
+    let bits = u32::from(u16::from_le_bytes(bytes));
+    let magnitude = bits & 0x7fff;
+    let normal = (magnitude << 13) + if magnitude >= 0x7c00 { 2 * BIAS_GAP } else { BIAS_GAP };
+    let subnormal = (magnitude as i32 as f32 / 16_777_216.0).to_bits();
+    f32::from_bits(if magnitude < 0x400 { subnormal } else { normal } | (bits & 0x8000) << 16)
 }
 
 // These two equal `half`'s conversions there and back, but vectorise.
@@ -167,7 +224,7 @@ impl Quant {
 
     pub fn round_with_scale(self, values: &mut [f32], scale: f32) {
         if scale > 0.0 {
-            pulp::Arch::new().dispatch(
+            crate::simd::widest(
                 #[inline(always)]
                 || {
                     for value in values {
@@ -211,6 +268,17 @@ impl Recipe {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_f16_widens_exactly() {
+        for bits in 0..=u16::MAX {
+            let (ours, theirs) = (widen_f16(bits.to_le_bytes()), half::f16::from_bits(bits));
+            assert!(
+                ours.to_bits() == theirs.to_f32().to_bits() || ours.is_nan() && theirs.is_nan(),
+                "{bits:#x}"
+            );
+        }
+    }
 
     #[test]
     fn rounding_equals_the_half_crate() {

@@ -109,6 +109,13 @@ impl Sampler {
     }
 }
 
+/// How far a token's logit is below the best.
+pub fn regret(logits: &[f32], token: u32) -> f32 {
+    logits
+        .get(token as usize)
+        .map_or(f32::INFINITY, |logit| crate::decoder::kernels::largest(logits) - logit)
+}
+
 #[cfg(test)]
 mod tests {
     use approx::assert_abs_diff_eq;

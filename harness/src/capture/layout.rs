@@ -141,7 +141,7 @@ fn confirm_axes(logits: &mut Logits, prompts: &[Prompt], reading: &Reading) -> R
     if !is_open || last == 0 || !logits.fits(Axes::Sbv, prompts.len()) {
         return Ok(());
     }
-    let expected = &(reading.reference)(&prompts[last].tokens, 1)?[0];
+    let expected = &reading.expected(&prompts[last].tokens, 1)?[0];
     let as_is = distance(&logits.read(last, 0)?, expected);
     if distance(&logits.read(0, last)?, expected) < as_is.min(1.0) / 4.0 {
         return Err(ask_for_axes(logits, "and its values fit steps first"));

@@ -4,10 +4,10 @@
 use std::collections::HashSet;
 
 use super::logits::{Logits, is_masked};
-use super::probe::{self, Probe, distance, fit, largest, median, regret};
+use super::probe::{self, Probe, distance, fit, largest, median};
 use super::{Draft, Reading, another_vocabulary};
 use crate::error::{Error, Result};
-use crate::sampling::argmax;
+use crate::sampling::{argmax, regret};
 use crate::trace::Row;
 
 /// Logits nearer than this to the reference's are those of the same step.
@@ -76,7 +76,7 @@ fn foreign_tokens(rows: &[Row], probes: &[Probe], reading: &Reading) -> Result<(
     let mut regrets = Vec::new();
     for Probe { row, .. } in probes {
         let prompt = &row.prompt_tokens[..row.prompt_tokens.len().min(2 * probe::STEPS)];
-        let expected = (reading.reference)(prompt, prompt.len())?;
+        let expected = reading.expected(prompt, prompt.len())?;
         regrets.extend(expected.iter().zip(&prompt[1..]).map(|(logits, &id)| regret(logits, id)));
     }
     // The tokens of real text are typically 1 to 3 below the best logit, and stray ids about 10.

@@ -17,6 +17,7 @@ mod tests;
 use std::fs::File;
 use std::path::Path;
 
+use crate::decoder::Sequence;
 use crate::error::{Error, Result};
 use crate::precision::Dtype;
 use crate::sampling::Sampling;
@@ -25,8 +26,11 @@ use container::{Bytes, Contents};
 use fields::Fields;
 use logits::{Logits, Source};
 
-/// The reference's logits at the last `count` positions of a context.
-pub type Reference<'a> = &'a (dyn Fn(&[u32], usize) -> Result<Vec<Vec<f32>>> + 'a);
+/// One vector of logits for each step.
+type Steps = Vec<Vec<f32>>;
+
+/// The reference's logits for each row's steps, from one pass over the weights.
+pub type Reference<'a> = &'a (dyn Fn(&[Sequence]) -> Result<Vec<Steps>> + 'a);
 
 /// What reading a capture needs to know of the model.
 #[derive(Clone, Debug, Default)]
@@ -88,6 +92,12 @@ struct Reading<'a> {
 impl Reading<'_> {
     fn note(&mut self, note: impl Into<String>) {
         self.notes.push(note.into());
+    }
+
+    /// The reference's logits at the last `count` positions of `tokens`.
+    fn expected(&self, tokens: &[u32], count: usize) -> Result<Steps> {
+        let row = Sequence { tokens, prompt_len: tokens.len() + 1 - count };
+        Ok((self.reference)(&[row])?.remove(0))
     }
 }
 

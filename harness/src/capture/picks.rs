@@ -2,14 +2,18 @@
 
 use std::collections::HashSet;
 
+use rayon::prelude::*;
+
 use super::logits::is_masked;
 use super::mistakes::{penalise, processed};
+use super::probe::largest;
 use super::{Draft, Reading};
 use crate::error::{Error, Result};
 use crate::trace::Row;
 
 /// Fewer overruled picks than this could fit some penalty by chance.
 const ENOUGH_OVERRULED: usize = 3;
+const STEPS_TOGETHER: usize = 64;
 
 /// Returns the rows and steps at which end-of-text was ruled out, as `min_new_tokens` does.
 pub fn survey(draft: &Draft, reading: &mut Reading) -> Result<HashSet<(usize, usize)>> {
@@ -20,24 +24,26 @@ pub fn survey(draft: &Draft, reading: &mut Reading) -> Result<HashSet<(usize, us
     let (mut bans, mut penalty) = (Bans::default(), Penalty::new());
     let (mut masked_ends, mut overruled_ends) = (HashSet::new(), HashSet::new());
     for (index, row) in draft.rows.iter().enumerate() {
-        let mut before = row.prompt_tokens.clone();
-        let mut is_seen = vec![false; reading.vocabulary.size];
-        before.iter().for_each(|&id| is_seen[id as usize] = true);
-        for (step, &token) in row.tokens.iter().enumerate() {
-            let step_summary = Step::new(&logits.read(index, step)?, &is_seen, end_of_text, token);
-            let Step { seen, unseen, end, picked, .. } = step_summary;
-            if step_summary.masks_end && step_summary.masked.len() < reading.vocabulary.size / 8 {
-                masked_ends.insert((index, step));
-            } else if step < first_end && end > picked && picked == seen.max(unseen) {
-                overruled_ends.insert((index, step));
-            }
-            bans.add(&step_summary.masked, &before);
-            if !end_of_text.contains(&token) {
-                penalty.add(index, &step_summary, is_seen.get(token as usize) == Some(&true));
-            }
-            if let Some(&fed) = row.fed().get(step) {
-                before.push(fed);
-                is_seen[fed as usize] = true;
+        let context = row.context();
+        let before = |step: usize| &context[..context.len().min(row.prompt_tokens.len() + step)];
+        let summarise = |step: usize| {
+            Ok(Step::new(logits.read(index, step)?, before(step), end_of_text, row.tokens[step]))
+        };
+        for first in (0..row.steps()).step_by(STEPS_TOGETHER) {
+            let steps = first..row.steps().min(first + STEPS_TOGETHER);
+            let summaries: Vec<Step> =
+                steps.clone().into_par_iter().map(summarise).collect::<Result<_>>()?;
+            for (step, summary) in steps.zip(summaries) {
+                let (Step { seen, unseen, end, picked, .. }, token) = (&summary, row.tokens[step]);
+                if summary.masks_end && summary.masked.len() < reading.vocabulary.size / 8 {
+                    masked_ends.insert((index, step));
+                } else if step < first_end && end > picked && *picked == seen.max(*unseen) {
+                    overruled_ends.insert((index, step));
+                }
+                bans.add(&summary.masked, before(step));
+                if !end_of_text.contains(&token) {
+                    penalty.add(index, &summary, before(step).contains(&token));
+                }
             }
         }
     }
@@ -69,24 +75,23 @@ struct Step {
 }
 
 impl Step {
-    fn new(logits: &[f32], is_seen: &[bool], end_of_text: &[u32], token: u32) -> Self {
-        let [mut seen, mut unseen, mut end] = [f32::NEG_INFINITY; 3];
-        let (mut masks_end, mut masked) = (false, Vec::new());
-        for ((id, &logit), &is_seen) in (0..).zip(logits).zip(is_seen) {
-            if end_of_text.contains(&id) {
-                end = end.max(logit);
-                masks_end |= is_masked(logit);
-            } else if is_masked(logit) {
-                masked.push(id);
-            } else if is_seen {
-                seen = seen.max(logit);
-            } else {
-                unseen = unseen.max(logit);
-            }
-        }
+    fn new(mut logits: Vec<f32>, before: &[u32], end_of_text: &[u32], token: u32) -> Self {
         let picked = logits.get(token as usize).copied().unwrap_or(f32::NAN);
-        Self { seen, unseen, end, picked, masks_end, masked }
+        let ends = take(&mut logits, end_of_text.iter().copied());
+        let mut masked = Vec::new();
+        if logits.iter().fold(false, |any, &logit| any | is_masked(logit)) {
+            masked.extend((0..logits.len() as u32).filter(|&id| is_masked(logits[id as usize])));
+            take(&mut logits, masked.iter().copied());
+        }
+        let seen = largest(&take(&mut logits, before.iter().copied()));
+        let masks_end = ends.iter().copied().any(is_masked);
+        Self { seen, unseen: largest(&logits), end: largest(&ends), picked, masks_end, masked }
     }
+}
+
+/// The logits of `ids`, in whose place it leaves NaN, which [`largest`] skips.
+fn take(logits: &mut [f32], ids: impl Iterator<Item = u32>) -> Vec<f32> {
+    ids.filter_map(|id| Some(std::mem::replace(logits.get_mut(id as usize)?, f32::NAN))).collect()
 }
 
 /// Tokens set to -inf by a rule.

@@ -3,6 +3,7 @@
 
 use super::logits::is_masked;
 use super::{Draft, Reading};
+use crate::decoder::Sequence;
 pub use crate::decoder::kernels::largest;
 use crate::error::Result;
 use crate::trace::Row;
@@ -30,16 +31,25 @@ impl Probe {
 /// The rows are spread evenly from the first to the last.
 pub fn take(draft: &Draft, reading: &Reading) -> Result<Vec<Probe>> {
     let count = draft.rows.len().min(ROWS);
-    let probe = |n: usize| {
-        let index = n * (draft.rows.len() - 1) / (count - 1).max(1);
-        let row = draft.rows[index].clone();
-        let steps = row.steps().min(STEPS);
-        let context = [&row.prompt_tokens[..], &row.fed()[..steps - 1]].concat();
+    let indices = || (0..count).map(|n| n * (draft.rows.len() - 1) / (count - 1).max(1));
+    let rows = || indices().map(|index| &draft.rows[index]);
+    let contexts: Vec<Vec<u32>> = rows().map(Row::context).collect();
+    let asked: Vec<Sequence> = (rows().zip(&contexts))
+        .map(|(row, context)| {
+            let prompt_len = row.prompt_tokens.len();
+            Sequence { tokens: &context[..context.len().min(prompt_len + STEPS - 1)], prompt_len }
+        })
+        .collect();
+    let probe = |(index, expected): (usize, Vec<Vec<f32>>)| {
+        let steps = expected.len();
         let captured = draft.logits.iter().flat_map(|l| (0..steps).map(|s| l.read(index, s)));
-        let captured = captured.collect::<Result<_>>()?;
-        Ok(Probe { expected: (reading.reference)(&context, steps)?, captured, row })
+        Ok(Probe {
+            captured: captured.collect::<Result<_>>()?,
+            expected,
+            row: draft.rows[index].clone(),
+        })
     };
-    (0..count).map(probe).collect()
+    indices().zip((reading.reference)(&asked)?).map(probe).collect()
 }
 
 /// The straight line that best maps expected logits to captured ones, over usable values.
@@ -77,11 +87,6 @@ pub fn fit(captured: &[f32], expected: &[f32]) -> Fit {
 /// About 0.05 for a healthy 16-bit device, and 0.5 or more for the logits of another step.
 pub fn distance(captured: &[f32], expected: &[f32]) -> f32 {
     fit(captured, expected).distance
-}
-
-/// How far a token's logit is below the best.
-pub fn regret(logits: &[f32], token: u32) -> f32 {
-    logits.get(token as usize).map_or(f32::INFINITY, |logit| largest(logits) - logit)
 }
 
 /// NaN if there are no values.

@@ -4,10 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use super::fields::Grid;
 use super::logits::Logits;
-use super::probe::{distance, regret};
+use super::probe::distance;
 use super::{Reading, Vocabulary, another_vocabulary};
 use crate::error::{Error, Result};
-use crate::sampling::argmax;
+use crate::sampling::{argmax, regret};
 use crate::trace::{Padding, Pass, Row};
 
 /// How many tokens decide whether a prompt without a mask was padded.
@@ -148,13 +148,13 @@ fn misfit(
     reading: &Reading,
 ) -> Result<f32> {
     if let Some(logits) = logits {
-        return Ok(distance(&logits.read(row, 0)?, &(reading.reference)(&prompt.tokens, 1)?[0]));
+        return Ok(distance(&logits.read(row, 0)?, &reading.expected(&prompt.tokens, 1)?[0]));
     }
     let known =
         |&id: &i64| u32::try_from(id).ok().filter(|&id| (id as usize) < reading.vocabulary.size);
     let tokens: Vec<u32> = tokens.iter().take(DECIDING_STEPS).map_while(known).collect();
     let context = [&prompt.tokens[..], &tokens].concat();
-    let expected = (reading.reference)(&context, tokens.len() + 1)?;
+    let expected = reading.expected(&context, tokens.len() + 1)?;
     Ok(expected.iter().zip(tokens).map(|(logits, token)| regret(logits, token)).sum())
 }
 

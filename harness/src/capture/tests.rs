@@ -27,6 +27,10 @@ fn next_logits(context: &[u32]) -> Vec<f32> {
     logits
 }
 
+fn references(rows: &[Sequence]) -> Result<Vec<Steps>> {
+    rows.iter().map(|row| reference(row.tokens, row.tokens.len() + 1 - row.prompt_len)).collect()
+}
+
 fn reference(context: &[u32], count: usize) -> Result<Vec<Vec<f32>>> {
     Ok((context.len() + 1 - count..=context.len())
         .map(|len| next_logits(&context[..len]))
@@ -54,7 +58,7 @@ fn read(fields: Vec<(&str, Node)>, options: &Options) -> Result<Capture, String>
     };
     let tree = Node::Dict(fields.into_iter().map(|(name, node)| (name.to_owned(), node)).collect());
     let reading =
-        Reading { vocabulary: &vocabulary, options, reference: &reference, notes: vec![] };
+        Reading { vocabulary: &vocabulary, options, reference: &references, notes: vec![] };
     interpret(Contents::Tree(tree), reading).map_err(|e| e.to_string())
 }
 

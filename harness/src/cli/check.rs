@@ -2,13 +2,11 @@
 
 use std::path::PathBuf;
 
-use ndarray::s;
-
 use super::Exit;
 use super::console::Console;
 use super::judging::{self, Judging, Precision, SamplingFlags};
 use crate::capture::{self, Axes, Vocabulary};
-use crate::decoder::{Decoder, Sequence};
+use crate::decoder::{Decoder, Scored, Sequence};
 use crate::drive::CellId;
 use crate::error::Result;
 use crate::measure::Reference;
@@ -82,14 +80,14 @@ pub fn run(args: &Args) -> Result<Exit> {
         stop_tokens: args.stop_tokens.clone(),
     };
     let exact = Decoder::new(&model, Recipe::EXACT).with_memory(args.judging.max_memory);
-    let last_logits = |tokens: &[u32], count: usize| {
-        let row = Sequence { tokens, prompt_len: tokens.len() + 1 - count };
-        let scored = exact.score(&[row], &Silent)?.remove(0);
-        let logits = exact.logits(scored.hidden.slice(s![..count, ..]))?;
-        Ok(logits.outer_iter().map(|step| step.to_vec()).collect())
+    let logits_of = |rows: &[Sequence]| {
+        let steps = |row: &Scored| {
+            Ok(exact.logits(row.hidden.view())?.outer_iter().map(|step| step.to_vec()).collect())
+        };
+        exact.score(rows, &Silent)?.iter().map(steps).collect()
     };
     progress.begin("Reading the capture", 0);
-    let capture = capture::open(&args.capture, &vocabulary(&model), &options, &last_logits)?;
+    let capture = capture::open(&args.capture, &vocabulary(&model), &options, &logits_of)?;
     drop(exact);
     capture.notes.iter().for_each(|note| progress.note(&format!("note: {note}")));
 

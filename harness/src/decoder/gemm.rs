@@ -8,14 +8,15 @@ use ndarray::{ArrayViewMut2, Axis};
 use pulp::{Arch, Simd, WithSimd};
 
 use super::operand::Operand;
+use super::panel::{Strided, transpose};
 use super::parallel;
-use super::tile::{self, Aligned, ROWS};
+use super::tile::{self, Aligned, MANY_ROWS, ROWS};
 use crate::precision::Dtype;
 
 /// A task's panels, `TOKENS` by at most `DEPTH`, stay in the second-level cache.
-const TOKENS: usize = 128;
+pub const TOKENS: usize = 128;
 const DEPTH: usize = 640;
-const OUTPUTS: usize = 16 * ROWS;
+pub const OUTPUTS: usize = 8 * MANY_ROWS;
 /// Up to this many tokens, plain dot products beat a half-empty panel.
 pub const FEW_TOKENS: usize = 12;
 
@@ -37,31 +38,68 @@ pub struct Product<'a> {
 }
 
 impl Product<'_> {
-    pub fn apply(&self, input: &[f32]) -> Vec<f32> {
+    pub fn write(&self, input: &[f32], output: &mut [f32]) {
         #[cfg(target_arch = "x86_64")]
-        if let Some(output) = super::paired::apply(self, input) {
-            return output;
+        if super::paired::try_product(self, input, output) {
+            return;
         }
-        self.apply_on(Arch::new(), input)
+        self.write_on(Arch::new(), input, output);
     }
 
-    fn apply_on(&self, arch: Arch, input: &[f32]) -> Vec<f32> {
-        let tokens = input.len() / self.weights.matrix.columns;
-        let mut output = vec![0.0; tokens * self.weights.matrix.rows];
-        if tokens > 0 {
-            arch.dispatch(Whole { product: self, input, output: &mut output });
+    fn write_on(&self, arch: Arch, input: &[f32], output: &mut [f32]) {
+        if !input.is_empty() {
+            arch.dispatch(Whole { product: self, input, output });
         }
-        output
     }
 
+    /// Runs `work` on each block of the output, with its band of tokens and its first output.
+    pub(super) fn for_each_block(
+        &self,
+        output: &mut [f32],
+        work: impl Fn(&mut Scratch, usize, usize, ArrayViewMut2<f32>) + Sync,
+    ) {
+        let (outputs, depth) = (self.weights.matrix.rows, self.weights.matrix.columns);
+        let tokens = output.len() / outputs;
+        let Ok(mut output) = ArrayViewMut2::from_shape((tokens, outputs), output) else { return };
+        let mut bands: Vec<_> = output.axis_chunks_iter_mut(Axis(0), TOKENS).collect();
+        let tasks = bands.iter_mut().enumerate().flat_map(|(band, rows)| {
+            let blocks = rows.axis_chunks_iter_mut(Axis(1), OUTPUTS).enumerate();
+            blocks.map(move |(block, out)| (band, block * OUTPUTS, out))
+        });
+        // With few tokens, the time goes on fetching the weights.
+        parallel::for_each(
+            tokens.max(8) * outputs * depth,
+            tasks,
+            |scratch, (band, first, out)| {
+                work(scratch, band, first, out);
+            },
+        );
+    }
+
+    /// `sums` has a row of `OUTPUTS` for each of `out`'s, whose outputs start at `first`.
     #[inline(always)]
-    pub(super) fn finish(&self, first_output: usize, sums: &mut [f32]) {
-        if let Some(bias) = self.bias {
-            for (sum, bias) in sums.iter_mut().zip(&bias[first_output..]) {
+    pub(super) fn finish(&self, first: usize, sums: &mut [f32], mut out: ArrayViewMut2<f32>) {
+        let sums = &mut sums[..out.nrows() * OUTPUTS];
+        for sums in sums.chunks_mut(OUTPUTS) {
+            for (sum, bias) in sums.iter_mut().zip(self.bias.map_or(&[][..], |b| &b[first..])) {
                 *sum += bias;
             }
         }
         self.dtype.round_all(sums);
+        for (row, sums) in out.rows_mut().into_iter().zip(sums.chunks(OUTPUTS)) {
+            let Some(row) = row.into_slice() else { continue };
+            row.copy_from_slice(&sums[..row.len()]);
+        }
+    }
+}
+
+/// Turns one [OUTPUTS, width] block for each panel into a row of `OUTPUTS` for each token.
+#[inline(always)]
+pub(super) fn unpack_panels(blocks: &[f32], width: usize, tokens: usize, sums: &mut [f32]) {
+    let panels = blocks.chunks(OUTPUTS * width).zip(sums.chunks_mut(OUTPUTS * width));
+    for (block, values) in panels.take(tokens.div_ceil(width)) {
+        let from = Strided { values: block, stride: width };
+        transpose(from, Strided { values, stride: OUTPUTS }, [OUTPUTS, width]);
     }
 }
 
@@ -76,7 +114,8 @@ impl CustomOp1 for Product<'_> {
         if inputs != matrix.columns {
             candle_core::bail!("{inputs} inputs for a matrix that takes {}", matrix.columns);
         }
-        let output = self.apply(super::ops::contiguous(x, layout)?);
+        let mut output = vec![0.0; tokens * matrix.rows];
+        self.write(super::ops::contiguous(x, layout)?, &mut output);
         Ok((CpuStorage::F32(output), (tokens, matrix.rows).into()))
     }
 }
@@ -92,7 +131,7 @@ impl WithSimd for Whole<'_> {
 
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { product, input, output } = self;
-        let (outputs, depth) = (product.weights.matrix.rows, product.weights.matrix.columns);
+        let depth = product.weights.matrix.columns;
         let tokens = input.len() / depth;
         let few = product.order == Order::Adaptive && tokens <= FEW_TOKENS;
         let mut storage = Aligned::default();
@@ -101,18 +140,15 @@ impl WithSimd for Whole<'_> {
         } else {
             pack_panels(input, depth, tile::width::<S>(), &mut storage)
         };
-        let Ok(mut output) = ArrayViewMut2::from_shape((tokens, outputs), output) else { return };
-        let mut bands: Vec<_> = output.axis_chunks_iter_mut(Axis(0), TOKENS).collect();
-        let tasks = bands.iter_mut().enumerate().flat_map(|(band, rows)| {
-            let input = &packed[band * TOKENS * depth..];
-            let blocks = rows.axis_chunks_iter_mut(Axis(1), OUTPUTS).enumerate();
-            blocks.map(move |(block, out)| Task { product, input, first: block * OUTPUTS, out })
-        });
-        // With few tokens, the time goes on fetching the weights.
-        parallel::for_each(tokens.max(8) * outputs * depth, tasks, |scratch, task| {
+        product.for_each_block(output, |scratch, band, first, out| {
+            let task = Task { product, input: &packed[band * TOKENS * depth..], first, out };
             simd.vectorize(
                 #[inline(always)]
-                || if few { task.by_dots(simd, scratch) } else { task.by_panels(simd, scratch) },
+                || match S::REGISTER_COUNT {
+                    _ if few => task.by_dots(simd, scratch),
+                    32.. => task.by_panels::<S, MANY_ROWS>(simd, scratch),
+                    _ => task.by_panels::<S, ROWS>(simd, scratch),
+                },
             );
         });
     }
@@ -134,71 +170,79 @@ fn pack_panels<'s>(
     width: usize,
     storage: &'s mut Aligned,
 ) -> &'s [f32] {
-    /// Lines of a panel that are filled while they are in the first-level cache.
-    const LINES: usize = 128;
     let panels = storage.take(input.len().next_multiple_of(width * depth));
     parallel::for_each_row(panels, width * depth, |index, panel| {
-        let rows = input[index * width * depth..].chunks(depth).take(width);
-        for (part, lines) in panel.chunks_mut(LINES * width).enumerate() {
-            for (column, row) in rows.clone().enumerate() {
-                tile::set_column(lines, width, column, &row[part * LINES..]);
-            }
-        }
+        fill_panel(&input[index * width * depth..], depth, width, panel);
     });
     panels
 }
 
+/// Lays the first `width` of `rows` down as the columns of `panel`.
+#[inline(always)]
+pub(super) fn fill_panel(rows: &[f32], depth: usize, width: usize, panel: &mut [f32]) {
+    /// Lines of a panel that are filled while they are in the first-level cache.
+    const LINES: usize = 128;
+    let count = width.min(rows.len() / depth);
+    for (part, values) in panel.chunks_mut(LINES * width).enumerate() {
+        let from = Strided { values: &rows[part * LINES..], stride: depth };
+        let shape = [count, values.len() / width];
+        transpose(from, Strided { values, stride: width }, shape);
+    }
+}
+
 /// A block of the output: up to `TOKENS` tokens by `OUTPUTS` outputs, from output `first`.
-struct Task<'a> {
+struct Task<'a, 'o> {
     product: &'a Product<'a>,
     input: &'a [f32],
     first: usize,
-    out: ArrayViewMut2<'a, f32>,
+    out: ArrayViewMut2<'o, f32>,
 }
 
 #[derive(Default)]
-struct Scratch {
+pub(super) struct Scratch {
     weights: Aligned,
-    sums: Aligned,
+    pub blocks: Aligned,
+    pub sums: Aligned,
 }
 
-impl Task<'_> {
+impl Task<'_, '_> {
     #[inline(always)]
-    fn by_panels<S: Simd>(mut self, simd: S, scratch: &mut Scratch) {
+    fn by_panels<S: Simd, const R: usize>(self, simd: S, scratch: &mut Scratch) {
         let (tokens, outputs) = self.out.dim();
         let (width, operand) = (tile::width::<S>(), &self.product.weights);
         let depth = operand.matrix.columns;
         let parts = depth.div_ceil(DEPTH) + usize::from(self.product.order == Order::Adaptive);
         let part = depth.div_ceil(parts).next_multiple_of(16);
-        let weights = scratch.weights.take(ROWS * DEPTH);
-        // One [OUTPUTS, width] block for each panel.
-        let sums = scratch.sums.take(OUTPUTS * TOKENS);
+        let weights = scratch.weights.take(R * DEPTH);
+        let blocks = scratch.blocks.take(OUTPUTS * TOKENS);
+        let fetch = operand.matrix.prefetcher();
         for start in (0..depth).step_by(part) {
             let length = part.min(depth - start);
-            for group in (0..outputs).step_by(ROWS) {
+            for group in (0..outputs).step_by(R) {
                 for (row, line) in (group..outputs).zip(weights.chunks_exact_mut(DEPTH)) {
                     operand.fill(self.first + row, start, &mut line[..length]);
                 }
+                let (row, column) = match group + R < outputs {
+                    true => (group + R, start),
+                    false if start + part < depth => (0, start + part),
+                    false => (outputs, 0),
+                };
+                let fetch = |k| fetch(self.first + row..self.first + row + R, column + k);
                 for panel in 0..tokens.div_ceil(width) {
                     let lines = &self.input[(panel * depth + start) * width..][..length * width];
-                    let tile = tile::product(simd, weights, DEPTH, lines);
-                    let block = &mut sums[(panel * OUTPUTS + group) * width..];
+                    let tile = tile::product::<S, R>(simd, weights, DEPTH, lines, fetch);
+                    let block = &mut blocks[(panel * OUTPUTS + group) * width..];
                     tile::store(simd, tile, block, width, start > 0);
                 }
             }
         }
-        for (token, row) in self.out.rows_mut().into_iter().enumerate() {
-            let Some(row) = row.into_slice() else { continue };
-            let block = &sums[token / width * OUTPUTS * width..];
-            for (out, line) in row.iter_mut().zip(block.chunks_exact(width)) {
-                *out = line[token % width];
-            }
-            self.product.finish(self.first, row);
-        }
+        let sums = scratch.sums.take(OUTPUTS * TOKENS);
+        unpack_panels(blocks, width, tokens, sums);
+        self.product.finish(self.first, sums, self.out);
     }
 
     #[inline(always)]
-    fn by_dots<S: Simd>(mut self, simd: S, scratch: &mut Scratch) {
+    fn by_dots<S: Simd>(self, simd: S, scratch: &mut Scratch) {
         let (tokens, outputs) = self.out.dim();
         let operand = &self.product.weights;
         let depth = operand.matrix.columns;
@@ -222,11 +266,7 @@ impl Task<'_> {
                 }
             }
         }
-        for (row, sums) in self.out.rows_mut().into_iter().zip(sums.chunks(OUTPUTS)) {
-            let Some(row) = row.into_slice() else { continue };
-            row.copy_from_slice(&sums[..outputs]);
-            self.product.finish(self.first, row);
-        }
+        self.product.finish(self.first, sums, self.out);
     }
 }
 
@@ -263,8 +303,9 @@ mod tests {
             let bias: Vec<f32> = (0..outputs).map(noise).collect();
             let weights = Operand::new(&matrix, dtype, None);
             let product = Product { weights, bias: Some(&bias), dtype, order };
-            let (fast, plain) = (product.apply(&input), product.apply_on(Arch::Scalar, &input));
-            prop_assert_eq!(fast.len(), plain.len());
+            let [mut fast, mut plain] = [(); 2].map(|()| vec![f32::NAN; tokens * outputs]);
+            product.write(&input, &mut fast);
+            product.write_on(Arch::Scalar, &input, &mut plain);
             prop_assert!(fast.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= dtype.ulp(*b) + 3e-4));
         }
 
@@ -289,8 +330,8 @@ mod tests {
                 for order in [Order::Fixed, Order::Adaptive] {
                     let weights = Operand::new(&matrix, Dtype::F32, None);
                     let product = Product { weights, bias: Some(&bias), dtype: Dtype::F32, order };
-                    let ours = product.apply_on(arch, &input);
-                    prop_assert_eq!(ours.len(), expected.len());
+                    let mut ours = vec![f32::NAN; expected.len()];
+                    product.write_on(arch, &input, &mut ours);
                     prop_assert!(ours.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 3e-4));
                 }
             }

@@ -8,12 +8,14 @@ use std::path::PathBuf;
 
 use candle_core::Tensor;
 use ndarray::{Array2, ArrayView2};
+use rayon::prelude::*;
 
-use super::kernels::{axpy, dot};
+use super::kernels::{axpy, dot, sum_pairs};
 use super::{ops, parallel, transposed};
 use crate::error::{Error, Result};
 use crate::model::{Matrix, Model};
-use crate::{files, interrupt};
+use crate::precision::Dtype;
+use crate::{files, interrupt, simd};
 
 /// Rows of the head that are widened at one time.
 const BLOCK: usize = 1024;
@@ -87,8 +89,7 @@ impl HeadSpace {
         axpy(-dot(&self.ignored, coordinates), &self.ignored, coordinates);
     }
 
-    /// Projects logit errors, [n, vocabulary], to [n, hidden]. They must be centred, which
-    /// saves centring the head.
+    /// Projects logit errors, [n, vocabulary], to [n, hidden].
     pub fn of_logits(&self, errors: ArrayView2<f32>) -> Result<Array2<f32>> {
         let (count, hidden) = (errors.nrows(), self.head.columns);
         if errors.ncols() != self.head.rows {
@@ -98,16 +99,24 @@ impl HeadSpace {
             return ops::array(Vec::new(), hidden);
         }
         let errors = errors.as_standard_layout();
-        let mut coordinates =
-            transposed::product(errors.as_slice().unwrap_or_default(), &self.head);
-        coordinates.iter_mut().for_each(|value| *value *= self.scale);
-        parallel::for_each_row(&mut coordinates, hidden, |_, values| {
-            for index in 0..hidden {
-                let row = &self.factor[triangle_row(index)];
-                values[index] = (values[index] - dot(&row[..index], values)) / row[index];
-            }
-            self.leave_out_ignored(values);
-        });
+        let errors = errors.as_slice().unwrap_or_default();
+        let mut coordinates = transposed::product(errors, &self.head);
+        coordinates.par_chunks_mut(hidden).zip(errors.par_chunks(self.head.rows)).for_each(
+            |(values, errors)| {
+                // The product used the head as it is stored, and errors that rounding left uncentred.
+                let total = simd::widest(
+                    #[inline(always)]
+                    || sum_pairs(errors, errors, |error, _| Dtype::Bf16.round(error)),
+                );
+                axpy(-total, &self.means, values);
+                values.iter_mut().for_each(|value| *value *= self.scale);
+                for index in 0..hidden {
+                    let row = &self.factor[triangle_row(index)];
+                    values[index] = (values[index] - dot(&row[..index], values)) / row[index];
+                }
+                self.leave_out_ignored(values);
+            },
+        );
         ops::array(coordinates, hidden)
     }
 

@@ -2,7 +2,7 @@
 //!
 //! Sums run in a fixed number of lanes, so results do not depend on the vector width.
 
-use pulp::Arch;
+use crate::simd;
 
 const LANES: usize = 16;
 
@@ -64,7 +64,7 @@ pub fn exp(x: f32) -> f32 {
 }
 
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
-    Arch::new().dispatch(
+    simd::widest(
         #[inline(always)]
         || sum_pairs(a, b, |a, b| a * b),
     )
@@ -72,7 +72,7 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
 
 /// `y += alpha * x`.
 pub fn axpy(alpha: f32, x: &[f32], y: &mut [f32]) {
-    Arch::new().dispatch(
+    simd::widest(
         #[inline(always)]
         || {
             for (y, x) in y.iter_mut().zip(x) {
@@ -83,7 +83,7 @@ pub fn axpy(alpha: f32, x: &[f32], y: &mut [f32]) {
 }
 
 pub fn softmax_in_place(values: &mut [f32]) {
-    Arch::new().dispatch(
+    simd::widest(
         #[inline(always)]
         || {
             let top = largest(values);
@@ -99,21 +99,27 @@ pub fn softmax_in_place(values: &mut [f32]) {
 }
 
 pub fn log_sum_exp(values: &[f32]) -> f32 {
-    Arch::new().dispatch(
+    log_total_and_entropy(values).0
+}
+
+/// The logarithm of a softmax's denominator, and the entropy of that softmax.
+pub fn log_total_and_entropy(values: &[f32]) -> (f32, f32) {
+    simd::widest(
         #[inline(always)]
         || {
             let top = largest(values);
             if top.is_infinite() {
-                return top;
+                return (top, 0.0);
             }
-            let (mut terms, mut sum) = ([0.0; 512], 0.0);
+            let (mut terms, mut sum, mut gaps) = ([0.0; 512], 0.0, 0.0);
             for block in values.chunks(terms.len()) {
                 for (term, value) in terms.iter_mut().zip(block) {
                     *term = exp(value - top);
                 }
                 sum += f64::from(sum_pairs(&terms, block, |term, _| term));
+                gaps += f64::from(sum_pairs(&terms, block, |term, value| term * (top - value)));
             }
-            top + sum.ln() as f32
+            (top + sum.ln() as f32, (sum.ln() + gaps / sum) as f32)
         },
     )
 }
@@ -143,6 +149,12 @@ mod tests {
             assert_relative_eq!(f64::from(dot(&values, &values)), squares, max_relative = 1e-5);
             let total = exact.iter().map(|x| x.exp()).sum::<f64>().ln();
             assert_relative_eq!(f64::from(log_sum_exp(&values)), total, max_relative = 2e-7);
+            let entropy: f64 = exact.iter().map(|x| (x - total).exp() * (total - x)).sum();
+            assert_relative_eq!(
+                f64::from(log_total_and_entropy(&values).1),
+                entropy,
+                epsilon = 1e-5
+            );
             softmax_in_place(&mut values);
             for (&share, x) in values.iter().zip(exact) {
                 assert_relative_eq!(f64::from(share), (x - total).exp(), max_relative = 1e-5);

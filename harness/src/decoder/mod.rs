@@ -12,6 +12,7 @@ mod ops;
 mod packed;
 #[cfg(target_arch = "x86_64")]
 mod paired;
+mod panel;
 mod parallel;
 mod score;
 mod tile;
@@ -112,19 +113,27 @@ impl<'m> Decoder<'m> {
 
     /// The output head, on final hidden states.
     pub fn logits(&self, hidden: ArrayView2<f32>) -> Result<Array2<f32>> {
+        let vocabulary = self.model.config.vocabulary;
+        let mut logits = vec![0.0; hidden.nrows() * vocabulary];
+        self.write_logits(hidden, &mut logits)?;
+        ops::array(logits, vocabulary)
+    }
+
+    /// As [`Self::logits`], for a caller that uses one buffer for many blocks.
+    pub fn write_logits(&self, hidden: ArrayView2<f32>, logits: &mut [f32]) -> Result<()> {
         let config = &self.model.config;
-        if hidden.ncols() != config.hidden {
-            let why = format!("hidden states {} wide, not {}", hidden.ncols(), config.hidden);
+        if hidden.ncols() != config.hidden || logits.len() != hidden.nrows() * config.vocabulary {
+            let why = format!("hidden states of shape {:?} do not fit the head", hidden.dim());
             return Err(candle_core::Error::msg(why).into());
         }
         let hidden = hidden.as_standard_layout();
         let head = self.product(&self.model.weights.head, None, None);
-        let mut logits = head.apply(hidden.as_slice().unwrap_or_default());
+        head.write(hidden.as_slice().unwrap_or_default(), logits);
         if config.logit_scale != 1.0 {
             logits.iter_mut().for_each(|logit| *logit *= config.logit_scale);
-            self.recipe.dtype.round_all(&mut logits);
+            self.recipe.dtype.round_all(logits);
         }
-        ops::array(logits, config.vocabulary)
+        Ok(())
     }
 
     /// The length of a hidden state.

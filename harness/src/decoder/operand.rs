@@ -27,11 +27,10 @@ impl Operand {
         }
     }
 
-    /// The matrix, if its rows can be used as they lie.
+    /// The matrix, if its numbers can be used as they are.
     #[cfg(target_arch = "x86_64")]
     pub fn as_stored(&self) -> Option<&Matrix> {
-        let is_untouched = self.rounding == Dtype::F32 && self.quant.is_none();
-        (is_untouched && self.matrix.has_contiguous_rows()).then_some(&self.matrix)
+        (self.rounding == Dtype::F32 && self.quant.is_none()).then_some(&self.matrix)
     }
 
     /// Fills `out` from `row`, starting at `column`.

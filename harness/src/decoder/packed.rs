@@ -227,7 +227,7 @@ impl WithSimd for Task<'_> {
             }
             for start in (seen.start / width * width..seen.end).step_by(width) {
                 let panel = &keys[start * head_dim..][..width * head_dim];
-                let tile = tile::product(simd, &queries, head_dim, panel);
+                let tile = tile::product::<S, ROWS>(simd, &queries, head_dim, panel, drop);
                 tile::store(simd, tile, &mut scores[start..], span, false);
             }
             for (query, line) in block.clone().zip(scores.chunks_mut(span)) {
@@ -238,7 +238,7 @@ impl WithSimd for Task<'_> {
             }
             for start in (0..padded_dim).step_by(width) {
                 let panel = &values[start * span + seen.start * width..][..seen.len() * width];
-                let tile = tile::product(simd, &scores[seen.start..], span, panel);
+                let tile = tile::product::<S, ROWS>(simd, &scores[seen.start..], span, panel, drop);
                 tile::store(simd, tile, &mut mixed[start..], padded_dim, false);
             }
             for line in mixed.chunks(padded_dim).take(block.len()) {

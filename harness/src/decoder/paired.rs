@@ -4,99 +4,117 @@
 
 use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps, _mm512_reduce_add_ps};
 
-use bytemuck::{Zeroable, cast};
-use ndarray::{ArrayViewMut2, Axis};
+use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
 
-use super::gemm::{FEW_TOKENS, Order, Product};
+use super::gemm::{self, FEW_TOKENS, OUTPUTS, Order, Product, Scratch, TOKENS};
 use super::parallel;
+use super::tile::{Aligned, FETCH_EVERY, MANY_ROWS as ROWS};
 use crate::model::Matrix;
 use crate::precision::Dtype;
 
-/// With two vectors each, a tile's sums take 24 of the 32 registers.
-const ROWS: usize = 12;
-/// Tokens in a panel, and bf16 values in a vector.
-const WIDTH: usize = 32;
-const TOKENS: usize = 4 * WIDTH;
-const OUTPUTS: usize = 8 * ROWS;
+/// Columns of a panel, and bf16 values in a vector.
+pub const WIDTH: usize = 32;
 
-/// Sixteen pairs of bf16 values.
-#[derive(Clone, Copy, Default)]
-#[repr(align(64))]
-struct Pairs([u32; 16]);
+/// Sixteen pairs of bf16 values. Buffers keep each pair in the bits of one f32.
+type Pairs = [f32; 16];
 
-/// None where the CPU, the formats or the shape do not allow it.
-pub fn apply(product: &Product, input: &[f32]) -> Option<Vec<f32>> {
-    let matrix = product.weights.as_stored().filter(|matrix| matrix.dtype == Dtype::Bf16)?;
-    let (outputs, depth) = (matrix.rows, matrix.columns);
-    let is_possible = product.dtype == Dtype::Bf16
-        && depth.is_multiple_of(WIDTH)
-        && !input.is_empty()
+pub fn is_available_for(matrix: &Matrix) -> bool {
+    matrix.dtype == Dtype::Bf16
+        && matrix.has_contiguous_rows()
+        && matrix.columns.is_multiple_of(WIDTH)
         && is_x86_feature_detected!("avx512bf16")
-        && input.iter().fold(0, |low, value| low | value.to_bits() << 16) == 0;
-    if !is_possible {
-        return None;
+}
+
+/// False, with nothing written, where the CPU, the formats or the shape do not allow it.
+pub fn try_product(product: &Product, input: &[f32], output: &mut [f32]) -> bool {
+    let Some(matrix) = product.weights.as_stored().filter(|matrix| is_available_for(matrix)) else {
+        return false;
+    };
+    if product.dtype != Dtype::Bf16 || Dtype::narrowest_for(input) != Dtype::Bf16 {
+        return false;
     }
-    let tokens = input.len() / depth;
-    let few = product.order == Order::Adaptive && tokens <= FEW_TOKENS;
-    let packed = if few { pack_rows(input) } else { pack_panels(input, depth) };
-    let mut output = vec![0.0; tokens * outputs];
-    let mut view = ArrayViewMut2::from_shape((tokens, outputs), &mut output).ok()?;
-    let mut bands: Vec<_> = view.axis_chunks_iter_mut(Axis(0), TOKENS).collect();
-    let tasks = bands.iter_mut().enumerate().flat_map(|(band, rows)| {
-        let input = &packed[band * TOKENS * depth / WIDTH..];
-        let blocks = rows.axis_chunks_iter_mut(Axis(1), OUTPUTS).enumerate();
-        blocks.map(move |(block, out)| (input, block * OUTPUTS, out))
-    });
-    let cost = tokens.max(8) * outputs * depth;
-    parallel::for_each(cost, tasks, |(): &mut (), (input, first, mut out)| {
-        let mut sums = [[0.0; OUTPUTS]; TOKENS];
-        let (block, sums) = (first..first + out.ncols(), &mut sums[..out.nrows()]);
+    let pairs = matrix.columns / 2;
+    let few = product.order == Order::Adaptive && input.len() <= FEW_TOKENS * matrix.columns;
+    let mut storage = Aligned::default();
+    let packed =
+        &*if few { pair_up(input, &mut storage) } else { pack_panels(input, pairs, &mut storage) };
+    product.for_each_block(output, |Scratch { blocks, sums, .. }, band, first, out| {
+        let (input, block) = (&packed[band * TOKENS * pairs..], first..first + out.ncols());
+        let sums = sums.take(OUTPUTS * TOKENS);
         // SAFETY: the CPU was found above to have the features that these are compiled for.
         unsafe {
             if few {
-                by_dots(matrix, block, input, sums)
+                by_dots(matrix, block, input, sums);
             } else {
-                by_panels(matrix, block, input, sums)
+                by_panels(matrix, block, input, out.nrows(), blocks, sums);
             }
         }
-        for (row, sums) in out.rows_mut().into_iter().zip(sums) {
-            let Some(row) = row.into_slice() else { continue };
-            row.copy_from_slice(&sums[..row.len()]);
-            product.finish(first, row);
-        }
+        product.finish(first, sums, out);
     });
-    Some(output)
+    true
 }
 
-fn pair([low, high]: &[f32; 2]) -> u32 {
-    low.to_bits() >> 16 | high.to_bits()
+/// Rounds each two neighbouring values into one pair.
+#[inline(always)]
+pub fn write_pairs(values: &[f32], pairs: &mut [f32]) {
+    let bits = |value: f32| Dtype::Bf16.round(value).to_bits();
+    for (pair, &[low, high]) in pairs.iter_mut().zip(values.as_chunks().0) {
+        *pair = f32::from_bits(bits(low) >> 16 | bits(high) & 0xffff_0000);
+    }
 }
 
-fn pack_rows(input: &[f32]) -> Vec<Pairs> {
-    let vectors = input.as_chunks::<2>().0.as_chunks::<16>().0;
-    vectors.iter().map(|pairs| Pairs(pairs.each_ref().map(pair))).collect()
+fn pair_up<'s>(values: &[f32], storage: &'s mut Aligned) -> &'s mut [f32] {
+    let pairs = storage.take(values.len() / 2);
+    crate::simd::widest(
+        #[inline(always)]
+        || write_pairs(values, pairs),
+    );
+    pairs
 }
 
-/// Each `WIDTH` tokens become a panel: for each pair along the depth, two vectors of tokens.
-fn pack_panels(input: &[f32], depth: usize) -> Vec<Pairs> {
-    let mut panels = vec![Pairs::default(); input.len().div_ceil(WIDTH * depth) * depth];
-    let tasks = panels.chunks_mut(depth).zip(input.chunks(WIDTH * depth));
-    parallel::for_each(16 * input.len(), tasks, |(): &mut (), (panel, rows)| {
-        for (token, row) in rows.chunks(depth).enumerate() {
-            for (line, values) in panel.as_chunks_mut::<2>().0.iter_mut().zip(row.as_chunks().0) {
-                line[token / 16].0[token % 16] = pair(values);
-            }
-        }
+/// Each `WIDTH` tokens become one [pairs, WIDTH] panel.
+fn pack_panels<'s>(input: &[f32], pairs: usize, storage: &'s mut Aligned) -> &'s mut [f32] {
+    let panels = storage.take((input.len() / 2).next_multiple_of(WIDTH * pairs));
+    let tasks = panels.chunks_mut(WIDTH * pairs).zip(input.chunks(2 * WIDTH * pairs));
+    parallel::for_each(32 * input.len(), tasks, |scratch, (panel, rows)| {
+        gemm::fill_panel(pair_up(rows, scratch), pairs, WIDTH, panel);
     });
     panels
 }
 
 #[inline]
 #[target_feature(enable = "avx512f,avx512bf16")]
-fn add_products(sum: __m512, a: [u32; 16], b: [u32; 16]) -> __m512 {
+fn add_products(sum: __m512, a: Pairs, b: Pairs) -> __m512 {
     // SAFETY: both types are 64 bytes in which any bits are valid.
-    let vector = |pairs| unsafe { std::mem::transmute::<[u32; 16], __m512bh>(pairs) };
+    let vector = |pairs| unsafe { std::mem::transmute::<Pairs, __m512bh>(pairs) };
     _mm512_dpbf16_ps(sum, vector(a), vector(b))
+}
+
+/// `rows` [ROWS, pairs] times `panel` [pairs, WIDTH], as [`super::tile::product`] does in f32.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bf16")]
+pub fn tile(
+    rows: [&[[u8; 4]]; ROWS],
+    panel: &[f32],
+    fetch_ahead: impl Fn(usize),
+) -> [f32; ROWS * WIDTH] {
+    let panel = panel.as_chunks::<16>().0.as_chunks::<2>().0;
+    assert!(rows.iter().all(|row| row.len() >= panel.len()));
+    let mut sums = [[__m512::zeroed(); 2]; ROWS];
+    for (start, lines) in (0..).step_by(FETCH_EVERY).zip(panel.chunks(FETCH_EVERY)) {
+        fetch_ahead(2 * start);
+        for (k, [left, right]) in (start..).zip(lines) {
+            for row in 0..ROWS {
+                // SAFETY: no row is shorter than the panel.
+                let value = [f32::from_le_bytes(unsafe { *rows[row].get_unchecked(k) }); 16];
+                sums[row][0] = add_products(sums[row][0], value, *left);
+                sums[row][1] = add_products(sums[row][1], value, *right);
+            }
+        }
+    }
+    let mut tile = [0.0; ROWS * WIDTH];
+    cast_slice_mut(&mut tile).copy_from_slice(cast_slice::<_, u8>(&sums));
+    tile
 }
 
 /// Rows of the matrix from `first`, the last one repeated where the block ends.
@@ -109,48 +127,34 @@ fn rows<const N: usize>(matrix: &Matrix, first: usize, end: usize) -> [&[[u8; N]
 fn by_panels(
     matrix: &Matrix,
     block: std::ops::Range<usize>,
-    panels: &[Pairs],
-    sums: &mut [[f32; OUTPUTS]],
+    panels: &[f32],
+    tokens: usize,
+    blocks: &mut Aligned,
+    sums: &mut [f32],
 ) {
-    let pairs = matrix.columns / 2;
+    let (blocks, fetch) = (blocks.take(OUTPUTS * TOKENS), matrix.prefetcher());
+    let panels = panels.chunks(matrix.columns / 2 * WIDTH).take(tokens.div_ceil(WIDTH));
     for first in block.clone().step_by(ROWS) {
-        let weights = rows::<4>(matrix, first, block.end).map(|row| &row[..pairs]);
-        for (panel, sums) in panels.as_chunks::<2>().0.chunks(pairs).zip(sums.chunks_mut(WIDTH)) {
-            let mut tile = [[__m512::zeroed(); 2]; ROWS];
-            for (k, [left, right]) in panel[..pairs].iter().enumerate() {
-                for row in 0..ROWS {
-                    // SAFETY: `k` is below `pairs`, the length that each row was cut to.
-                    let weight =
-                        [u32::from_le_bytes(unsafe { *weights[row].get_unchecked(k) }); 16];
-                    tile[row][0] = add_products(tile[row][0], weight, left.0);
-                    tile[row][1] = add_products(tile[row][1], weight, right.0);
-                }
-            }
-            let tile: [[f32; WIDTH]; ROWS] = cast(tile);
-            for (token, sums) in sums.iter_mut().enumerate() {
-                for (sum, row) in sums[first - block.start..].iter_mut().zip(&tile) {
-                    *sum = row[token];
-                }
-            }
+        let weights = rows(matrix, first, block.end);
+        let fetch = |k| fetch(first + ROWS..first + 2 * ROWS, k);
+        for (panel, out) in panels.clone().zip(blocks.chunks_mut(OUTPUTS * WIDTH)) {
+            let out = &mut out[(first - block.start) * WIDTH..][..ROWS * WIDTH];
+            out.copy_from_slice(&tile(weights, panel, fetch));
         }
     }
+    gemm::unpack_panels(blocks, WIDTH, tokens, sums);
 }
 
 #[target_feature(enable = "avx512f,avx512bf16")]
-fn by_dots(
-    matrix: &Matrix,
-    block: std::ops::Range<usize>,
-    input: &[Pairs],
-    sums: &mut [[f32; OUTPUTS]],
-) {
+fn by_dots(matrix: &Matrix, block: std::ops::Range<usize>, input: &[f32], sums: &mut [f32]) {
     let vectors = matrix.columns / WIDTH;
     for first in block.clone().step_by(ROWS) {
         let weights = rows::<64>(matrix, first, block.end).map(|row| &row[..vectors]);
-        for (token, sums) in input.chunks(vectors).zip(sums.iter_mut()) {
+        for (token, sums) in input.as_chunks().0.chunks(vectors).zip(sums.chunks_mut(OUTPUTS)) {
             let mut dots = [__m512::zeroed(); ROWS];
             for (k, values) in token[..vectors].iter().enumerate() {
                 for row in 0..ROWS {
-                    dots[row] = add_products(dots[row], cast(weights[row][k]), values.0);
+                    dots[row] = add_products(dots[row], cast(weights[row][k]), *values);
                 }
             }
             for (sum, dot) in sums[first - block.start..].iter_mut().zip(dots) {

@@ -5,6 +5,10 @@ use pulp::Simd;
 
 /// Rows of a tile. With two vectors each, its sums take 12 of AVX2's 16 registers.
 pub const ROWS: usize = 6;
+/// Rows of a tile where there are 32 registers.
+pub const MANY_ROWS: usize = 12;
+/// Steps along the depth between two calls to fetch ahead: a cache line of f32.
+pub const FETCH_EVERY: usize = 16;
 
 /// Columns of a tile.
 pub const fn width<S: Simd>() -> usize {
@@ -38,26 +42,28 @@ pub fn set_column(panel: &mut [f32], width: usize, column: usize, values: &[f32]
     }
 }
 
-/// `rows` [ROWS, depth] times `panel` [depth, width], each sum taken in order of depth.
+/// `rows` [R, depth] times `panel` [depth, width], each sum taken in order of depth.
+/// `fetch_ahead` is told how far along the depth the work is.
 #[inline(always)]
-pub fn product<S: Simd>(
+pub fn product<S: Simd, const R: usize>(
     simd: S,
     rows: &[f32],
     row_stride: usize,
     panel: &[f32],
-) -> [[S::f32s; 2]; ROWS] {
+    fetch_ahead: impl Fn(usize),
+) -> [[S::f32s; 2]; R] {
     let (panel, _) = cast_slice::<f32, S::f32s>(panel).as_chunks::<2>();
-    let depth = panel.len();
-    let mut lines = [&rows[..depth]; ROWS];
-    for (row, line) in lines.iter_mut().enumerate() {
-        *line = &rows[row * row_stride..][..depth];
-    }
-    let mut sums = [[S::f32s::zeroed(); 2]; ROWS];
-    for (k, [left, right]) in panel.iter().enumerate() {
-        for (sum, line) in sums.iter_mut().zip(lines) {
-            let value = simd.splat_f32s(line[k]);
-            sum[0] = simd.mul_add_e_f32s(value, *left, sum[0]);
-            sum[1] = simd.mul_add_e_f32s(value, *right, sum[1]);
+    let rows = &rows[..(R - 1) * row_stride + panel.len()];
+    let mut sums = [[S::f32s::zeroed(); 2]; R];
+    for (start, lines) in (0..).step_by(FETCH_EVERY).zip(panel.chunks(FETCH_EVERY)) {
+        fetch_ahead(start);
+        for (k, [left, right]) in (start..).zip(lines) {
+            for (row, sum) in sums.iter_mut().enumerate() {
+                // SAFETY: `rows` was cut above to reach the last row's last value.
+                let value = simd.splat_f32s(unsafe { *rows.get_unchecked(row * row_stride + k) });
+                sum[0] = simd.mul_add_e_f32s(value, *left, sum[0]);
+                sum[1] = simd.mul_add_e_f32s(value, *right, sum[1]);
+            }
         }
     }
     sums
@@ -65,9 +71,9 @@ pub fn product<S: Simd>(
 
 /// Writes or adds a tile into `out`, whose rows are `row_stride` apart.
 #[inline(always)]
-pub fn store<S: Simd>(
+pub fn store<S: Simd, const R: usize>(
     simd: S,
-    tile: [[S::f32s; 2]; ROWS],
+    tile: [[S::f32s; 2]; R],
     out: &mut [f32],
     row_stride: usize,
     add: bool,

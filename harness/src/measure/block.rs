@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::compare::{Observed, compare};
 use super::expected::{Expected, Twin};
-use super::{Position, Reference, vectors};
+use super::{Position, Reference};
 use crate::decoder::Sequence;
 use crate::decoder::kernels::dot;
 use crate::error::{Error, Result};
@@ -23,6 +23,20 @@ struct Visit {
     step: usize,
 }
 
+/// A block's worth of logits, kept for the next block because fresh pages are slow to come by.
+pub(super) struct Buffers {
+    exact: Vec<f32>,
+    twin: Vec<f32>,
+    errors: Array2<f32>,
+}
+
+impl Buffers {
+    pub fn new(positions: usize, vocabulary: usize) -> Self {
+        let zeros = || vec![0.0; positions * vocabulary];
+        Self { exact: zeros(), twin: zeros(), errors: Array2::zeros((positions, vocabulary)) }
+    }
+}
+
 fn slice<'a>(row: ArrayView1<'a, f32>) -> &'a [f32] {
     row.to_slice().unwrap_or_default()
 }
@@ -34,6 +48,7 @@ impl Reference<'_> {
         states: &[Golden],
         traces: &[Trace],
         measured: &mut [Vec<Measured>],
+        Buffers { exact, twin, errors }: &mut Buffers,
     ) -> Result<()> {
         let config = &self.model.config;
         let gather = |of_twin: bool| {
@@ -45,31 +60,32 @@ impl Reference<'_> {
             hidden
         };
         let hidden = gather(false);
-        let logits = self.exact.logits(hidden.view())?;
-        if !vectors::all_finite(logits.as_slice().unwrap_or_default()) {
+        let [logits, twin] = [exact, twin].map(|all| &mut all[..block.len() * config.vocabulary]);
+        self.exact.write_logits(hidden.view(), logits)?;
+        let mut drift = None;
+        if let Some(decoder) = &self.twin {
+            let rounded = gather(true);
+            decoder.write_logits(rounded.view(), twin)?;
+            drift = Some(self.head.of_hidden((rounded - &hidden).view())?);
+        }
+        let sides =
+            logits.par_chunks(config.vocabulary).zip(twin.par_chunks_mut(config.vocabulary));
+        let mut expected: Vec<Expected> = (sides.zip(block).enumerate())
+            .map(|(index, ((logits, twin), position))| {
+                let twin =
+                    drift.as_ref().map(|all| Twin { logits: twin, drift: slice(all.row(index)) });
+                let (trace, row) = position.rows[0];
+                let at = measured[trace][row].position(position.step);
+                Expected::new(logits, twin, config.hidden, at)
+            })
+            .collect();
+        if !expected.iter().all(|expected| expected.spread.is_finite()) {
             return Err(Error::input(
                 format!("the reference's own logits for {} are not finite", self.model.name),
                 "the weights hold NaN or infinity: download or convert them again",
             ));
         }
-        let twin = match self.twin.as_ref().map(|twin| (twin, gather(true))) {
-            Some((twin, rounded)) => Some((
-                twin.logits(rounded.view())?,
-                self.head.of_hidden((rounded - &hidden).view())?,
-            )),
-            None => None,
-        };
-        let expect = |(index, position): (usize, &Position)| {
-            let twin = twin.as_ref().map(|(logits, drift)| Twin {
-                logits: slice(logits.row(index)),
-                drift: slice(drift.row(index)),
-            });
-            let (trace, row) = position.rows[0];
-            let at = measured[trace][row].position(position.step);
-            Expected::new(slice(logits.row(index)), twin, config.hidden, at)
-        };
-        let mut expected: Vec<Expected> = block.par_iter().enumerate().map(expect).collect();
-        self.project_twin(&mut expected)?;
+        self.project_twin(&mut expected, errors)?;
 
         let mut visits = Vec::new();
         for (position, Position { step, rows, .. }) in block.iter().enumerate() {
@@ -80,7 +96,6 @@ impl Reference<'_> {
                 step: *step,
             }));
         }
-        let mut errors = Array2::zeros((self.block_size().min(visits.len()), config.vocabulary));
         for visits in visits.chunks(errors.nrows()) {
             let buffers =
                 errors.as_slice_mut().unwrap_or_default().par_chunks_mut(config.vocabulary);
@@ -128,12 +143,12 @@ impl Reference<'_> {
 
     /// Similar tokens round alike, and so do their weights, which puts more of the head's own
     /// rounding in its column space than white noise would have there.
-    fn project_twin(&self, expected: &mut [Expected]) -> Result<()> {
+    fn project_twin(&self, expected: &mut [Expected], buffer: &mut Array2<f32>) -> Result<()> {
         let unsure: Vec<&mut Expected> =
             expected.iter_mut().filter(|e| e.needs_projection).collect();
-        let mut errors = Array2::zeros((unsure.len(), self.model.config.vocabulary));
+        let mut errors = buffer.slice_mut(s![..unsure.len(), ..]);
         for (mut row, expected) in errors.outer_iter_mut().zip(&unsure) {
-            row.assign(&ArrayView1::from(&expected.twin_errors));
+            row.assign(&ArrayView1::from(expected.twin_errors));
         }
         for (row, expected) in self.head.of_logits(errors.view())?.outer_iter().zip(unsure) {
             expected.set_projection(slice(row));

@@ -2,7 +2,7 @@
 
 use super::expected::{Expected, PEAK_TO_RMS};
 use super::picks;
-use super::vectors::{self, centred_difference, peak, rms_about};
+use super::vectors::{self, centre_errors, peak, rms_about};
 use crate::precision::Dtype;
 use crate::sampling::Sampling;
 use crate::stats::{Errors, Gauge, Quadrature, Step};
@@ -100,7 +100,8 @@ fn storage_cost(expected: &Expected, values: &[f32], offset: f32, claimed: Dtype
 }
 
 fn full_errors(expected: &Expected, logits: &[f32], dtype: Dtype, error: &mut [f32]) -> Errors {
-    let offset = centred_difference(logits, expected.logits, error);
+    error.copy_from_slice(logits);
+    let offset = centre_errors(error, expected.logits);
     let storage = storage_cost(expected, logits, offset, dtype);
     let head_storage = storage * expected.head_share.sqrt();
     Errors {
@@ -126,8 +127,8 @@ fn top_errors(
     let ids = || top.iter().map(|&(id, _)| id);
     let values: Vec<f32> = top.iter().map(|&(_, value)| value).collect();
     let reference: Vec<f32> = ids().map(|id| expected.logits[id as usize]).collect();
-    let mut error = vec![0.0; top.len()];
-    let offset = centred_difference(&values, &reference, &mut error);
+    let mut error = values.clone();
+    let offset = centre_errors(&mut error, &reference);
     sparse.extend(ids().zip(error.iter().copied()).take(KEPT));
     // A few ids are a small sample of the twin's error, so they never lower its estimate.
     let noise = expected.noise_among(ids()).max(expected.top_noise);
@@ -147,8 +148,9 @@ mod tests {
     const VOCABULARY: usize = 200;
 
     fn step(reference: &[f32], device: Vec<f32>) -> Step {
-        let twin: Vec<f32> = reference.iter().map(|&logit| Dtype::Bf16.round(logit)).collect();
-        let expected = Expected::new(reference, Some(Twin { logits: &twin, drift: &[] }), 16, 5);
+        let mut twin: Vec<f32> = reference.iter().map(|&logit| Dtype::Bf16.round(logit)).collect();
+        let expected =
+            Expected::new(reference, Some(Twin { logits: &mut twin, drift: &[] }), 16, 5);
         let token = crate::sampling::argmax(&device);
         let observed = Observed {
             scores: Scores::Full(device),

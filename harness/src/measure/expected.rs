@@ -1,7 +1,7 @@
 //! What the reference and the twin say of one position, whichever rows reach it.
 
-use super::vectors::{self, centred_difference, peak, rms_about};
-use crate::decoder::kernels::{dot, log_sum_exp, softmax_in_place};
+use super::vectors::{self, centre_errors, peak, rms_about};
+use crate::decoder::kernels::{dot, log_total_and_entropy};
 use crate::precision::Dtype;
 use crate::stats::Quadrature;
 
@@ -23,8 +23,8 @@ pub struct Expected<'a> {
     pub spread: f32,
     pub log_total: f32,
     pub entropy: f32,
-    /// The twin's error at each id.
-    pub twin_errors: Vec<f32>,
+    /// The twin's error at each id. Empty without a twin.
+    pub twin_errors: &'a [f32],
     floor: f32,
     pub plain_noise: f32,
     pub head_noise: f32,
@@ -39,33 +39,31 @@ pub struct Expected<'a> {
 
 /// The twin's logits, and its hidden state's error in the head's coordinates.
 pub struct Twin<'a> {
-    pub logits: &'a [f32],
+    /// These are turned into errors where they lie.
+    pub logits: &'a mut [f32],
     pub drift: &'a [f32],
 }
 
 impl<'a> Expected<'a> {
-    pub fn new(logits: &'a [f32], twin: Option<Twin>, hidden: usize, position: usize) -> Self {
+    pub fn new(logits: &'a [f32], twin: Option<Twin<'a>>, hidden: usize, position: usize) -> Self {
         let spread = rms_about(logits, vectors::mean(logits));
-        let log_total = log_sum_exp(logits);
-        let mut scratch = logits.to_vec();
-        softmax_in_place(&mut scratch);
-        let entropy = (log_total - dot(&scratch, logits)).max(0.0);
+        let (log_total, entropy) = log_total_and_entropy(logits);
 
         let mut floor = SUMMATION_FLOOR * spread * (1.0 + position as f32 / FLOOR_DOUBLES_AT)
             + 4.0 * Dtype::F32.ulp(peak(logits))
             + 1e-9;
-        let mut drift_power = 0.0;
-        scratch.fill(0.0);
+        let (mut drift_power, mut twin_errors) = (0.0, &[][..]);
         match twin {
             Some(twin) if vectors::all_finite(twin.logits) => {
-                centred_difference(twin.logits, logits, &mut scratch);
+                centre_errors(twin.logits, logits);
+                twin_errors = twin.logits;
                 drift_power = dot(twin.drift, twin.drift) / logits.len() as f32;
             }
             Some(_) => floor += NOISE_WITHOUT_TWIN * spread,
             None => {}
         }
         // What the hidden state does not explain is the head's own rounding, taken here as white.
-        let plain = rms_about(&scratch, 0.0);
+        let plain = rms_about(twin_errors, 0.0);
         let head_share = (hidden as f32 / logits.len() as f32).min(1.0);
         let head_power = drift_power + (plain * plain - drift_power).max(0.0) * head_share;
         let mut expected = Self {
@@ -77,11 +75,11 @@ impl<'a> Expected<'a> {
             floor,
             plain_noise: plain.in_quadrature(floor),
             head_noise: head_power.sqrt().in_quadrature(floor),
-            peak_noise: peak(&scratch).in_quadrature(floor * PEAK_TO_RMS),
+            peak_noise: peak(twin_errors).in_quadrature(floor * PEAK_TO_RMS),
             top_noise: 0.0,
             head_share,
             needs_projection: plain * plain > 1.4 * drift_power,
-            twin_errors: scratch,
+            twin_errors,
         };
         expected.top_noise = expected.noise_among(expected.top.iter().map(|&(id, _)| id));
         expected
@@ -95,7 +93,8 @@ impl<'a> Expected<'a> {
 
     /// The twin's error over just these ids.
     pub fn noise_among(&self, ids: impl Iterator<Item = u32>) -> f32 {
-        let errors: Vec<f32> = ids.map(|id| self.twin_errors[id as usize]).collect();
+        let errors: Vec<f32> =
+            ids.filter_map(|id| self.twin_errors.get(id as usize)).copied().collect();
         rms_about(&errors, vectors::mean(&errors)).in_quadrature(self.floor)
     }
 

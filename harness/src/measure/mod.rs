@@ -104,9 +104,10 @@ impl<'m> Reference<'m> {
             let positions = positions(group);
             let steps: usize = group.iter().map(|c| c.tokens.len() + 1 - c.prompt_len).sum();
             progress.advance((steps - positions.len()) as u64);
+            let mut buffers = block::Buffers::new(self.block_size(), self.model.config.vocabulary);
             for block in positions.chunks(self.block_size()) {
                 crate::interrupt::check()?;
-                self.measure_block(block, &states, traces, &mut measured)?;
+                self.measure_block(block, &states, traces, &mut measured, &mut buffers)?;
                 progress.advance(block.len() as u64);
             }
         }

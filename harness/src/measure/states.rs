@@ -19,8 +19,12 @@ impl Reference<'_> {
     /// Always afresh.
     pub fn compute(&self, rows: &[Sequence], progress: &dyn Progress) -> Result<Vec<Golden>> {
         let (noting, contrary) = self.exact.with_contrary(self.router_tie());
-        let exact = noting.score(rows, progress)?;
-        let twin = self.twin.as_ref().map(|twin| twin.score(rows, progress)).transpose()?;
+        let exact = || noting.score(rows, progress);
+        let twin = || self.twin.as_ref().map(|twin| twin.score(rows, progress)).transpose();
+        // Side by side, each fills the cores that the other leaves idle, for twice the memory.
+        let (exact, twin) =
+            if self.memory.is_some() { (exact(), twin()) } else { rayon::join(exact, twin) };
+        let (exact, twin) = (exact?, twin?);
         let mut twin = twin.unwrap_or_default();
         if self.model.config.experts.is_some() {
             // Rounding can settle a near-tie between experts either way, which reaches later

@@ -1,14 +1,16 @@
 //! Passes over a vocabulary's worth of numbers, in a fixed order and with vector instructions.
 
 use crate::precision::Dtype;
+use crate::simd;
 
-const LANES: usize = 16;
+/// Several vectors, so that no sum waits for the one before it.
+const LANES: usize = 64;
 
 #[inline(always)]
 fn fold(values: &[f32], term: impl Fn(f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
-    Dtype::F32.vectorised(
+    simd::widest(
         #[inline(always)]
-        |_| {
+        || {
             let (blocks, rest) = values.as_chunks::<LANES>();
             let mut lanes = [0.0; LANES];
             for block in blocks {
@@ -51,39 +53,51 @@ pub fn rounding_cost(values: &[f32], dtype: Dtype) -> f32 {
     unit * (average(values, |value| power_of_two(value).powi(2)) / 12.0).sqrt()
 }
 
-/// Writes `a - b` less its mean, and gives that mean.
-pub fn centred_difference(a: &[f32], b: &[f32], out: &mut [f32]) -> f32 {
+/// Takes `expected` off `values`, and then their mean, which it gives.
+pub fn centre_errors(values: &mut [f32], expected: &[f32]) -> f32 {
     // Squares of anything larger would overflow, and this is wrong enough.
     const LARGEST: f32 = 1e9;
-    // A huge constant would swallow `b`, and leave an error that looks like a harmless offset.
-    let origin = a.first().copied().filter(|first| first.abs() > 1e5).unwrap_or(0.0);
-    for ((out, a), b) in out.iter_mut().zip(a).zip(b) {
-        *out = (a - origin - b).clamp(-LARGEST, LARGEST);
-    }
-    let offset = mean(out);
-    out.iter_mut().for_each(|value| *value -= offset);
-    offset + origin
+    // A huge constant would swallow `expected`, and leave an error that looks like a harmless offset.
+    let origin = values.first().copied().filter(|first| first.abs() > 1e5).unwrap_or(0.0);
+    simd::widest(
+        #[inline(always)]
+        || {
+            for (value, expected) in values.iter_mut().zip(expected) {
+                *value = (*value - origin - expected).clamp(-LARGEST, LARGEST);
+            }
+            let offset = mean(values);
+            values.iter_mut().for_each(|value| *value -= offset);
+            offset + origin
+        },
+    )
 }
 
 /// The best `count` finite values with their ids, best first and lowest id first among ties.
 pub fn top(values: &[f32], count: usize) -> Vec<(u32, f32)> {
     let mut best: Vec<(u32, f32)> = Vec::with_capacity(count + 1);
     let mut bar = f32::NEG_INFINITY;
-    for (start, block) in (0..).step_by(4 * LANES).zip(values.chunks(4 * LANES)) {
-        // Few blocks hold a contender, and this test of a whole block vectorises.
-        if !block.iter().fold(false, |any, &value| any | (value > bar)) {
-            continue;
-        }
-        for (id, &value) in (start..).zip(block) {
-            if value > bar && value.is_finite() {
-                best.insert(best.partition_point(|kept| kept.1 >= value), (id, value));
-                best.truncate(count);
-                if best.len() == count {
-                    bar = best[count - 1].1;
+    simd::widest(
+        #[inline(always)]
+        || {
+            for (start, block) in (0..).step_by(LANES).zip(values.chunks(LANES)) {
+                // Few blocks hold a contender, and this test of a whole block vectorises.
+                let has_one =
+                    |block: &[f32; LANES]| block.iter().fold(false, |any, &v| any | (v > bar));
+                if !block.try_into().map_or(true, has_one) {
+                    continue;
+                }
+                for (id, &value) in (start..).zip(block) {
+                    if value > bar && value.is_finite() {
+                        best.insert(best.partition_point(|kept| kept.1 >= value), (id, value));
+                        best.truncate(count);
+                        if best.len() == count {
+                            bar = best[count - 1].1;
+                        }
+                    }
                 }
             }
-        }
-    }
+        },
+    );
     best
 }
 

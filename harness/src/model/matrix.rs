@@ -76,6 +76,18 @@ impl Matrix {
         &(*self.bytes).as_ref()[self.offset + element * self.dtype.size()..]
     }
 
+    /// Gives a function that asks the cache for one column of some rows, so that they arrive while
+    /// earlier ones are in use. They need not exist.
+    #[inline(always)]
+    pub fn prefetcher(&self) -> impl Fn(Range<usize>, usize) + Copy + use<> {
+        let (start, size) = (self.bytes_from(0, 0).as_ptr(), self.dtype.size());
+        let stride = self.row_stride * size;
+        #[inline(always)]
+        move |rows, column| {
+            rows.for_each(|row| prefetch(start.wrapping_add(row * stride + column * size)));
+        }
+    }
+
     /// For a matrix with contiguous rows.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
@@ -86,17 +98,12 @@ impl Matrix {
     /// Fills `out` from `row`, starting at `column`. Inlined so that callers vectorise it.
     #[inline(always)]
     pub fn widen(&self, row: usize, column: usize, out: &mut [f32]) {
-        let (bytes, step) = (self.bytes_from(row, column), self.column_stride);
-        match self.dtype {
-            Dtype::F32 => convert(bytes, step, out, f32::from_le_bytes),
-            Dtype::F16 => convert(bytes, step, out, widen_f16),
-            Dtype::Bf16 => convert(bytes, step, out, widen_bf16),
-        }
+        self.dtype.decode(self.bytes_from(row, column), self.column_stride, out);
     }
 
     pub fn row(&self, row: usize) -> Vec<f32> {
         let mut values = vec![0.0; self.columns];
-        pulp::Arch::new().dispatch(
+        crate::simd::widest(
             #[inline(always)]
             || self.widen(row, 0, &mut values),
         );
@@ -105,52 +112,11 @@ impl Matrix {
 }
 
 #[inline(always)]
-fn convert<const N: usize>(
-    bytes: &[u8],
-    step: usize,
-    out: &mut [f32],
-    widen: impl Fn([u8; N]) -> f32,
-) {
-    let (elements, _) = bytes.as_chunks::<N>();
-    if step == 1 {
-        for (out, element) in out.iter_mut().zip(elements) {
-            *out = widen(*element);
-        }
-    } else {
-        for (index, out) in out.iter_mut().enumerate() {
-            *out = widen(elements[index * step]);
-        }
-    }
-}
-
-#[inline(always)]
-fn widen_bf16(bytes: [u8; 2]) -> f32 {
-    f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16)
-}
-
-/// Free of branches and of f32 subnormals, so that it vectorises and never stalls.
-#[inline(always)]
-fn widen_f16(bytes: [u8; 2]) -> f32 {
-    const BIAS_GAP: u32 = (127 - 15) << 23;
-    let bits = u32::from(u16::from_le_bytes(bytes));
-    let magnitude = bits & 0x7fff;
-    let normal = (magnitude << 13) + if magnitude >= 0x7c00 { 2 * BIAS_GAP } else { BIAS_GAP };
-    let subnormal = (magnitude as i32 as f32 / 16_777_216.0).to_bits();
-    f32::from_bits(if magnitude < 0x400 { subnormal } else { normal } | (bits & 0x8000) << 16)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_f16_widens_exactly() {
-        for bits in 0..=u16::MAX {
-            let (ours, theirs) = (widen_f16(bits.to_le_bytes()), half::f16::from_bits(bits));
-            assert!(
-                ours.to_bits() == theirs.to_f32().to_bits() || ours.is_nan() && theirs.is_nan(),
-                "{bits:#x}"
-            );
-        }
+fn prefetch(_address: *const u8) {
+    // SAFETY: a prefetch reads nothing, so any address will do.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(_address.cast());
     }
 }

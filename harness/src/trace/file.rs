@@ -5,7 +5,6 @@ use std::io::{BufWriter, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
@@ -100,30 +99,36 @@ fn encode(scores: &Scores) -> (Encoding, Vec<u8>) {
             (Encoding::Top, top.iter().flat_map(pair).flatten().collect())
         }
         Scores::Full(logits) => {
-            let values = logits.iter().copied();
-            match Dtype::narrowest_for(logits) {
-                Dtype::Bf16 => {
-                    (Encoding::Bf16, values.flat_map(|v| bf16::from_f32(v).to_le_bytes()).collect())
-                }
-                Dtype::F16 => {
-                    (Encoding::F16, values.flat_map(|v| f16::from_f32(v).to_le_bytes()).collect())
-                }
-                Dtype::F32 => (Encoding::F32, values.flat_map(f32::to_le_bytes).collect()),
-            }
+            let (dtype, mut bytes) = (Dtype::narrowest_for(logits), Vec::new());
+            dtype.encode(logits, &mut bytes);
+            let encoding = match dtype {
+                Dtype::Bf16 => Encoding::Bf16,
+                Dtype::F16 => Encoding::F16,
+                Dtype::F32 => Encoding::F32,
+            };
+            (encoding, bytes)
         }
     }
 }
 
 fn decode(encoding: Encoding, bytes: &[u8]) -> Scores {
-    let (halves, words) = (bytes.as_chunks::<2>().0.iter(), bytes.as_chunks::<4>().0);
+    let full = |dtype: Dtype| {
+        let mut logits = vec![0.0; bytes.len() / dtype.size()];
+        dtype.vectorised(
+            #[inline(always)]
+            |dtype| dtype.decode(bytes, 1, &mut logits),
+        );
+        Scores::Full(logits)
+    };
     match encoding {
         Encoding::Absent => Scores::Absent,
-        Encoding::F32 => Scores::Full(words.iter().map(|&w| f32::from_le_bytes(w)).collect()),
-        Encoding::F16 => Scores::Full(halves.map(|&h| f16::from_le_bytes(h).to_f32()).collect()),
-        Encoding::Bf16 => Scores::Full(halves.map(|&h| bf16::from_le_bytes(h).to_f32()).collect()),
+        Encoding::F32 => full(Dtype::F32),
+        Encoding::F16 => full(Dtype::F16),
+        Encoding::Bf16 => full(Dtype::Bf16),
         Encoding::Top => {
             let pair =
                 |&[id, value]: &[[u8; 4]; 2]| (u32::from_le_bytes(id), f32::from_le_bytes(value));
+            let words = bytes.as_chunks::<4>().0;
             Scores::Top(words.as_chunks::<2>().0.iter().map(pair).collect())
         }
     }

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use half::{bf16, f16};
+use half::f16;
 
 use super::bytes::Bytes;
 use super::{damaged, no_room, past_limit};
@@ -183,7 +183,7 @@ impl Tensor {
             Element::F64 => convert(&bytes, |b| f64::from_le_bytes(b) as f32),
             Element::F32 => convert(&bytes, f32::from_le_bytes),
             Element::F16 => convert(&bytes, |b| f16::from_le_bytes(b).to_f32()),
-            Element::Bf16 => convert(&bytes, |b| bf16::from_le_bytes(b).to_f32()),
+            Element::Bf16 => convert(&bytes, |[low, high]| f32::from_le_bytes([0, 0, low, high])),
             _ => return Err(wrong_type("16-bit, 32-bit or 64-bit floats")),
         })
     }
