@@ -138,8 +138,16 @@ pub fn screen(stage: &mut Stage, budget: f64) -> Result<Option<Found>> {
     let Some((&lead, _)) = scored.max_by(|a, b| a.1.total_cmp(&b.1)) else { return Ok(None) };
 
     let budget = budget / leads.len() as f64;
-    let second =
-        align(stage, &[lead], &within(rows, &order, MORE_TOKENS / 3), MORE_STEPS)?.remove(0);
+    let mut second = Vec::new();
+    for tokens in (1..=4).map(|look| look * MORE_TOKENS / 12) {
+        let mut more = within(rows, &order, tokens);
+        more.retain(|&row| second.iter().all(|seen: &Alignment| seen.row != row));
+        second.extend(align(stage, &[lead], &more, MORE_STEPS)?.remove(0));
+        // Chance nominates a fault in many healthy runs, and a few more rows then refute it.
+        if second.len() > FIRST_ROWS && aligned::nomination(&second, lead.least).is_none() {
+            return Ok(None);
+        }
+    }
     let Some(cosine) = aligned::shown(rows, &second, lead.least, budget) else { return Ok(None) };
 
     order.sort_unstable();
