@@ -37,6 +37,7 @@ def measure(bench: Bench, model: str, name: str) -> Json:
         "truth": [fault.onset(r.slot, len(r.prompt), width - len(r.prompt)) for r in given],
         "onsets": [min(own, default=None) for own in steps],
         "horizon": first_horizon(bench, capture, model) if flagged else None,
+        "tokens_alone": tokens_alone(bench, capture, model),
         "peers": peers.judge(given),
     }
 
@@ -44,6 +45,15 @@ def measure(bench: Bench, model: str, name: str) -> Json:
 def check(bench: Bench, capture: Path, model: str, *flags: str) -> Json:
     with bench.scratch() as out:
         return bench.report("check", capture, "--model", model, "--out", out, *flags)
+
+
+def tokens_alone(bench: Bench, capture: Path, model: str) -> Json:
+    from safetensors.torch import load_file, save_file
+
+    kept = {name: tensor for name, tensor in load_file(capture).items() if name != "logits"}
+    with bench.scratch() as folder:
+        save_file(kept, folder / "tokens.safetensors")
+        return outcome(check(bench, folder / "tokens.safetensors", model))
 
 
 def first_horizon(bench: Bench, capture: Path, model: str) -> int:

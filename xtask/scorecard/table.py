@@ -81,6 +81,10 @@ def located(runs: list[Json], onsets: Callable[[Json], list[int | None]]) -> str
     return f"{near / len(faulty):.0%}" if faulty else "-"
 
 
+def wrong_causes(runs: list[Json]) -> int:
+    return sum(any(c not in (None, run["cause"]) for c in run["causes"]) for run in runs)
+
+
 def in_transformers(bench: Bench) -> str:
     lines: list[list[object]] = []
     for model, runs in grouped(bench.saved("planted"), lambda run: run["model"]).items():
@@ -92,13 +96,23 @@ def in_transformers(bench: Bench) -> str:
                 share(runs, lambda run: run["alarm"]),
                 share(listed, lambda run: run["causes"] == [run["cause"]]),
                 share(unlisted, lambda run: run["causes"] == [None]),
-                sum(any(c not in (None, run["cause"]) for c in run["causes"]) for run in runs),
+                wrong_causes(runs),
                 sum(true is None and found is not None for true, found in pairs),
                 located(runs, lambda run: run["onsets"]),
             ]
         )
     header = ["Planted in transformers", "Caught", "Right cause", "Unlisted, null", "Wrong cause"]
     return markdown([*header, "Clean rows blamed", "Faulty rows placed within a step"], lines)
+
+
+def without_logits(bench: Bench) -> str:
+    lines: list[list[object]] = []
+    for model, whole in grouped(bench.saved("planted"), lambda run: run["model"]).items():
+        runs = [{**run, **run["tokens_alone"]} for run in whole]
+        listed = [run for run in runs if run["cause"] and run["alarm"]]
+        named = share(listed, lambda run: run["causes"] == [run["cause"]])
+        lines.append([model, share(runs, lambda run: run["alarm"]), named, wrong_causes(runs)])
+    return markdown(["The same, tokens alone", "Caught", "Right cause", "Wrong cause"], lines)
 
 
 def against_peers(bench: Bench, healthy: list[Json], limits: list[Limits]) -> str:
@@ -173,5 +187,5 @@ def render(bench: Bench) -> str:
     healthy = [run for run in bench.saved("independent") if "peers" in run]
     healthy += [run for run in bench.saved("strengths") if not run["fault"]]
     limits = [Limits(healthy, by_model) for by_model in (False, True)]
-    tables = [false_alarms(bench), injected(bench), in_transformers(bench)]
+    tables = [false_alarms(bench), injected(bench), in_transformers(bench), without_logits(bench)]
     return "\n".join([*tables, against_peers(bench, healthy, limits), strengths(bench, limits)])

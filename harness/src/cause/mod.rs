@@ -2,6 +2,7 @@
 //!
 //! Nothing here knows which backend ran, or whether a fault was injected.
 
+mod by_tokens;
 mod describe;
 mod fit;
 mod pattern;
@@ -107,10 +108,13 @@ fn diagnose(stage: &mut Stage, mut flags: Vec<Flag>) -> Result<Finding> {
         };
         return Ok(finding(rows, &flags, Some((kind, evidence))));
     }
-    let cause = match pattern::of_reuse(rows, &flags) {
-        None => pattern::overflow(stage, &flags)?,
-        found => found,
-    };
+    let mut cause = pattern::of_reuse(rows, &flags);
+    if cause.is_none() {
+        cause = pattern::overflow(stage, &flags)?;
+    }
+    if cause.is_none() && outcome.tried == 0 {
+        cause = by_tokens::search(stage, &flags)?;
+    }
     let mut finding = finding(rows, &flags, cause);
     if let Some(format) = outcome.weights {
         finding.evidence.push(format!("The reference with {format} weights repeats the error."));

@@ -12,6 +12,7 @@ use crate::fault::{Cells, Change, Graft, Lane, Lanes, Twist, Work};
 use crate::measure::Reference;
 use crate::precision::Recipe;
 use crate::progress::Progress;
+use crate::sampling;
 use crate::stats::Measured;
 use crate::trace::{Padding, Row};
 
@@ -68,6 +69,30 @@ impl<'a> Stage<'a> {
     }
 
     pub fn effects(&mut self, scripts: &[Script]) -> Result<Vec<Effect>> {
+        self.perform(scripts, Self::effect)
+    }
+
+    /// For each script and step, how far the device's token is below the replay's best.
+    pub fn regrets(&mut self, scripts: &[Script]) -> Result<Vec<Vec<f32>>> {
+        self.perform(scripts, |stage, script, hidden| {
+            let (Measured { row, steps, .. }, first) =
+                (&stage.rows[script.row], script.steps - hidden.nrows());
+            let mut regrets: Vec<f32> = steps[..first].iter().map(|step| step.regret).collect();
+            for (logits, &token) in
+                stage.reference.exact.logits(hidden)?.outer_iter().zip(&row.tokens[first..])
+            {
+                regrets.push(sampling::regret(logits.as_slice().unwrap_or_default(), token));
+            }
+            Ok(regrets)
+        })
+    }
+
+    /// `observe` gets the hidden states of each script's last steps; those before are unchanged.
+    fn perform<T>(
+        &mut self,
+        scripts: &[Script],
+        observe: impl Fn(&Self, &Script, ArrayView2<f32>) -> Result<T>,
+    ) -> Result<Vec<T>> {
         let mut effects = Vec::with_capacity(scripts.len());
         let mut rest = scripts;
         while !rest.is_empty() {
@@ -80,7 +105,7 @@ impl<'a> Stage<'a> {
             self.rehearse(now.iter().flat_map(|script| self.cast(script)).collect())?;
             let cues = now.iter().map(|script| self.cue(script)).collect();
             for (script, played) in now.iter().zip(play(&self.reference.exact, cues)?) {
-                effects.push(self.effect(script, played.hidden.view())?);
+                effects.push(observe(self, script, played.hidden.view())?);
             }
             self.progress.advance(now.len() as u64);
             rest = later;
@@ -195,7 +220,6 @@ impl<'a> Stage<'a> {
         }
     }
 
-    /// `hidden` holds the script's last steps; those before them are unchanged.
     fn effect(&self, script: &Script, hidden: ArrayView2<f32>) -> Result<Effect> {
         let right = self.faithful[&(script.row, false)].hidden.slice(s![..script.steps, ..]);
         let mut change = Array2::zeros(right.raw_dim());

@@ -104,12 +104,7 @@ fn compete(
     tried: &mut HashSet<usize>,
 ) -> Result<Vec<Trial>> {
     let few = &probes[..probes.len().min(few)];
-    let sizes = |(index, suspect): (usize, &Suspect)| match &suspect.sizes[..] {
-        [] => vec![(index, 1.0)],
-        sizes => sizes.iter().map(|&size| (index, size)).collect(),
-    };
-    let asked: Vec<_> = suspects.iter().enumerate().flat_map(sizes).collect();
-    let mut trials = try_out(stage, suspects, &asked, few)?;
+    let mut trials = try_out(stage, suspects, &suspects::first_sizes(suspects), few)?;
     trials.retain(|trial| trial.best.iter().any(Option::is_some));
     tried.extend(trials.iter().map(|trial| suspects[trial.suspect].kind as usize));
 

@@ -84,6 +84,15 @@ pub fn line_up<'a>(
     lineup.suspects
 }
 
+/// Each suspect's index, with each size to try first.
+pub fn first_sizes(suspects: &[Suspect]) -> Vec<(usize, f32)> {
+    let sizes = |(index, suspect): (usize, &Suspect)| match &suspect.sizes[..] {
+        [] => vec![(index, 1.0)],
+        sizes => sizes.iter().map(|&size| (index, size)).collect(),
+    };
+    suspects.iter().enumerate().flat_map(sizes).collect()
+}
+
 impl<'a> Lineup<'a> {
     fn add(&mut self, kind: Kind, sizes: &[f32], plots: impl Fn(&Probe, f32) -> Vec<Plot> + 'a) {
         self.suspects.push(Suspect { kind, sizes: sizes.to_vec(), plots: Box::new(plots) });

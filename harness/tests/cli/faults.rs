@@ -53,6 +53,31 @@ fn a_fault_below_the_noise_is_found_by_its_direction() {
     assert_eq!(outcome.flagged(["step"]), [[1]].into());
 }
 
+/// Records a run, and judges it as if the device had given no logits.
+fn cause_from_tokens(bench: &Bench, fault: &str) -> serde_json::Value {
+    let record = format!("record --backend sim --model model --batch 1,8 --inject {fault} --out t");
+    bench.run(&record).expect(0);
+    for trace in std::fs::read_dir(bench.path("t/traces")).unwrap().map(|e| e.unwrap().path()) {
+        let bytes = std::fs::read(&trace).unwrap();
+        let (body, footer) = bytes.split_last_chunk().unwrap();
+        let (steps, index) = body.split_at(u64::from_le_bytes(*footer) as usize);
+        let index = str::from_utf8(index).unwrap().replace(r#""bf16""#, r#""absent""#);
+        std::fs::write(trace, [steps, index.as_bytes(), footer].concat()).unwrap();
+    }
+    let report = bench.run("judge t --json").expect(1).json();
+    assert!(report["batches"][0]["level"].is_null());
+    report["findings"][0]["cause"].clone()
+}
+
+#[test]
+fn tokens_alone_get_a_cause_where_a_replay_picks_the_same_ones() {
+    let bench = Bench::new("llama");
+    for kind in ["row-stride", "rope-layout", "pad-leak"] {
+        assert_eq!(cause_from_tokens(&bench, kind), kind);
+    }
+    assert!(cause_from_tokens(&bench, "weight-mapping:head").is_null());
+}
+
 /// Records with `quantised` declared, and judges as if it had not been.
 fn undeclared(bench: &Bench, quantised: &str) -> serde_json::Value {
     bench.simulate(&format!("--batch 4 {quantised}")).expect(0);
