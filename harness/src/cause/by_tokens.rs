@@ -26,9 +26,9 @@ const SURPRISING: f32 = 0.3;
 /// Many faults end in the same few words, so a replay must get this many different ones right,
 const FEWEST_WORDS: usize = 4;
 /// and at least this share of the tokens that either side finds surprising.
-const CONVINCING: f32 = 0.75;
-/// Another kind that gets this share right leaves the cause open.
-const RIVAL: f32 = 0.55;
+const CONVINCING: f32 = 0.8;
+/// Another kind whose share is this near the best leaves the cause open.
+const TOO_CLOSE: f32 = 0.25;
 
 #[derive(Clone, Default)]
 struct Tally {
@@ -56,7 +56,7 @@ pub fn search(stage: &mut Stage, flags: &[Flag]) -> Result<Option<Match>> {
     let first = tally(stage, &suspects, &asked, &probes[..probes.len().min(2)])?;
     let mut ranked: Vec<_> = asked.into_iter().zip(first).collect();
     ranked.sort_by(|a, b| b.1.share().total_cmp(&a.1.share()));
-    ranked.retain(|(_, tally)| tally.share() > RIVAL / 2.0);
+    ranked.retain(|(_, tally)| tally.share() > CONVINCING / 3.0);
     asked = ranked.into_iter().take(FINALISTS).map(|(trial, _)| trial).collect();
 
     let kinds = asked.iter().map(|&(suspect, _)| suspects[suspect].kind);
@@ -67,7 +67,9 @@ pub fn search(stage: &mut Stage, flags: &[Flag]) -> Result<Option<Match>> {
     };
     let is_confirmed = best.share() >= CONVINCING
         && best.explained.iter().collect::<HashSet<_>>().len() >= FEWEST_WORDS
-        && finals.iter().all(|(other, tally)| other == kind || tally.share() < RIVAL);
+        && finals
+            .iter()
+            .all(|(other, tally)| other == kind || tally.share() < best.share() - TOO_CLOSE);
     let evidence = |plot: Plot| {
         let explained = words::count(best.explained.len(), "token");
         format!(

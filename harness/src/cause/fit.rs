@@ -153,6 +153,11 @@ impl Probe {
 }
 
 impl Fit {
+    /// The effect has nearly the error's direction and size, whatever it leaves.
+    pub fn is_close(&self) -> bool {
+        self.cosine >= 0.85 && (0.85..1.15).contains(&self.size)
+    }
+
     pub fn explains(&self, is_rounding: bool) -> bool {
         let is_aligned = self.cosine >= LEAST_COSINE && self.loss < 0.0;
         let is_whole = self.excess <= 1.0 && (0.75..1.35).contains(&(self.cosine / self.size));

@@ -43,6 +43,11 @@ impl Plot {
         matches!(twist.change, CacheBits { .. } | CacheRounded { .. } | CoarseSums { .. })
     }
 
+    /// Scrambled heads leave a real model so unstable that it magnifies rounding tenfold or more.
+    pub fn is_unstable(self) -> bool {
+        matches!(self, Self::Twisted(Twist { change: Change::HeadModulo, .. }))
+    }
+
     /// The first decode position that a plot which spares the prefill can change.
     pub fn first_position(self, row: &Row) -> usize {
         use Change::*;

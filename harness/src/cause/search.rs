@@ -58,7 +58,9 @@ impl Trial {
 
     fn explained(&self) -> impl Iterator<Item = (Plot, Fit)> {
         let plots = self.best.iter().flatten().map(|(plot, _, fit)| (*plot, *fit));
-        plots.filter(|(plot, fit)| fit.explains(plot.is_rounding()))
+        plots.filter(|(plot, fit)| {
+            fit.explains(plot.is_rounding()) || plot.is_unstable() && fit.is_close()
+        })
     }
 
     /// A plot that involves other rows fails where those were damaged too, but when it takes
