@@ -35,6 +35,9 @@ def jobs(bench: Bench) -> Jobs:
             job = f"{size}-healthy-{turn}"
             jobs[job] = partial(measure, bench, job, model, None, 0)
         for fault, (first, count) in faults.items():
+            # A limit that fails these prompts without the fault would seem to catch any strength.
+            control = partial(measure, bench, f"{size}-{fault}", model, fault, 0)
+            jobs[f"{size}-{fault.replace(':', '-')}-absent"] = control
             for strength in (first / 2**halvings for halvings in range(count)):
                 # All strengths of a fault meet the same prompts.
                 run = partial(measure, bench, f"{size}-{fault}", model, fault, strength)
@@ -60,9 +63,9 @@ def measure(bench: Bench, draw: str, model: str, fault: str | None, strength: fl
             "--out",
             folder / "run",
         ]
-        if fault:
+        if strength:
             flags += ["--inject", f"{fault}{',' if ':' in fault else ':'}strength={strength}"]
         report = bench.report("run", folder / "scenario.toml", "--backend", "sim", *flags)
         given = rows.add_reference(bench, rows.from_run(folder / "run"), model, "bf16")
-    result = {"model": short(model), "fault": fault, "strength": strength}
+    result = {"model": short(model), "fault": fault if strength else None, "strength": strength}
     return {**result, **outcome(report), "peers": peers.judge(given)}
