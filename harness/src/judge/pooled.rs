@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::band::{Band, critical_value};
+use super::band::{Band, critical_value, median};
 use crate::stats::Measured;
 
 /// No step counts for more than this above the ceiling, so spikes cannot carry a group.
 const MOST_FROM_ONE_STEP: f32 = 1.2;
 /// One prompt's rounding can be unlucky in every row that holds it.
 const FEWEST_PROMPTS: usize = 2;
+/// The log of how many times smaller one fault's error can be in one row than in most.
+const SPREAD_OF_A_FAULT: f32 = 1.6;
 
 /// The steps of a row that a fault might cover.
 #[derive(Clone, Copy, Debug)]
@@ -97,6 +99,8 @@ impl<'a> Pool<'a> {
     /// Rows that are not `flagged` but belong to a group above the band, with the steps that show it.
     pub fn members_above(&self, flagged: &[bool]) -> BTreeMap<usize, Range<usize>> {
         let mut found = BTreeMap::new();
+        let peak = |signal: &Vec<Option<f32>>| signal.iter().flatten().copied().fold(0.0, f32::max);
+        let peaks: Vec<f32> = self.band.signals.iter().map(peak).collect();
         for &window in &self.windows {
             let heights: Vec<_> =
                 (0..self.rows.len()).map(|row| self.height(row, window)).collect();
@@ -108,12 +112,17 @@ impl<'a> Pool<'a> {
                 let rest: Vec<usize> = group.iter().copied().filter(|&row| !flagged[row]).collect();
                 // A group can hold clean rows, so each needs evidence of its own, and more of it
                 // where the group owes its height to rows that are flagged already.
-                let needed = match is_above(&rest) {
-                    true => 1.0,
-                    false if is_above(group) => 3.0,
+                let (needed, least_peak) = match is_above(&rest) {
+                    true => (1.0, f32::MIN),
+                    // A gross fault is no reason to suspect a row that was a little unlucky.
+                    false if is_above(group) => {
+                        let theirs =
+                            group.iter().filter(|&&row| flagged[row]).map(|&row| peaks[row]);
+                        (3.0, median(theirs).unwrap_or(0.0) - SPREAD_OF_A_FAULT)
+                    }
                     false => continue,
                 };
-                for row in rest {
+                for row in rest.into_iter().filter(|&row| peaks[row] >= least_peak) {
                     let needed = if matches!(window, Window::Prefill) { 3.0 } else { needed };
                     if heights[row].is_some_and(|height| height.mean > needed * height.deviation) {
                         found.entry(row).or_insert(window.steps(&self.rows[row]));

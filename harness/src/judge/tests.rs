@@ -113,3 +113,13 @@ fn a_fault_just_past_the_stated_sensitivity_is_caught() {
 fn nothing_compared_is_not_conclusive() {
     assert!(!judge(&[], &SETTINGS).conclusive);
 }
+
+#[test]
+fn an_unlucky_row_is_not_blamed_for_a_gross_fault_in_others() {
+    let blamed = |seed: u64, fault: f32| {
+        let ratio = |slot, _| [1.95, fault, 0.9, fault][if slot == 0 { 0 } else { 1 + slot % 3 }];
+        onsets(&run(seed, 16, 8, ratio), &SETTINGS).iter().any(|&(slot, _)| slot == 0)
+    };
+    let count = |fault| (0..60).filter(|&seed| blamed(seed, fault)).count();
+    assert!(2 * count(60.0) < count(3.0), "{} and {}", count(60.0), count(3.0));
+}
