@@ -185,11 +185,13 @@ fn shift(rows: &[Row], logits: &Logits, probes: &[Probe]) -> Result<()> {
         }
         (0..3).for_each(|n| totals[n] += sums[n]);
     }
-    let neighbour = match totals.map(|total| total < totals[1] / 3.0) {
-        [true, _, false] => "s - 1",
-        [false, _, true] => "s + 1",
-        _ => return Ok(()),
-    };
+    // In a loop of two tokens both neighbours fit, and the other rows decide.
+    let (total, neighbour) =
+        if totals[0] < totals[2] { (totals[0], "s - 1") } else { (totals[2], "s + 1") };
+    let is_shifted = total < totals[1] / 3.0;
+    if !is_shifted {
+        return Ok(());
+    }
     Err(Error::input(
         format!(
             "the logits are shifted by one step: in every row, `{}`[b, s] is what \

@@ -277,6 +277,13 @@ fn a_shift_of_every_row_is_named() {
     let mut tokens_dropped = Run::healthy();
     tokens_dropped.tokens.iter_mut().for_each(|row| row.rotate_left(1));
     assert!(tokens_dropped.refusal().contains("shifted by one step"));
+    let mut looping = Run::picking(16, |context, logits| {
+        let token = 20 + context.len() % 2;
+        logits[token] = 25.0;
+        token as u32
+    });
+    looping.logits.iter_mut().for_each(|row| row.rotate_left(1));
+    assert!(looping.refusal().contains("shifted by one step"));
 }
 
 #[test]
