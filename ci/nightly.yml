@@ -21,6 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
+        # At most one for each batch size of each of the suite's runs.
         shard: [1, 2, 3]
     steps:
       - uses: actions/checkout@v4

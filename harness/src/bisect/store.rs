@@ -61,7 +61,7 @@ impl Store {
                     );
                 }
                 _ => {
-                    let _ = std::fs::remove_dir_all(dir.join(PROBES));
+                    crate::run::set_aside(&dir, &[PROBES, ANSWER, STATE])?;
                     fresh
                 }
             },

@@ -24,7 +24,7 @@ use pattern::Match;
 use plot::Plot;
 use replay::Stage;
 
-const UNKNOWN: &str = "Run `logitdiff layers` on this run to find the first bad layer, and \
+pub const NARROW_IT_DOWN: &str = "Run `logitdiff layers` on this run to find the first bad layer, and \
     `logitdiff shrink` for the smallest case.";
 
 pub fn findings(
@@ -124,7 +124,7 @@ fn diagnose(stage: &mut Stage, mut flags: Vec<Flag>) -> Result<Finding> {
             let tried = outcome.tried;
             finding.evidence.insert(0, format!("No replay of {tried} known kinds matched it."));
         }
-        finding.advice = Some(UNKNOWN.into());
+        finding.advice = Some(NARROW_IT_DOWN.into());
     }
     Ok(finding)
 }

@@ -78,17 +78,13 @@ impl Recorded {
         if !folder.has_rows(&manifest) {
             return Ok(Self { folder, manifest, model: None });
         }
-        let source = model.unwrap_or(&manifest.model.name);
-        let revision = manifest.model.revision.as_deref().filter(|_| !Path::new(source).is_dir());
-        let model = Model::load(source, revision, progress)?;
-        manifest.model.check(&model)?;
+        let model = manifest.model.load(model, progress)?;
         Ok(Self { folder, manifest, model: Some(model) })
     }
 
     pub fn judge(&self, flags: &Flags, progress: &dyn Progress) -> Result<Report> {
         let Self { folder, manifest, model } = self;
         let mut terms = run::Terms { known: flags.known()?, ..run::Terms::default() };
-        terms.known.retain(|known| known.applies_to(manifest));
         let mut reference = None;
         if let Some(model) = model.as_ref().filter(|_| folder.has_rows(manifest)) {
             let store = Store::open(flags.goldens.as_deref(), model, manifest.precision)?;

@@ -16,7 +16,7 @@ pub fn run(args: &rerun::Args) -> Result<Exit> {
     let progress = Console::default();
     let failed = args.open()?;
     layers::precheck(&failed)?;
-    let model = failed.load_model(args.model.as_deref(), &progress)?;
+    let model = failed.manifest.model.load(args.model.as_deref(), &progress)?;
     let reference = Reference::new(&model, failed.manifest.precision, args.max_memory)?;
     let logs = failed.folder.path().join("logs/layers");
     let mut device = Device::start(&failed, &model, args.max_memory, &logs, &progress)?;

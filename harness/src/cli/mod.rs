@@ -85,8 +85,7 @@ enum Command {
     /// Score rows on the reference, for benchmarks
     #[command(hide = true)]
     Score(score::Args),
-    /// Write a seeded random model for tests
-    #[command(hide = true)]
+    /// Write a small seeded random model, to try the tool in seconds and offline
     TinyModel(tiny_model::Args),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },

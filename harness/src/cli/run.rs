@@ -221,7 +221,10 @@ pub fn record(args: &Args) -> Result<Exit> {
         (true, true) => files::to_json(&SuiteManifest::read(dir)?)?,
         (true, false) => files::to_json(&recorded[0].1)?,
         (false, _) => {
-            let next = escape::shell_command(&["logitdiff", "judge", &dir.to_string_lossy()]);
+            let verb =
+                if args.shard.is_some_and(|shard| shard.count > 1) { "merge" } else { "judge" };
+            let mut next = escape::shell_command(&["logitdiff", verb, &dir.to_string_lossy()]);
+            next.extend((verb == "merge").then_some(" OTHER_SHARDS..."));
             format!("Recorded, not yet judged. On any machine: {}\n", escape::terminal_line(&next))
         }
     });

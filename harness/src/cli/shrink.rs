@@ -34,7 +34,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<Exit> {
     let progress = Console::default();
     let failed = args.rerun.open()?;
-    let model = failed.load_model(args.rerun.model.as_deref(), &progress)?;
+    let model = failed.manifest.model.load(args.rerun.model.as_deref(), &progress)?;
     let out = args.out.clone().unwrap_or_else(|| failed.folder.path().join("shrunk"));
     let limits = Limits {
         compiles: args.max_compiles.into(),

@@ -1,4 +1,4 @@
-//! `logitdiff tiny-model`: a seeded random model for tests.
+//! `logitdiff tiny-model`: a seeded random model for tests and first tries.
 
 use std::path::PathBuf;
 
@@ -12,8 +12,10 @@ use crate::model::tiny;
 pub struct Args {
     /// The folder to write
     dir: PathBuf,
+    /// The architecture
     #[arg(long, default_value = "llama", value_parser = tiny::FAMILIES)]
     family: String,
+    /// Draws the weights
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// A JSON object whose values replace those of config.json

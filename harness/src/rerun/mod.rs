@@ -11,8 +11,6 @@ pub use device::{Device, Watcher};
 use crate::backend::{self, Kind, Options, Shape};
 use crate::drive;
 use crate::error::{Error, Result};
-use crate::model::Model;
-use crate::progress::Progress;
 use crate::report::{self, Report, words};
 use crate::run::{Folder, Manifest};
 use crate::scenario::{Scenario, Tokenised};
@@ -66,15 +64,6 @@ impl Failed {
 
     pub fn finding(&self) -> &Finding {
         &self.report.findings[self.index]
-    }
-
-    /// The run's model, from `elsewhere` if it has moved.
-    pub fn load_model(&self, elsewhere: Option<&str>, progress: &dyn Progress) -> Result<Model> {
-        let recorded = &self.manifest.model;
-        let source = elsewhere.unwrap_or(&recorded.name);
-        let revision = recorded.revision.as_deref().filter(|_| !Path::new(source).is_dir());
-        let model = Model::load(source, revision, progress)?;
-        recorded.check(&model).map(|()| model)
     }
 
     /// What the run was compiled for at `batch`.

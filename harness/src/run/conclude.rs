@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::known::{self, Known};
-use super::{Folder, Manifest, examples};
+use super::{Folder, Manifest, advice, examples};
 use crate::error::Result;
 use crate::golden::baseline::Baseline;
 use crate::judge::{self, Settings};
@@ -52,7 +52,10 @@ pub fn conclude_on(
         shown = examples::choose(reference, &rows, &findings)?;
     }
     progress.end();
-    known::mark(&mut findings, &terms.known);
+    findings.iter_mut().for_each(|finding| advice::adapt(finding, &rows, manifest));
+    let listed: Vec<Known> =
+        terms.known.iter().filter(|known| known.applies_to(manifest)).cloned().collect();
+    known::mark(&mut findings, &listed);
 
     let sizes: BTreeSet<usize> = manifest.cells.iter().map(|cell| cell.batch).collect();
     let batches: Vec<BatchSummary> = sizes
@@ -62,7 +65,9 @@ pub fn conclude_on(
     let missing =
         manifest.missing_shards.iter().map(|shard| format!("Shard {shard}: it is missing"));
     let doubts: Vec<String> = missing.chain(terms.doubts.iter().cloned()).collect();
-    let complaints = known::now_passing(&terms.known, &findings, &batches);
+    let mut complaints = known::now_passing(&listed, &findings, &batches);
+    let news = findings.iter().filter(|f| f.known.is_none() && !terms.known.is_empty());
+    complaints.extend(news.map(|finding| known::entry_needed(finding, manifest)));
     let whole = if !manifest.failures.is_empty() {
         Verdict::Error
     } else if judgement.conclusive && doubts.is_empty() {
@@ -206,6 +211,12 @@ fn not_checked(rows: &[Measured], folder: &Folder, manifest: &Manifest) -> Vec<S
     let mut gaps: Vec<String> = (by_reason.into_iter())
         .map(|(reason, what)| words::capitalised(&format!("{}: {reason}", words::list(what))))
         .collect();
+    if manifest.cells.is_empty() {
+        gaps.push(
+            "Everything: no workload runs at these batch sizes; see its min_batch and max_batch"
+                .into(),
+        );
+    }
     gaps.extend(manifest.shard.map(|shard| format!("Other shards: this is only {shard}")));
     let steps = || rows.iter().flat_map(|row| row.steps.iter().take(row.row.steps()));
     if rows.iter().any(|row| !row.row.slot_known) {

@@ -52,15 +52,7 @@ impl Folder {
         let in_the_way = OURS
             .iter()
             .filter(|name| out.join(name).is_file() || is_run && out.join(name).exists());
-        let in_the_way: Vec<_> = in_the_way.collect();
-        if !in_the_way.is_empty() {
-            let aside = claim(&out.join("earlier"), |n| n.to_string())?;
-            for name in in_the_way {
-                let from = out.join(name);
-                std::fs::rename(&from, aside.join(name))
-                    .map_err(|e| Error::file("move", &from, &e))?;
-            }
-        }
+        set_aside(out, &in_the_way.copied().collect::<Vec<_>>())?;
         Ok(folder)
     }
 
@@ -97,9 +89,17 @@ impl Folder {
         if folder.join(MANIFEST).is_file() {
             return Ok(Self::at(folder));
         }
+        let parents = [folder.join(suite::RUNS), folder];
+        let inside = parents.iter().flat_map(std::fs::read_dir).flatten().flatten();
+        let is_run =
+            |dir: &PathBuf| [MANIFEST, suite::MANIFEST].iter().any(|name| dir.join(name).is_file());
+        let remedy = match inside.map(|entry| entry.path()).filter(is_run).min() {
+            Some(run) => format!("it holds runs: give those, such as {}", run.display()),
+            None => "give the folder that `run`, `record` or `check` wrote".into(),
+        };
         Err(Error::input(
             format!("{} is not a saved run: it has no {MANIFEST}", path.display()),
-            "give the folder that `run`, `record` or `check` wrote",
+            remedy,
         ))
     }
 
@@ -181,6 +181,19 @@ impl Folder {
         }
         let _ = std::fs::remove_dir(self.path.join("traces"));
     }
+}
+
+/// Moves these entries of `dir` to a new numbered folder under `dir/earlier`.
+pub fn set_aside(dir: &Path, names: &[&str]) -> Result<()> {
+    let present: Vec<_> = names.iter().filter(|name| dir.join(name).exists()).collect();
+    if present.is_empty() {
+        return Ok(());
+    }
+    let aside = claim(&dir.join("earlier"), |n| n.to_string())?;
+    present.into_iter().try_for_each(|name| {
+        let from = dir.join(name);
+        std::fs::rename(&from, aside.join(name)).map_err(|e| Error::file("move", &from, &e))
+    })
 }
 
 /// Creates the first of `name(1)`, `name(2)` and so on that is not taken, even by a run beside us.

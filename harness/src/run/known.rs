@@ -1,5 +1,6 @@
 //! Known failures: findings that are listed with a reason, and so do not fail the job.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -87,6 +88,18 @@ pub fn mark(findings: &mut [Finding], list: &[Known]) {
             finding.rows.iter().map(|row| entry_for(row.batch, row.slot)).collect();
         finding.known = entries.and_then(|entries| Some(entries.first()?.reason.clone()));
     }
+}
+
+/// Shows why no entry matched, by giving one that would.
+pub fn entry_needed(finding: &Finding, run: &Manifest) -> String {
+    let batches: BTreeSet<usize> = finding.rows.iter().map(|row| row.batch).collect();
+    format!(
+        "No known failure covers all of a finding with model = {:?}, scenario = {:?}, batch = {:?} and cause = {:?}",
+        run.model.name,
+        run.scenario,
+        Vec::from_iter(batches),
+        finding.cause.as_deref().unwrap_or(NO_CAUSE)
+    )
 }
 
 /// A complaint for each entry that names a batch size which ran and did not show it.

@@ -1,5 +1,7 @@
 //! `run.json`: what was asked, of what, and which parts could not run.
 
+use std::path::Path;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +11,7 @@ use crate::drive::CellId;
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::precision::Recipe;
+use crate::progress::Progress;
 
 pub const SCHEMA: u32 = 1;
 
@@ -102,8 +105,22 @@ impl ModelId {
         Ok(Self { name, revision, fingerprint: Some(model.fingerprint()?) })
     }
 
+    /// The recorded model, from `elsewhere` if it has moved.
+    pub fn load(&self, elsewhere: Option<&str>, progress: &dyn Progress) -> Result<Model> {
+        let source = elsewhere.unwrap_or(&self.name);
+        let is_folder = Path::new(source).is_dir();
+        if elsewhere.is_none() && self.fingerprint.is_some() && !is_folder {
+            return Err(Error::input(
+                format!("the run's model was in {source}, which is not a folder here"),
+                "give --model the folder that holds it now",
+            ));
+        }
+        let model = Model::load(source, self.revision.as_deref().filter(|_| !is_folder), progress)?;
+        self.check(&model).map(|()| model)
+    }
+
     /// Judging against other weights would blame the device for the difference.
-    pub fn check(&self, model: &Model) -> Result<()> {
+    fn check(&self, model: &Model) -> Result<()> {
         let differs = match (&self.fingerprint, &self.revision, &model.revision) {
             (Some(fingerprint), ..) => *fingerprint != model.fingerprint()?,
             (None, Some(recorded), Some(loaded)) => recorded != loaded,

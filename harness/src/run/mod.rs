@@ -1,5 +1,6 @@
 //! A saved run, and the steps that fill it: record, measure and conclude.
 
+mod advice;
 mod conclude;
 mod examples;
 mod folder;
@@ -13,7 +14,7 @@ mod shard;
 pub mod suite;
 
 pub use conclude::{Terms, conclude, conclude_on};
-pub use folder::Folder;
+pub use folder::{Folder, set_aside};
 pub use manifest::{BatchFailure, Manifest, ModelId};
 pub use record::{check_backend, check_memory, record, setup};
 pub use reduce::{reduce, reduce_traces};
