@@ -136,7 +136,8 @@ impl Tensor {
     pub fn row_major(matrices: Vec<Self>) -> Result<Vec<Self>> {
         let is_by_column = |matrix: &Self| match (&matrix.shape[..], &matrix.strides[..]) {
             (&[rows @ 2..=MAX_VECTOR, 2..=MAX_VECTOR], &[down @ (1..), across]) => {
-                down.saturating_mul(rows as u64) <= across
+                // Elements of no known size take no bytes, so the file does not bound their shape.
+                matrix.element.bytes() > 0 && down.saturating_mul(rows as u64) <= across
             }
             _ => false,
         };

@@ -115,6 +115,13 @@ fn a_lying_header_is_refused_before_anything_is_allocated() {
 }
 
 #[test]
+fn a_huge_column_major_array_of_an_unknown_type_is_not_copied() {
+    let claimed = npy::array(Bytes::from_vec(Vec::new()), ">u5", true, vec![8_777_777, 7777]);
+    let matrices = Tensor::row_major(vec![claimed.unwrap()]).unwrap();
+    assert!(matrices[0].select(0, 0).floats().is_err());
+}
+
+#[test]
 fn a_pickle_that_would_run_code_is_refused() {
     let pickles: [&[u8]; 4] = [
         b"\x80\x02cposix\nsystem\nX\x04\0\0\0true\x85R.",
