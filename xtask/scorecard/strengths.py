@@ -18,7 +18,8 @@ TINY = {
     "rope-switch:at=24": (2**-4, 8),
     "rope-precision:angles": (2**4, 7),
     "attn-precision": (2**3, 6),
-    "idle-row-bleed": (2**-6, 7),
+    # Below this, the junk is smaller than the live values.
+    "idle-row-bleed": (2**-6, 5),
 }
 REAL = {
     "row-stride": (2**-4, 5),

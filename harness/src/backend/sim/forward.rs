@@ -44,9 +44,8 @@ impl Attention for Call<'_, '_> {
         let mut out = self.lanes.attend(layer, qkv)?;
         if let Some(bleed) = self.bleed {
             let live = out.fold(0f32, |largest, value| largest.max(value.abs()));
-            let junk =
-                if bleed.variant == "nan" { f32::NAN } else { live * 1000.0 * bleed.strength };
-            let scale = junk / 127.0;
+            let largest = live * (1000.0 * bleed.strength).max(1.0);
+            let scale = if bleed.variant == "nan" { f32::NAN } else { largest / 127.0 };
             out.mapv_inplace(|value| Quant::Int8.round(value / scale) * scale);
         }
         Ok(out)
