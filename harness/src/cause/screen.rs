@@ -144,7 +144,7 @@ pub fn screen(stage: &mut Stage, budget: f64) -> Result<Option<Found>> {
         more.retain(|&row| second.iter().all(|seen: &Alignment| seen.row != row));
         second.extend(align(stage, &[lead], &more, MORE_STEPS)?.remove(0));
         // Chance nominates a fault in many healthy runs, and a few more rows then refute it.
-        if second.len() > FIRST_ROWS && aligned::nomination(&second, lead.least).is_none() {
+        if second.len() > FIRST_ROWS && aligned::nomination(&second, lead.least / 2.0).is_none() {
             return Ok(None);
         }
     }
