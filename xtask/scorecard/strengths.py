@@ -64,7 +64,7 @@ def measure(bench: Bench, draw: str, model: str, fault: str | None, strength: fl
             "--out",
             folder / "run",
         ]
-        if strength:
+        if fault and strength:
             flags += ["--inject", f"{fault}{',' if ':' in fault else ':'}strength={strength}"]
         report = bench.report("run", folder / "scenario.toml", "--backend", "sim", *flags)
         given = rows.add_reference(bench, rows.from_run(folder / "run"), model, "bf16")
