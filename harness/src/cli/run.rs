@@ -221,10 +221,9 @@ pub fn record(args: &Args) -> Result<Exit> {
         (true, true) => files::to_json(&SuiteManifest::read(dir)?)?,
         (true, false) => files::to_json(&recorded[0].1)?,
         (false, _) => {
-            let verb =
-                if args.shard.is_some_and(|shard| shard.count > 1) { "merge" } else { "judge" };
-            let mut next = escape::shell_command(&["logitdiff", verb, &dir.to_string_lossy()]);
-            next.extend((verb == "merge").then_some(" OTHER_SHARDS..."));
+            let is_part = args.shard.is_some_and(|shard| shard.count > 1);
+            let (verb, rest) = if is_part { ("merge", " OTHER_SHARDS...") } else { ("judge", "") };
+            let next = escape::shell_command(&["logitdiff", verb, &dir.to_string_lossy()]) + rest;
             format!("Recorded, not yet judged. On any machine: {}\n", escape::terminal_line(&next))
         }
     });

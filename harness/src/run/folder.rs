@@ -48,7 +48,7 @@ impl Folder {
         };
         files::create_dir(out)?;
         let folder = Self::at(out.to_owned()).locked()?;
-        let is_run = [MANIFEST, suite::MANIFEST].iter().any(|name| out.join(name).exists());
+        let is_run = holds_run(out);
         let in_the_way = OURS
             .iter()
             .filter(|name| out.join(name).is_file() || is_run && out.join(name).exists());
@@ -91,9 +91,7 @@ impl Folder {
         }
         let parents = [folder.join(suite::RUNS), folder];
         let inside = parents.iter().flat_map(std::fs::read_dir).flatten().flatten();
-        let is_run =
-            |dir: &PathBuf| [MANIFEST, suite::MANIFEST].iter().any(|name| dir.join(name).is_file());
-        let remedy = match inside.map(|entry| entry.path()).filter(is_run).min() {
+        let remedy = match inside.map(|entry| entry.path()).filter(|dir| holds_run(dir)).min() {
             Some(run) => format!("it holds runs: give those, such as {}", run.display()),
             None => "give the folder that `run`, `record` or `check` wrote".into(),
         };
@@ -181,6 +179,11 @@ impl Folder {
         }
         let _ = std::fs::remove_dir(self.path.join("traces"));
     }
+}
+
+/// A run or a suite.
+fn holds_run(dir: &Path) -> bool {
+    [MANIFEST, suite::MANIFEST].iter().any(|name| dir.join(name).exists())
 }
 
 /// Moves these entries of `dir` to a new numbered folder under `dir/earlier`.
