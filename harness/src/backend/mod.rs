@@ -136,8 +136,8 @@ pub struct Output {
     pub token: Option<u32>,
     /// The device ended the row instead of giving this step; the other fields are unused.
     pub ended: bool,
-    /// With `ended`: the device went on, but its tokens cannot be read, which is no fault of its.
-    pub unreadable: bool,
+    /// `token` is a placeholder, since only the row's text tells what the device picked.
+    pub text_only: bool,
     /// With step 0: how the prompt was padded, if that is known.
     pub padding: Option<Padding>,
     /// If the shape asked: the residual stream at this step's position, after each layer's

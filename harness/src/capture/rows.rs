@@ -56,6 +56,7 @@ impl Prompt {
             admitted_at: 0,
             reused_slot: false,
             ended_early: false,
+            text_only_from: None,
             text: None,
         }
     }

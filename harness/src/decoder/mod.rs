@@ -22,6 +22,7 @@ use std::sync::Arc;
 
 use ndarray::{Array2, ArrayView2, ArrayViewMut2};
 
+pub use generate::{Branch, Cache};
 pub use head_space::HeadSpace;
 pub use score::{Scored, Sequence};
 

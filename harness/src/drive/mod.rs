@@ -109,6 +109,7 @@ impl<'s> Driver<'s> {
                 reused_slot: std::mem::replace(&mut self.used_slots[slot], true),
                 ended_early: false,
                 text: None,
+                text_only_from: None,
             });
         }
         if admissions.is_empty() {
@@ -149,11 +150,12 @@ impl Drive<'_, '_> {
             let Some(live) = self.live.get_mut(slot).filter(|live| !live.done) else { continue };
             let (row, wanted) = (&mut self.rows[live.row], self.cell.requests[live.row].steps);
             if output.ended {
-                (row.ended_early, live.done) = (!output.unreadable, true);
+                (row.ended_early, live.done) = (true, true);
                 self.progress.advance((wanted - row.steps()) as u64);
                 continue;
             }
             row.padding = row.padding.or(output.padding);
+            row.text_only_from = row.text_only_from.or(output.text_only.then(|| row.steps()));
             row.tokens.push(pick(&output, &mut live.sampler)?);
             live.done = row.steps() == wanted;
             self.sink.push(live.row, &output)?;

@@ -4,6 +4,7 @@ mod block;
 mod compare;
 mod expected;
 mod picks;
+mod retokenize;
 mod states;
 pub mod store;
 mod text;

@@ -20,7 +20,7 @@ pub use chat::Message;
 pub use config::{Activation, Config, Experts, NormKind};
 pub use matrix::Matrix;
 pub use rope::{Frequencies, Rope, Scaling};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{LOSE_THEIR_SPACE, Tokenizer};
 
 use crate::error::{Error, Result};
 use crate::progress::Progress;

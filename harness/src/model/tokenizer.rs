@@ -5,6 +5,9 @@ use std::path::Path;
 use super::chat::{Message, Template};
 use crate::error::{Error, Result};
 
+/// transformers can drop the space before these when it decodes.
+pub const LOSE_THEIR_SPACE: [&str; 10] = [".", ",", "?", "!", "'", "n't", "'m", "'s", "'ve", "'re"];
+
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     template: Option<Template>,
@@ -73,6 +76,22 @@ impl Tokenizer {
     pub fn piece(&self, id: u32) -> String {
         let alone = self.decode(&[id]);
         self.decode(&[id, id]).strip_prefix(&alone).map(str::to_owned).unwrap_or(alone)
+    }
+
+    /// As [`Self::piece`], also for a token that holds only part of a character.
+    pub fn bytes(&self, id: u32) -> Vec<u8> {
+        if !self.decode(&[id]).contains(char::REPLACEMENT_CHARACTER) {
+            return self.piece(id).into_bytes();
+        }
+        let name = self.inner.id_to_token(id).unwrap_or_default();
+        let hex = name.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+        if let Some(byte) = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
+            return vec![byte];
+        }
+        // Byte-level BPE names the bytes that do not print by the characters from U+0100 on.
+        let moved = || (0..=0x20).chain(0x7f..=0xa0).chain([0xad]);
+        let byte = |c: char| u8::try_from(c).ok().or_else(|| moved().nth(c as usize - 0x100));
+        name.chars().filter_map(byte).collect()
     }
 
     /// Keeps special tokens, and skips ids that the tokenizer does not have.

@@ -85,7 +85,8 @@ impl<'m> Device<'m> {
             Err(failure) if failure.kind == FailureKind::Interrupted => return Err(failure.into()),
             Err(failure) => return Ok(Err(failure)),
         };
-        let traces = paths.iter().map(|path| file::open(path)).collect::<Result<Vec<_>>>()?;
+        let mut traces = paths.iter().map(|path| file::open(path)).collect::<Result<Vec<_>>>()?;
+        reference.retokenize(&mut traces, progress)?;
         progress.begin("Scoring on the reference", reference.work(&traces));
         Ok(Ok(reference.measure(&traces, progress)?.concat()))
     }

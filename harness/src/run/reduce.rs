@@ -38,6 +38,7 @@ pub fn reduce_traces(
     if groups.is_empty() {
         return Ok(());
     }
+    groups.values_mut().try_for_each(|(_, traces)| reference.retokenize(traces, progress))?;
     let work = groups.values().map(|(_, traces)| reference.work(traces)).sum();
     progress.begin("Scoring on the reference", work);
     for (cells, traces) in groups.values() {

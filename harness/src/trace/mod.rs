@@ -77,6 +77,9 @@ pub struct Row {
     pub ended_early: bool,
     /// The text that the device made of `tokens`.
     pub text: Option<String>,
+    /// From this step on `tokens` are placeholders, until the reference finds them from `text`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub text_only_from: Option<usize>,
 }
 
 impl Row {
@@ -123,6 +126,7 @@ impl Row {
             reused_slot: false,
             ended_early: false,
             text: None,
+            text_only_from: None,
         }
     }
 }

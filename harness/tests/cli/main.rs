@@ -13,3 +13,4 @@ mod reports;
 mod run;
 mod scan;
 mod shrink;
+mod text_server;

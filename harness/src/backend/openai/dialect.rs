@@ -61,6 +61,7 @@ impl Dialect {
                 "min_p": 0,
                 "repetition_penalty": 1,
                 "ignore_eos": true,
+                "skip_special_tokens": false,
                 "return_token_ids": true,
                 "return_tokens_as_token_ids": true,
             }),

@@ -164,9 +164,8 @@ struct Requests<'a> {
 
 impl Requests<'_> {
     fn next(&mut self, slot: usize) -> Output {
-        let row = self.rows.entry(slot).or_default();
-        let end = Output { ended: true, unreadable: row.unreadable, ..Output::default() };
-        row.outputs.pop().unwrap_or(end)
+        let end = Output { ended: true, ..Output::default() };
+        self.rows.entry(slot).or_default().outputs.pop().unwrap_or(end)
     }
 }
 

@@ -80,6 +80,15 @@ impl Reply {
         })
     }
 
+    /// Whether the server made more tokens than the `named` ones whose ids could be told.
+    pub fn has_more_than(&self, named: usize, wanted: usize) -> bool {
+        if self.steps.is_empty() {
+            return !(self.stopped && self.text.is_empty());
+        }
+        // Some servers count the end-of-text token that they stopped at, and do not list it.
+        named < self.steps.len().max(self.made(wanted) - usize::from(self.stopped))
+    }
+
     /// How many tokens the server made when it was asked for `wanted`.
     pub fn made(&self, wanted: usize) -> usize {
         let listed = self.steps.len();

@@ -27,8 +27,6 @@ pub struct Completion {
     pub outputs: Vec<Output>,
     /// The server's own text of exactly these tokens.
     pub text: Option<String>,
-    /// The server made more tokens, but its reply does not tell which.
-    pub unreadable: bool,
 }
 
 impl Server {
@@ -90,60 +88,35 @@ impl Server {
     }
 
     pub fn complete(&self, row: &Admission) -> Outcome<Completion> {
-        let mut completion = Completion::default();
+        let (mut outputs, mut text) = (Vec::new(), String::new());
         let mut context = row.prompt.clone();
         loop {
-            let wanted = row.steps - completion.outputs.len();
-            let seed = row.sampling.seed.wrapping_add(completion.outputs.len() as u64);
+            let wanted = row.steps - outputs.len();
+            let seed = row.sampling.seed.wrapping_add(outputs.len() as u64);
             let sampling = Sampling { seed, ..row.sampling };
             let reply = self.request(&context, wanted, sampling)?;
-            let made = reply.made(wanted);
-            let mut outputs = if reply.steps.is_empty() {
-                self.outputs_from_text(&context, &reply, wanted, sampling)?
-            } else {
-                let scored = reply.logprobs == Logprobs::Real;
-                self.spelling.outputs(&reply, scored && self.dialect.scale_is_known(sampling))
-            };
-            outputs.truncate(wanted);
-            context.extend(outputs.iter().filter_map(|output| output.token));
-            // Some servers count the end-of-text token that they stopped at, and do not list it.
-            let listed =
-                if reply.stopped { reply.steps.len().max(made.saturating_sub(1)) } else { made };
-            completion.unreadable = outputs.len() < listed.min(wanted);
-            let is_whole = completion.outputs.is_empty() && outputs.len() == made;
-            completion.text = is_whole.then_some(reply.text);
-            let last = outputs.last().and_then(|output| output.token);
-            let at_end_of_text = last.is_some_and(|id| {
+            text += &reply.text;
+            let scored = reply.logprobs == Logprobs::Real && self.dialect.scale_is_known(sampling);
+            let mut named = self.spelling.outputs(&reply, scored);
+            named.truncate(wanted);
+            let count = named.len();
+            context.extend(named.iter().filter_map(|output| output.token));
+            outputs.extend(named);
+            if count < wanted && reply.has_more_than(count, wanted) {
+                // Only the reference can tell which tokens made the text, so it may use all the
+                // steps. A server that stopped spent one on the end-of-text token.
+                let steps = (row.steps - usize::from(reply.stopped)).max(outputs.len() + 1);
+                outputs.resize(steps, Output { token: Some(0), text_only: true, ..Output::default() });
+                return Ok(Completion { outputs, text: Some(text) });
+            }
+            let at_end_of_text = context.last().filter(|_| count > 0).is_some_and(|&id| {
                 reply.end_of_text || reply.stopped && self.spelling.is_special(id)
             });
-            completion.outputs.extend(outputs);
             // End-of-text does not stop a row, so a server that stops there is asked to go on.
-            if completion.unreadable || !at_end_of_text || completion.outputs.len() == row.steps {
-                return Ok(completion);
+            if !at_end_of_text || outputs.len() == row.steps {
+                let is_whole = outputs.len() == count && count == reply.made(wanted);
+                return Ok(Completion { outputs, text: is_whole.then_some(text) });
             }
         }
-    }
-
-    /// A text may not encode back into the tokens that made it; a shorter one more often does.
-    fn outputs_from_text(
-        &self,
-        prompt: &[u32],
-        reply: &Reply,
-        mut steps: usize,
-        sampling: Sampling,
-    ) -> Outcome<Vec<Output>> {
-        let read = |reply: &Reply, steps| {
-            let made = reply.made(steps);
-            let unshown_end = made.checked_sub(1).filter(|_| reply.stopped);
-            (self.spelling.retokenized(&reply.text, made))
-                .or_else(|| self.spelling.retokenized(&reply.text, unshown_end?))
-        };
-        let mut ids = read(reply, steps);
-        while ids.is_none() && steps > 1 {
-            steps /= 2;
-            ids = read(&self.request(prompt, steps, sampling)?, steps);
-        }
-        let output = |id| Output { token: Some(id), ..Output::default() };
-        Ok(ids.into_iter().flatten().map(output).collect())
     }
 }

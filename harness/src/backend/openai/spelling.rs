@@ -8,10 +8,8 @@ use tokenizers::Tokenizer;
 
 use super::reply::{Name, Reply};
 use crate::backend::Output;
+use crate::model::LOSE_THEIR_SPACE;
 use crate::trace::Scores;
-
-/// transformers can drop the space before these when it decodes.
-const TIDIED: [&str; 10] = [".", ",", "?", "!", "'", "n't", "'m", "'s", "'ve", "'re"];
 
 pub struct Spelling {
     tokenizer: Tokenizer,
@@ -65,7 +63,7 @@ impl Spelling {
 
     fn candidates(&self, text: &str, spaces_are_dropped: bool) -> Vec<u32> {
         let mut ids = self.spelled(text).to_vec();
-        if spaces_are_dropped || TIDIED.contains(&text) {
+        if spaces_are_dropped || LOSE_THEIR_SPACE.contains(&text) {
             ids.extend(self.spelled(&format!(" {text}")));
         }
         ids
@@ -113,19 +111,6 @@ impl Spelling {
             outputs.push(Output { scores, token: Some(token), ..Output::default() });
         }
         outputs
-    }
-
-    /// The tokens of a bare text, if encoding it again gives the `count` that the server made.
-    pub fn retokenized(&self, text: &str, count: usize) -> Option<Vec<u32>> {
-        let encode = |text: &str| Some(self.tokenizer.encode(text, false).ok()?.get_ids().to_vec());
-        // Such a tokenizer adds a first space, unless the text follows something.
-        let after_line = encode(&format!("\n{text}"))?.get(encode("\n")?.len()..).map(Vec::from);
-        let fits = |ids: &Vec<u32>| ids.len() == count && self.text(ids) == text;
-        [encode(text), after_line]
-            .into_iter()
-            .flatten()
-            .find(fits)
-            .filter(|_| !text.contains('\u{fffd}'))
     }
 }
 

@@ -58,7 +58,7 @@ fn row(mock: &Mock, steps: usize) -> Vec<Output> {
 }
 
 fn tokens(outputs: &[Output]) -> Vec<u32> {
-    outputs.iter().filter_map(|output| output.token).collect()
+    outputs.iter().filter(|output| !output.text_only).filter_map(|output| output.token).collect()
 }
 
 fn scored(outputs: &[Output]) -> Vec<bool> {
@@ -127,20 +127,17 @@ fn sglang_names_tokens_by_text_that_may_have_lost_its_space() {
     let outputs = row(&mock, 4);
     assert_eq!(outputs[0].scores, Scores::Top(vec![(SPACE_A, -0.5), (C, -2.0)]));
     assert_eq!(outputs[1].scores, Scores::Top(vec![(B, -0.25), (AB, -3.0)]));
-    assert!(outputs[2].ended && outputs[2].unreadable);
+    assert!(outputs[2].text_only && outputs[3].text_only);
 }
 
 #[test]
-fn bare_text_is_used_only_as_far_as_it_encodes_back() {
-    let mock = serve(|request| {
-        let count = request.body["max_tokens"].as_u64().unwrap() as usize;
-        let text = ["c", " b", "a", "b"][..count].concat();
-        (200, json!({"choices": [{"text": text}], "usage": {"completion_tokens": count}}))
-    });
-    assert_eq!(tokens(&row(&mock, 3)), [C, SPACE_B, A]);
-    let (outputs, text) = sampled_row(&mock, 4, Sampling::GREEDY);
-    assert_eq!((tokens(&outputs), text), (vec![C, SPACE_B], None));
-    assert!(outputs[2].unreadable);
+fn bare_text_is_passed_on_whole_with_a_placeholder_for_each_step() {
+    for (reason, placeholders) in [("length", 4), ("stop", 3)] {
+        let mock = always(json!({"text": "c bab", "finish_reason": reason}));
+        let (outputs, text) = sampled_row(&mock, 4, Sampling::GREEDY);
+        assert_eq!(outputs.iter().take_while(|output| output.text_only).count(), placeholders);
+        assert_eq!((outputs[3].ended, text.as_deref()), (reason == "stop", Some("c bab")));
+    }
 }
 
 #[test]
@@ -155,7 +152,7 @@ fn nan_logprobs_reach_the_judge() {
 #[test]
 fn a_server_that_stops_short_has_ended_the_row() {
     let outputs = row(&always(json!({"text": "a", "token_ids": [A], "finish_reason": "stop"})), 2);
-    assert!(outputs[1].ended && !outputs[1].unreadable);
+    assert!(outputs[1].ended);
 }
 
 /// Makes "aé", stops at end-of-text, and makes "b" when asked to go on.
@@ -199,10 +196,10 @@ fn llama_server_hides_partial_characters_and_stops_at_end_of_text() {
 }
 
 #[test]
-fn llama_server_behind_a_proxy_is_read_up_to_a_merged_entry() {
+fn llama_server_behind_a_proxy_is_read_as_text_from_a_merged_entry_on() {
     let outputs = row(&llama_server(false), 5);
     assert_eq!(tokens(&outputs), [A]);
-    assert!(outputs[1].unreadable);
+    assert!(outputs[1].text_only);
 }
 
 #[test]

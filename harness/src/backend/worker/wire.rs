@@ -210,7 +210,7 @@ fn output(row: Row, payload: &mut &[u8], vocabulary: usize) -> Result<Output, St
         }
     };
     let Row { token, ended, padding, .. } = row;
-    Ok(Output { scores, token, ended, padding, hidden_states, unreadable: false })
+    Ok(Output { scores, token, ended, padding, hidden_states, text_only: false })
 }
 
 fn take(array: &Array, payload: &mut &[u8]) -> Result<Vec<f32>, String> {

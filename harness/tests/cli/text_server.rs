@@ -1,0 +1,80 @@
+//! Servers that return only text, played by the reference's own decoding.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+
+use serde_json::{Value, json};
+
+use crate::bench::Bench;
+
+const STEPS: usize = 32;
+const FLAGS: &str = "--model model --dtype f32 --batch 1,4 --prompts prompts.txt --json";
+
+/// Each prompt's ids and its healthy greedy continuation. A random model spells as no tokenizer
+/// would, and much of what it makes is invalid UTF-8.
+fn healthy_rows(bench: &Bench) -> Vec<(Value, Vec<u32>)> {
+    bench.write("prompts.txt", "😀😀😀😀\nThe ferry leaves\n駅はどこ\none two three\n");
+    bench.run(&format!("record --backend sim {FLAGS} --out sim")).expect(0);
+    let trace = std::fs::read(bench.path("sim/traces/batch4-ragged-free.trace")).unwrap();
+    let (body, index) = trace.split_last_chunk().unwrap();
+    let index: Value =
+        serde_json::from_slice(&body[u64::from_le_bytes(*index) as usize..]).unwrap();
+    let row = |row: &Value| {
+        (row["prompt_tokens"].clone(), serde_json::from_value(row["tokens"].clone()).unwrap())
+    };
+    index["rows"].as_array().unwrap().iter().map(row).collect()
+}
+
+fn request_body(stream: &TcpStream) -> Value {
+    let mut reader = BufReader::new(stream);
+    let lines = reader.by_ref().lines().map(|line| line.unwrap().to_lowercase());
+    let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+    let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let mut body = vec![0; length.unwrap_or(0)];
+    reader.read_exact(&mut body).unwrap();
+    serde_json::from_slice(&body).unwrap_or_default()
+}
+
+/// Runs against a server whose tokens are the healthy ones after `damage`.
+fn run(damage: fn(&mut [u32], &tokenizers::Tokenizer)) -> crate::bench::Outcome {
+    let bench = Bench::new("llama");
+    let rows = healthy_rows(&bench);
+    let tokenizer = tokenizers::Tokenizer::from_file(bench.path("model/tokenizer.json")).unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = listener.local_addr().unwrap();
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let request = request_body(&stream);
+            let row = rows.iter().find(|row| row.0 == request["prompt"]).unwrap_or(&rows[0]);
+            let mut tokens = row.1.clone();
+            damage(&mut tokens, &tokenizer);
+            tokens.truncate(request["max_tokens"].as_u64().unwrap_or(0) as usize);
+            let choice = json!({"text": tokenizer.decode(&tokens, true).unwrap()});
+            let usage = json!({"completion_tokens": tokens.len()});
+            let body = json!({"choices": [choice], "usage": usage}).to_string();
+            write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+                .unwrap();
+        }
+    });
+    bench.run(&format!("run --backend openai --url {url} {FLAGS}"))
+}
+
+#[test]
+fn a_healthy_server_passes_with_every_step_compared() {
+    let report = run(|_, _| {}).expect(0).json();
+    for batch in report["batches"].as_array().unwrap() {
+        assert_eq!(batch["steps"], 4 * STEPS);
+    }
+}
+
+#[test]
+fn a_server_whose_text_turns_to_one_symbol_is_wrong_from_there() {
+    let outcome = run(|tokens, tokenizer| tokens[4..].fill(tokenizer.token_to_id("!").unwrap()));
+    let onsets = outcome.expect(1).flagged(["step"]);
+    assert!(onsets.iter().all(|&[step]| (4..=5).contains(&step)), "{onsets:?}");
+}
+
+#[test]
+fn a_server_whose_tokens_stop_showing_does_not_pass() {
+    assert_ne!(run(|tokens, _| tokens[4..].fill(0)).code, 0);
+}
