@@ -45,6 +45,12 @@ pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     commit(staged, path)
 }
 
+pub fn append_to(path: &Path) -> Result<std::fs::File> {
+    create_dir(path.parent().unwrap_or(path))?;
+    let file = std::fs::File::options().create(true).append(true).open(path);
+    file.map_err(|e| Error::file("write", path, &e))
+}
+
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     let mut source = std::fs::File::open(from).map_err(|e| Error::file("read", from, &e))?;
     let mut staged = stage(to)?;

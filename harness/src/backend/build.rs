@@ -29,6 +29,12 @@ pub fn precheck(kind: Kind, options: &Options) -> Result<()> {
 }
 
 pub fn build<'m>(job: &Job<'m>, setup: &Setup) -> Result<Box<dyn Backend + 'm>> {
+    let mut setup = setup.clone();
+    // A scenario from elsewhere must not make us send our secrets to the server that it names.
+    if job.kind != Kind::Openai {
+        setup.options = setup.options.with_secrets()?;
+    }
+    let setup = &setup;
     match job.kind {
         Kind::Sim => Ok(Box::new(Simulator::new(job.model, setup, job.memory)?)),
         Kind::Neuron => neuron::connect(setup),

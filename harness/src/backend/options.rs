@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::neuron::Stack;
+use crate::secrets;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, clap::Args)]
 #[serde(default, deny_unknown_fields)]
@@ -128,6 +129,25 @@ fn serialize_public_url<S: serde::Serializer>(
 
 impl Options {
     pub const DEFAULT_TIMEOUT: u64 = 300;
+
+    /// With placeholders for secrets, whose values are hidden in all output from then on.
+    pub fn without_secrets(&self) -> Self {
+        // Only a path that is not UTF-8 fails here, and such options cannot be saved either.
+        let Ok(mut table) = serde_json::to_value(self) else { return self.clone() };
+        secrets::redact_table("", &mut table);
+        serde_json::from_value(table).unwrap_or_default()
+    }
+
+    /// With the placeholders of saved options filled from the environment.
+    pub fn with_secrets(self) -> crate::error::Result<Self> {
+        let saved = serde_json::to_value(&self).unwrap_or_default();
+        let mut table = saved.clone();
+        secrets::restore_table(&mut table)?;
+        let options = if table == saved { self } else { serde_json::from_value(table).unwrap_or(self) };
+        // The backend may print them, so they must be known before it starts.
+        options.without_secrets();
+        Ok(options)
+    }
 
     /// These options, with `base` filling in what they leave unset.
     pub fn or(self, base: Self) -> Self {

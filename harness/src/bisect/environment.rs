@@ -144,7 +144,7 @@ pub fn provide(spec: &Spec, indexes: &Indexes, log: &Path) -> Result<Option<Envi
 
 /// Two searches may want the same environment at once.
 fn lock(path: &Path) -> Result<File> {
-    let file = process::append_to(path)?;
+    let file = files::append_to(path)?;
     while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
         interrupt::check()?;
         std::thread::sleep(Duration::from_millis(200));

@@ -13,7 +13,7 @@ use super::{Plan, Test, template};
 use crate::backend::Failure;
 use crate::error::{Error, Result};
 use crate::verdict::Finding;
-use crate::{escape, files};
+use crate::{escape, files, secrets};
 
 pub const SCENARIO: &str = "scenario.toml";
 
@@ -77,15 +77,15 @@ impl Prober<'_> {
             let log = self.file("setup.log");
             let path = self.root.join(&log);
             let mut command = self.shell(setup, environment, &self.root.join(self.folder));
-            let ended = process::finish(
-                _set_up.insert(process::start(&mut command, &path, &path)?),
-                self.limit(),
-            )?;
+            let mut running = process::start(&mut command, &path, &path)?;
+            let ended = running.finish(self.limit())?;
             if ended != Ended::Exited(0) {
+                drop(running);
                 let account = format!("the set-up {ended}{}", self.complaint(&log));
                 probe.attempts.push(Attempt { account, log: Some(log), ..Attempt::default() });
                 return Ok(probe);
             }
+            _set_up = Some(running);
         }
         if self.plan.hunt == Hunt::Setup {
             probe.attempts.push(Attempt {
@@ -172,7 +172,8 @@ impl Prober<'_> {
         if let Some(environment) = environment {
             environment.activate(command.arg("--python").arg(environment.python()));
         }
-        command.env("LOGITDIFF_VERSION", self.version);
+        // The saved scenario has placeholders for secrets.
+        command.env("LOGITDIFF_VERSION", self.version).envs(secrets::variables());
         Ok(command)
     }
 
@@ -197,7 +198,7 @@ impl Prober<'_> {
 
     /// The end of a log, from its last error on, to follow a sentence.
     fn complaint(&self, log: &str) -> String {
-        let tail = process::tail(&self.root.join(log));
+        let tail = crate::log::tail(&self.root.join(log), 0);
         let lines: Vec<_> = tail.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
         let error =
             lines.iter().rposition(|line| line.starts_with("error:") || line.starts_with('×'));
@@ -208,7 +209,8 @@ impl Prober<'_> {
     }
 }
 
-/// Docker's and Podman's options that show a container this binary, the search and the caches.
+/// Docker's and Podman's options that show a container this binary, the search, the caches and the
+/// scenario's secrets.
 fn mounts(program: &Path, root: &Path) -> String {
     let here = std::env::current_dir().unwrap_or_else(|_| root.to_owned());
     let cache = files::cache_dir();
@@ -222,5 +224,7 @@ fn mounts(program: &Path, root: &Path) -> String {
     words.push(format!("--workdir={}", here.display()));
     words.push(format!("--env=XDG_CACHE_HOME={}", cache.parent().unwrap_or(&cache).display()));
     words.push(format!("--env=HF_HUB_CACHE={}", hub.display()));
+    let scenario = std::fs::read_to_string(root.join(SCENARIO)).unwrap_or_default();
+    words.extend(secrets::named_in(&scenario).map(|name| format!("--env={name}")));
     escape::shell_command(&words)
 }

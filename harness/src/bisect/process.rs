@@ -1,7 +1,5 @@
 //! Runs a command to its end, with its output in a log.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -9,8 +7,7 @@ use std::time::Duration;
 use crate::child::Group;
 use crate::error::{Error, Result};
 use crate::files;
-
-const TAIL_BYTES: u64 = 4096;
+use crate::log::Log;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ended {
@@ -29,37 +26,37 @@ impl std::fmt::Display for Ended {
     }
 }
 
-pub fn append_to(path: &Path) -> Result<File> {
-    files::create_dir(path.parent().unwrap_or(path))?;
-    File::options().create(true).append(true).open(path).map_err(|e| Error::file("write", path, &e))
+/// A command that has started. Dropping it stops what the command left running.
+pub struct Running {
+    group: Group,
+    _log: Log,
 }
 
 /// Appends standard output to `output` and standard error to `log`, which may be one file.
-pub fn start(command: &mut Command, output: &Path, log: &Path) -> Result<Group> {
-    command.stdin(Stdio::null()).stdout(append_to(output)?).stderr(append_to(log)?);
-    Group::spawn(command).map_err(|e| {
-        let program = command.get_program().display();
+pub fn start(command: &mut Command, output: &Path, log: &Path) -> Result<Running> {
+    let own_log = Log::new(log);
+    let errors = own_log.pipe()?;
+    let output: Stdio = match output == log {
+        true => errors.try_clone().map_err(|e| Error::file("write", log, &e))?.into(),
+        false => files::append_to(output)?.into(),
+    };
+    let group = Group::spawn(command.stdin(Stdio::null()).stdout(output).stderr(errors));
+    // The log ends only when our own copies of its pipe are closed too.
+    let program = command.stdout(Stdio::null()).stderr(Stdio::null()).get_program().display();
+    group.map(|group| Running { group, _log: own_log }).map_err(|e| {
         Error::backend(format!("cannot start {program}: {e}"), "check that it is installed")
     })
 }
 
-pub fn finish(group: &mut Group, limit: Duration) -> Result<Ended> {
-    Ok(match group.wait(limit)? {
-        Some(status) => status.code().map_or(Ended::Killed, Ended::Exited),
-        None => Ended::TimedOut,
-    })
+impl Running {
+    pub fn finish(&mut self, limit: Duration) -> Result<Ended> {
+        Ok(match self.group.wait(limit)? {
+            Some(status) => status.code().map_or(Ended::Killed, Ended::Exited),
+            None => Ended::TimedOut,
+        })
+    }
 }
 
 pub fn run(command: &mut Command, output: &Path, log: &Path, limit: Duration) -> Result<Ended> {
-    finish(&mut start(command, output, log)?, limit)
-}
-
-/// The end of a log; empty if it cannot be read.
-pub fn tail(log: &Path) -> String {
-    let mut bytes = Vec::new();
-    let _ = File::open(log).and_then(|mut file| {
-        file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
-        file.take(TAIL_BYTES).read_to_end(&mut bytes)
-    });
-    String::from_utf8_lossy(&bytes).into_owned()
+    start(command, output, log)?.finish(limit)
 }

@@ -45,9 +45,9 @@ fn newest_of(requirement: &str, python: &str, indexes: &Indexes) -> Result<Optio
     command.args(["--no-annotate", "--prerelease=disallow", "--python", python]);
     command.args(indexes.arguments()).arg(&input);
     let ended = process::run(&mut command, &output, &log, Duration::MAX)?;
-    let complaint = process::tail(&log);
+    let complaint = crate::log::tail(&log, 0);
     if ended == Ended::Exited(0) {
-        let pin = process::tail(&output);
+        let pin = crate::log::tail(&output, 0);
         Ok(pin
             .split_once("==")
             .and_then(|(_, rest)| rest.split_whitespace().next())

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
 use crate::error::Error;
-use crate::escape;
 use crate::progress::Progress;
+use crate::{escape, secrets};
 
 const PLAIN_LINE_EVERY: Duration = Duration::from_secs(15);
 
@@ -18,7 +18,7 @@ pub fn print(text: &str) {
 }
 
 fn print_aside(line: &str) {
-    let _ = writeln!(std::io::stderr(), "{}", escape::terminal_block(line));
+    let _ = writeln!(std::io::stderr(), "{}", escape::terminal_block(&secrets::redact(line)));
 }
 
 pub fn print_error(error: &Error) {
@@ -49,7 +49,7 @@ impl Console {
 impl Progress for Console {
     fn begin(&self, task: &str, total: u64) {
         self.end();
-        let name = escape::terminal_line(task);
+        let name = escape::terminal_line(&secrets::redact(task));
         let bar = ProgressBar::new(total).with_message(name.clone());
         if std::io::stderr().is_terminal() && !bar.is_hidden() {
             let template = match total {

@@ -101,7 +101,7 @@ pub fn repeat_words(subcommand: &str) -> Vec<String> {
             "--out" | "--shard" | "--history" => drop(value()),
             "--url" => words
                 .extend([flag.to_owned(), crate::backend::openai::without_credentials(&value())]),
-            _ => words.push(word.clone()),
+            _ => words.push(crate::secrets::redact_given(&word)),
         }
     }
     words

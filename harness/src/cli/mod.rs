@@ -105,6 +105,8 @@ enum Exit {
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     crate::interrupt::install();
+    // From here on, a secret in any argument is hidden wherever a child prints it.
+    std::env::args_os().for_each(|word| _ = crate::secrets::redact_given(&word.to_string_lossy()));
     let exit = dispatch(cli.command).unwrap_or_else(|error| {
         console::print_error(&error);
         match error {

@@ -99,6 +99,7 @@ impl Hub {
         let token_path = path_variable(&["HF_TOKEN_PATH"]).unwrap_or_else(|| home.join("token"));
         let token = variable(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"])
             .or_else(|| std::fs::read_to_string(token_path).ok());
+        token.iter().for_each(|token| _ = crate::secrets::remember("HF_TOKEN", token.trim()));
         let endpoint = variable(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co".into());
         let patience = variable(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|text| text.parse().ok());
         let patience = Duration::from_secs(patience.unwrap_or(30u64).clamp(1, 3600));

@@ -153,8 +153,9 @@ impl Scenario {
         Ok(scenario)
     }
 
+    /// With placeholders for secrets.
     pub fn to_toml(&self) -> Result<String> {
-        toml::to_string(self).map_err(|error| {
+        toml::to_string(&Self { backend: self.backend.without_secrets(), ..self.clone() }).map_err(|error| {
             Error::input(
                 format!("the scenario cannot be written as TOML: {error}"),
                 "use UTF-8 paths, and seeds below 2^63",

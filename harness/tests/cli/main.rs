@@ -12,5 +12,6 @@ mod reported;
 mod reports;
 mod run;
 mod scan;
+mod secrets;
 mod shrink;
 mod text_server;

@@ -2,7 +2,6 @@
 
 mod bundle;
 mod launch;
-mod log;
 mod process;
 mod wire;
 
@@ -10,7 +9,6 @@ use serde_json::json;
 
 pub use launch::Launch;
 
-use self::log::Log;
 use self::process::Process;
 use self::wire::{Described, Message, PROTOCOL, Request};
 use super::{
@@ -57,8 +55,8 @@ impl Worker {
 
     fn spawn(&self, log: &str) -> Outcome<Process> {
         let Self { launch, setup, .. } = self;
-        let log = Log::open(&setup.run_dir, &format!("{}-{log}", launch.name))?;
-        let mut process = Process::spawn(launch, &setup.options, log)?;
+        let log = format!("logs/{}-{log}.log", launch.name);
+        let mut process = Process::spawn(launch, setup, log)?;
         let start = Request::Start {
             protocol: PROTOCOL,
             model: &setup.model,

@@ -2,18 +2,20 @@
 
 use std::io::{BufReader, Write};
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use super::Launch;
-use super::log::Log;
 use super::wire::{self, Described, Frame, Message, Phase, Request};
-use crate::backend::{Failure, FailureKind, Options, Outcome};
+use crate::backend::{Failure, FailureKind, Options, Outcome, Setup};
 use crate::child::Group;
-use crate::interrupt;
+use crate::log::Log;
 use crate::progress::Progress;
+use crate::{interrupt, secrets};
 
+const TAIL_LINES: usize = 25;
 const POLL: Duration = Duration::from_millis(50);
 const TIME_TO_EXIT: Duration = Duration::from_secs(10);
 /// How long a dead worker's last message may take to arrive, when its children keep the pipe open.
@@ -25,6 +27,9 @@ pub struct Process {
     name: String,
     group: Group,
     log: Log,
+    /// Relative to `run_dir`.
+    log_name: String,
+    run_dir: PathBuf,
     requests: Sender<String>,
     frames: Receiver<Result<Frame, String>>,
     phase: Phase,
@@ -34,9 +39,10 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn spawn(launch: &Launch, options: &Options, log: Log) -> Outcome<Self> {
+    pub fn spawn(launch: &Launch, setup: &Setup, log_name: String) -> Outcome<Self> {
+        let log = Log::new(&setup.run_dir.join(&log_name));
         let mut command = launch.command();
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.writer()?);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.pipe()?);
         let mut group = Group::spawn(&mut command).map_err(|error| {
             let message = format!("cannot run {}: {error}", launch.program.display());
             Failure::with_remedy(FailureKind::Missing, message, &launch.remedy)
@@ -61,10 +67,12 @@ impl Process {
             name: launch.name.clone(),
             group,
             log,
+            log_name,
+            run_dir: setup.run_dir.clone(),
             requests,
             frames,
             phase: Phase::Launch,
-            options: options.clone(),
+            options: setup.options.clone(),
             oom_kills_before: oom_kills(),
             failure: None,
         })
@@ -92,8 +100,12 @@ impl Process {
                 }
                 Message::Note { message } => progress.note(&message),
                 Message::Description(more) => {
-                    self.described.versions.extend(more.versions);
-                    self.described.facts.extend(more.facts);
+                    let hide = |(name, value): (String, String)| {
+                        let value = secrets::redact_value(&name, &value);
+                        (name, value)
+                    };
+                    self.described.versions.extend(more.versions.into_iter().map(hide));
+                    self.described.facts.extend(more.facts.into_iter().map(hide));
                     self.described.details.extend(more.details);
                 }
                 Message::Failure { kind, message, remedy } => {
@@ -184,9 +196,20 @@ impl Process {
             (kind == FailureKind::OutOfMemory)
                 .then(|| "use a smaller --batch, fewer --steps or a 16-bit --dtype".into())
         });
-        let log_tail = self.log.tail();
-        let log = log_tail.is_some().then(|| self.log.name.clone());
+        let (message, remedy) = (secrets::redact(&message), remedy.map(|it| secrets::redact(&it)));
+        let log_tail = self.log_tail();
+        let log = log_tail.is_some().then(|| self.log_name.clone());
         self.failure.insert(Failure { kind, message, remedy, log_tail, log }).clone()
+    }
+
+    fn log_tail(&mut self) -> Option<String> {
+        // The thread that reads frames may be waiting to hand one over.
+        self.frames = mpsc::channel().1;
+        let text = self.log.tail();
+        // A progress bar redraws its line after a carriage return.
+        let lines = text.lines().filter_map(|line| line.trim_end().rsplit('\r').next());
+        let lines: Vec<_> = lines.filter(|line| !line.is_empty()).collect();
+        (!lines.is_empty()).then(|| lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n"))
     }
 
     /// Lets the worker free its device in its own way.
@@ -202,6 +225,12 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         self.close();
+        self.group.stop();
+        self.log_tail();
+        let path = self.run_dir.join(&self.log_name);
+        if path.metadata().is_ok_and(|metadata| metadata.len() == 0) {
+            let _ = std::fs::remove_file(path);
+        }
     }
 }
 

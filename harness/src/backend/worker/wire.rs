@@ -153,8 +153,9 @@ pub fn read(stream: &mut impl BufRead, log: &mut impl Write) -> Result<Option<Fr
         Ok(header) => header,
         Err(error) if error.is_eof() && !json.ends_with(b"\n") => return Ok(None),
         Err(error) => {
-            let shown = String::from_utf8_lossy(&json[..json.len().min(200)]);
-            return Err(format!("sent an invalid message ({error}): {}", shown.trim_end()));
+            // Before it is cut, which could leave half of a secret.
+            let shown = crate::secrets::redact(&String::from_utf8_lossy(json));
+            return Err(format!("sent an invalid message ({error}): {:.200}", shown.trim_end()));
         }
     };
     if bytes > LARGEST_PAYLOAD {
