@@ -1,4 +1,8 @@
-//! Keeps users' and models' text from acting on a terminal or a shell.
+//! Keeps users' and models' text from acting on a terminal, a CI runner or a shell.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
 
 /// Control characters, and those that reorder the text around them.
 fn acts_on_terminal(c: char) -> bool {
@@ -24,6 +28,15 @@ pub fn terminal_block(text: &str) -> String {
     text.lines().map(terminal_line).collect::<Vec<_>>().join("\n")
 }
 
+/// Defuses what CI runners take from a job's output as commands: GitHub's `::error::` at the start
+/// of a line, and `##[error]` or `##vso[...]` anywhere. JSON keeps its meaning.
+pub fn ci_log(text: &str) -> String {
+    static COMMANDS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
+        [r"(?mR)^(\s*)::", r"##([a-z]*\[)"].map(|it| Regex::new(it).expect("the pattern is fixed"))
+    });
+    COMMANDS[1].replace_all(&COMMANDS[0].replace_all(text, r"$1\::"), r"#\u0023$1").into_owned()
+}
+
 /// A command that a POSIX shell splits back into `words`.
 pub fn shell_command<S: AsRef<str>>(words: &[S]) -> String {
     let quote = |word: &S| {
@@ -45,6 +58,14 @@ mod tests {
     #[test]
     fn escapes_cannot_reach_the_terminal() {
         assert_eq!(terminal_line("a\x1b[2J\n\u{202e}é"), "a\\u{1b}[2J\\n\\u{202e}é");
+    }
+
+    #[test]
+    fn no_line_is_a_command_to_a_ci_runner() {
+        assert_eq!(ci_log("::error::a::b\n \u{a0}::stop"), "\\::error::a::b\n \u{a0}\\::stop");
+        let json = ci_log(r####"["a ###[error] ##vso[x]"]"####);
+        assert!(!json.contains("##[") && !json.contains("##vso["), "{json}");
+        assert_eq!(serde_json::from_str::<[String; 1]>(&json).unwrap(), ["a ###[error] ##vso[x]"]);
     }
 
     #[test]

@@ -14,11 +14,11 @@ const PLAIN_LINE_EVERY: Duration = Duration::from_secs(15);
 
 /// A closed pipe, as from `| head`, must not change the exit code.
 pub fn print(text: &str) {
-    let _ = std::io::stdout().write_all(text.as_bytes());
+    let _ = std::io::stdout().write_all(escape::ci_log(text).as_bytes());
 }
 
 fn print_aside(line: &str) {
-    let _ = writeln!(std::io::stderr(), "{}", escape::terminal_block(&secrets::redact(line)));
+    let _ = writeln!(std::io::stderr(), "{}", escape::ci_log(&escape::terminal_block(&secrets::redact(line))));
 }
 
 pub fn print_error(error: &Error) {
