@@ -18,8 +18,16 @@ pub fn cache_dir() -> PathBuf {
     base.unwrap_or_else(std::env::temp_dir).join("logitdiff")
 }
 
+/// No flag names the cache, so a failure there must say how to move it.
+fn failed(action: &str, path: &Path, source: &std::io::Error) -> Error {
+    match Error::file(action, path, source) {
+        error if !path.starts_with(cache_dir()) => error,
+        error => Error::input(error, "set XDG_CACHE_HOME to a folder that you can write to"),
+    }
+}
+
 pub fn create_dir(path: &Path) -> Result<()> {
-    std::fs::create_dir_all(path).map_err(|e| Error::file("create", path, &e))
+    std::fs::create_dir_all(path).map_err(|e| failed("create", path, &e))
 }
 
 /// A temporary file beside `path`, which [`commit`] moves into place and dropping removes.
@@ -31,30 +39,30 @@ pub fn stage(path: &Path) -> Result<NamedTempFile> {
         .prefix(PARTIAL_PREFIX)
         .permissions(std::fs::Permissions::from_mode(0o666))
         .tempfile_in(dir)
-        .map_err(|e| Error::file("write", path, &e))
+        .map_err(|e| failed("write", path, &e))
 }
 
 pub fn commit(staged: NamedTempFile, path: &Path) -> Result<()> {
-    staged.as_file().sync_data().map_err(|e| Error::file("write", path, &e))?;
-    staged.persist(path).map(drop).map_err(|e| Error::file("write", path, &e.error))
+    staged.as_file().sync_data().map_err(|e| failed("write", path, &e))?;
+    staged.persist(path).map(drop).map_err(|e| failed("write", path, &e.error))
 }
 
 pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     let mut staged = stage(path)?;
-    staged.write_all(bytes).map_err(|e| Error::file("write", path, &e))?;
+    staged.write_all(bytes).map_err(|e| failed("write", path, &e))?;
     commit(staged, path)
 }
 
 pub fn append_to(path: &Path) -> Result<std::fs::File> {
     create_dir(path.parent().unwrap_or(path))?;
     let file = std::fs::File::options().create(true).append(true).open(path);
-    file.map_err(|e| Error::file("write", path, &e))
+    file.map_err(|e| failed("write", path, &e))
 }
 
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     let mut source = std::fs::File::open(from).map_err(|e| Error::file("read", from, &e))?;
     let mut staged = stage(to)?;
-    std::io::copy(&mut source, staged.as_file_mut()).map_err(|e| Error::file("write", to, &e))?;
+    std::io::copy(&mut source, staged.as_file_mut()).map_err(|e| failed("write", to, &e))?;
     commit(staged, to)
 }
 

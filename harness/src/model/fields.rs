@@ -18,6 +18,10 @@ pub struct Fields {
 }
 
 impl Fields {
+    pub fn new(path: &Path, values: Map<String, Value>) -> Self {
+        Self { path: path.to_owned(), values }
+    }
+
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = std::fs::read(path).map_err(|e| Error::file("read", path, &e))?;
         let json = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes);
@@ -27,7 +31,7 @@ impl Fields {
                 "fix the file, or download the model again",
             )
         })?;
-        Ok(Self { path: path.to_owned(), values })
+        Ok(Self::new(path, values))
     }
 
     pub fn read_if_present(path: &Path) -> Result<Option<Self>> {

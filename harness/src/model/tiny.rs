@@ -8,6 +8,7 @@ use rand_distr::StandardNormal;
 use safetensors::tensor::TensorView;
 use serde_json::{Map, Value, json};
 
+use super::checkpoint::ENTRY_FILES;
 use super::config::{Config, Family, NormKind};
 use super::fields::Fields;
 use crate::error::{Error, Result};
@@ -47,20 +48,42 @@ pub fn write_with(dir: &Path, family: &str, seed: u64, changes: Map<String, Valu
     let mut settings = settings(family)?;
     settings.extend(changes);
     let config_path = dir.join("config.json");
-    files::write_json(&config_path, &settings)?;
-    let config = Config::parse(Fields::read(&config_path)?)?;
+    let config = Config::parse(Fields::new(&config_path, settings.clone()))?;
+    refuse_to_overwrite(dir)?;
     let dtype = if config.family == Family::Gpt2 { Dtype::F32 } else { Dtype::Bf16 };
     let random = ChaCha8Rng::seed_from_u64(seed);
     let mut tensors = Tensors { config: &config, dtype, random, list: Vec::new() };
     tensors.model();
-    tensors.save(&dir.join("model.safetensors"))?;
-    files::write_json(&dir.join("tokenizer.json"), &tokenizer())?;
-    let tokenizer_config = json!({
+    for (name, contents) in tokenizer_files() {
+        files::write_json(&dir.join(name), &contents)?;
+    }
+    files::write_json(&config_path, &settings)?;
+    tensors.save(&dir.join(ENTRY_FILES[0]))
+}
+
+/// The same for every family and seed.
+fn tokenizer_files() -> [(&'static str, Value); 2] {
+    let config = json!({
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": SPECIAL_TOKENS[0],
         "chat_template": CHAT_TEMPLATE,
     });
-    files::write_json(&dir.join("tokenizer_config.json"), &tokenizer_config)
+    [("tokenizer.json", tokenizer()), ("tokenizer_config.json", config)]
+}
+
+/// Our own models are known by their tokenizer, and by a config that starts as ours do.
+fn refuse_to_overwrite(dir: &Path) -> Result<()> {
+    let read = |name: &str| Fields::read(&dir.join(name)).map(|fields| fields.values).ok();
+    let is_ours = tokenizer_files().iter().all(|(name, ours)| read(name).as_ref() == ours.as_object())
+        && read("config.json").is_none_or(|config| config.keys().take(2).eq(["model_type", "vocab_size"]));
+    let names = ["config.json", "tokenizer.json", "tokenizer_config.json"].into_iter();
+    match names.chain(ENTRY_FILES).find(|name| dir.join(name).symlink_metadata().is_ok()) {
+        Some(name) if !is_ours => Err(Error::input(
+            format!("{} holds a model that tiny-model did not write: it has {name}", dir.display()),
+            "give a new or empty folder",
+        )),
+        _ => Ok(()),
+    }
 }
 
 fn settings(family: &str) -> Result<Map<String, Value>> {

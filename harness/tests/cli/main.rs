@@ -5,6 +5,7 @@ mod bisect;
 mod faults;
 mod goldens;
 mod help;
+mod host;
 mod layers;
 mod nightly;
 mod not_bugs;

@@ -104,7 +104,10 @@ impl Backend for Worker {
         let Message::Opened { capabilities } = reply?.message else {
             return Err(process.violation("did not answer `open` with `opened`"));
         };
-        Ok(Box::new(WorkerSession { process, capabilities, vocabulary: self.setup.vocabulary }))
+        let Setup { vocabulary, context, .. } = self.setup;
+        // A compiled length may be rounded up past the model's context.
+        let most_padding = (2 * context).max(self.setup.options.seq_len.unwrap_or(0));
+        Ok(Box::new(WorkerSession { process, capabilities, vocabulary, most_padding }))
     }
 }
 
@@ -112,6 +115,7 @@ struct WorkerSession {
     process: Process,
     capabilities: Capabilities,
     vocabulary: usize,
+    most_padding: usize,
 }
 
 impl WorkerSession {
@@ -124,7 +128,15 @@ impl WorkerSession {
             Message::Outputs { rows } => Err(format!("sent {} rows for {count}", rows.len())),
             _ => Err(format!("did not answer `{}` with `outputs`", request.name())),
         };
-        outputs.map_err(|what| self.process.violation(&what))
+        let outputs = outputs.map_err(|what| self.process.violation(&what))?;
+        let paddings = outputs.iter().filter_map(|output| output.padding);
+        match paddings.map(|padding| padding.left.saturating_add(padding.right)).max() {
+            Some(tokens) if tokens > self.most_padding => Err(self.process.violation(&format!(
+                "claims a `padding` of {tokens} tokens, past the limit of {}",
+                self.most_padding
+            ))),
+            _ => Ok(outputs),
+        }
     }
 }
 

@@ -86,6 +86,7 @@ fn a_malformed_reply_is_a_protocol_failure() {
         (reply(r#"{"ids":[0,1]}"#, ""), "2 ids with 0 logits"),
         (reply("{}", ""), "neither logits nor a token"),
         (reply("", ""), "0 rows for 1"),
+        (reply(r#"{"token":1,"padding":{"left":3000000,"right":0,"token":0}}"#, ""), "`padding`"),
         (reply(r#"{"token":-1}"#, ""), "invalid message"),
         (format!(r#"{OPENED} say '{{"type":"released","bytes":99999999999}}'"#), "4 GiB"),
         (format!(r#"{OPENED} say '{{"type":"released"}}'"#), "with `outputs`"),
