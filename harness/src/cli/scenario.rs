@@ -32,7 +32,7 @@ pub struct Flags {
     #[arg(long, value_name = "N")]
     steps: Option<usize>,
 
-    /// One prompt a line, JSON or JSON Lines
+    /// One prompt a line, JSON, JSON Lines, CSV or TSV
     #[arg(long, value_name = "FILE")]
     prompts: Option<PathBuf>,
 

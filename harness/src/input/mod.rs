@@ -2,6 +2,7 @@
 
 mod decode;
 mod pasted;
+mod table;
 
 use std::fs::File;
 use std::io::Read;
@@ -13,6 +14,7 @@ use crate::error::{Error, Result};
 use decode::Encoding;
 pub use decode::WINDOWS_1252;
 pub use pasted::mend_toml;
+pub use table::Table;
 
 fn is_stdin(path: &Path) -> bool {
     path == Path::new("-")

@@ -22,6 +22,7 @@ pub use suite::Suite;
 
 const SCHEMA: u32 = 1;
 const LARGEST_FILE: u64 = 64 << 20;
+const MOST_PROMPTS: usize = 100_000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]

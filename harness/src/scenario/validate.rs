@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 
 const BATCH: RangeInclusive<usize> = 1..=1024;
 const STEPS: RangeInclusive<usize> = 1..=131_072;
-const PROMPTS: RangeInclusive<usize> = 1..=100_000;
+const PROMPTS: RangeInclusive<usize> = 1..=super::MOST_PROMPTS;
 
 impl Scenario {
     pub fn validate(&self) -> Result<()> {

@@ -9,6 +9,7 @@ mod host;
 mod layers;
 mod nightly;
 mod not_bugs;
+mod prompts;
 mod reported;
 mod reports;
 mod run;
