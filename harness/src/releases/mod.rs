@@ -88,7 +88,9 @@ pub fn identify(releases: &[Release], installed: &BTreeMap<String, String>) -> I
             let (Some(&found), Some(newest)) = (installed.get(package), builds.last()) else {
                 continue;
             };
-            if builds.iter().any(|build| version::same(&build.version, found)) {
+            // To pip, a deb's revision would be a post-release.
+            let own = if SYSTEM_PACKAGES.contains(&package) { version::public(found) } else { found };
+            if builds.iter().any(|build| version::same(&build.version, own)) {
                 agreeing += 1;
             } else {
                 strays.push(Stray {
