@@ -59,6 +59,16 @@ pub fn append_to(path: &Path) -> Result<std::fs::File> {
     file.map_err(|e| failed("write", path, &e))
 }
 
+/// Waits for the lock, which is held until the file is dropped. Some file systems have none.
+pub fn lock(path: &Path) -> Result<std::fs::File> {
+    let file = append_to(path)?;
+    while matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
+        crate::interrupt::check()?;
+        std::thread::sleep(std::time::Duration::from_millis(200));
+    }
+    Ok(file)
+}
+
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     let mut source = std::fs::File::open(from).map_err(|e| Error::file("read", from, &e))?;
     let mut staged = stage(to)?;

@@ -1,7 +1,6 @@
 //! Python environments, built with uv and kept in the cache.
 
 use std::collections::BTreeMap;
-use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -10,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::process::{self, Ended};
 use crate::error::{Error, Result};
+use crate::files;
 use crate::releases::package_name;
-use crate::{files, interrupt};
 
 const SCHEMA: u32 = 1;
 /// Written last, so an environment without it is unfinished.
@@ -128,7 +127,8 @@ pub fn provide(spec: &Spec, indexes: &Indexes, log: &Path) -> Result<Option<Envi
     let key = blake3::hash(files::to_json(&(SCHEMA, spec, indexes))?.as_bytes()).to_hex();
     let dir = files::cache_dir().join("environments").join(&key[..16]);
     let dir = std::path::absolute(&dir).map_err(|e| Error::file("find", &dir, &e))?;
-    let _lock = lock(&dir.with_extension("lock"))?;
+    // Two searches may want the same environment at once.
+    let _lock = files::lock(&dir.with_extension("lock"))?;
     let cached = files::read_versioned::<Environment>(&dir.join(RECORD), SCHEMA).ok();
     if let Some(cached) = cached.filter(|cached| cached.dir == dir && cached.python().exists()) {
         return Ok(Some(cached));
@@ -140,16 +140,6 @@ pub fn provide(spec: &Spec, indexes: &Indexes, log: &Path) -> Result<Option<Envi
         _ => drop(std::fs::remove_dir_all(&dir)),
     }
     built
-}
-
-/// Two searches may want the same environment at once.
-fn lock(path: &Path) -> Result<File> {
-    let file = files::append_to(path)?;
-    while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-        interrupt::check()?;
-        std::thread::sleep(Duration::from_millis(200));
-    }
-    Ok(file)
 }
 
 fn build(spec: &Spec, indexes: &Indexes, dir: &Path, log: &Path) -> Result<Option<Environment>> {

@@ -1,12 +1,19 @@
 //! Downloads from the Hugging Face Hub into the cache that its other clients use.
+//!
+//! The hf-hub crate would add some 200 crates and a C build, and has no time-outs or offline switch.
 
-use std::io::{Read, Write};
-use std::path::{Path, PathBuf};
+#[cfg(test)]
+mod tests;
+mod transfer;
+
+use std::cell::Cell;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use ureq::Body;
-use ureq::config::RedirectAuthHeaders;
+use ureq::config::{ConfigBuilder, RedirectAuthHeaders};
 use ureq::http::Response;
+use ureq::typestate::AgentScope;
 
 use super::checkpoint::{ENTRY_FILES, weight_files};
 use super::config::Config;
@@ -22,10 +29,10 @@ const OPTIONAL_FILES: [&str; 5] = [
     "special_tokens_map.json",
     "chat_template.jinja",
 ];
+/// In a row, with no new bytes.
 const ATTEMPTS: u32 = 3;
 const MOST_REDIRECTS: usize = 5;
-/// Smaller files come too quickly to deserve a progress bar.
-const SHOWN_SIZE: u64 = 8 << 20;
+const PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 300 });
 
 pub struct Hub {
     endpoint: String,
@@ -50,6 +57,8 @@ struct Remote {
 enum Failure {
     /// Worth another try, or a look in the cache.
     Unreachable(String),
+    /// Worth only a look in the cache.
+    Refused(Error),
     Final(Error),
 }
 
@@ -90,6 +99,11 @@ fn header<'r>(response: &'r Response<Body>, names: &[&str]) -> Option<&'r str> {
     names.iter().find_map(|name| response.headers().get(*name)?.to_str().ok())
 }
 
+fn agent(patience: Duration) -> ConfigBuilder<AgentScope> {
+    let agent = http::agent().timeout_per_read(Some(patience));
+    agent.redirect_auth_headers(RedirectAuthHeaders::SameHost)
+}
+
 impl Hub {
     pub fn from_environment() -> Self {
         let home = path_variable(&["HF_HOME"]).unwrap_or_else(|| {
@@ -103,9 +117,6 @@ impl Hub {
         let endpoint = variable(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co".into());
         let patience = variable(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|text| text.parse().ok());
         let patience = Duration::from_secs(patience.unwrap_or(30u64).clamp(1, 3600));
-        let agent = http::agent()
-            .timeout_per_read(Some(patience))
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost);
         Self {
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             cache: path_variable(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"])
@@ -114,7 +125,7 @@ impl Hub {
             offline: variable(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]).is_some_and(|value| {
                 matches!(value.to_lowercase().as_str(), "1" | "true" | "yes" | "on")
             }),
-            agent: agent.build().new_agent(),
+            agent: agent(patience).build().new_agent(),
         }
     }
 
@@ -132,7 +143,8 @@ impl Hub {
             ));
         }
         let dir = self.cache.join(format!("models--{}", id.replace('/', "--")));
-        let repo = Repo { hub: self, id, revision, dir, progress };
+        let (finished, furthest) = Default::default();
+        let repo = Repo { hub: self, id, revision, dir, progress, finished, furthest };
         if self.offline {
             return repo.cached().ok_or_else(|| {
                 Error::input(
@@ -143,26 +155,31 @@ impl Hub {
                 )
             });
         }
-        let mut attempt = 1;
+        let mut failures = 0;
         loop {
+            let before = repo.furthest.get();
             let why = match repo.download() {
                 Ok(snapshot) => return Ok(snapshot),
                 Err(Failure::Final(error)) => return Err(error),
+                Err(Failure::Refused(error)) => {
+                    let note = format!("The Hub refused access ({error}); using the cached {id}");
+                    return repo.cached().inspect(|_| progress.note(&note)).ok_or(error);
+                }
                 Err(Failure::Unreachable(why)) => why,
             };
+            failures = if repo.furthest.get() > before { 0 } else { failures + 1 };
             interrupt::check()?;
             if let Some(snapshot) = repo.cached() {
                 progress.note(&format!("Cannot reach the Hub ({why}); using the cached {id}"));
                 return Ok(snapshot);
             }
-            if attempt == ATTEMPTS {
+            if failures == ATTEMPTS {
                 return Err(Error::input(
                     format!("cannot download {id} from {}: {why}", self.endpoint),
                     "check the network, the proxy and HF_ENDPOINT, or give a model folder",
                 ));
             }
-            std::thread::sleep(Duration::from_millis(300) * attempt);
-            attempt += 1;
+            std::thread::sleep(PAUSE * failures);
         }
     }
 
@@ -181,6 +198,10 @@ struct Repo<'a> {
     revision: &'a str,
     dir: PathBuf,
     progress: &'a dyn Progress,
+    /// The bytes of the files that were downloaded whole.
+    finished: Cell<u64>,
+    /// The most that those and a partial file have come to.
+    furthest: Cell<u64>,
 }
 
 impl Repo<'_> {
@@ -266,12 +287,12 @@ impl Repo<'_> {
             return Ok(false);
         };
         let url = self.url(&snapshot.commit, name);
-        let Some(etag) = remote.etag else {
-            return self.transfer(&url, name, remote.size, &path).map(|()| true);
+        let Some(etag) = &remote.etag else {
+            return self.transfer(&url, name, &remote, &path).map(|()| true);
         };
-        let blob = self.dir.join("blobs").join(&etag);
-        if !blob.metadata().is_ok_and(|meta| remote.size.is_none_or(|size| size == meta.len())) {
-            self.transfer(&url, name, remote.size, &blob)?;
+        let blob = self.dir.join("blobs").join(etag);
+        if !remote.fits(&blob) {
+            self.transfer(&url, name, &remote, &blob)?;
         }
         files::create_dir(path.parent().unwrap_or(&snapshot.dir))?;
         let target = format!("{}blobs/{etag}", "../".repeat(name.split('/').count() + 1));
@@ -306,7 +327,7 @@ impl Repo<'_> {
             match response.status().as_u16() {
                 200..=399 => {}
                 404 => return Ok(None),
-                401 | 403 => return Err(self.refused(text(&["x-error-code"])).into()),
+                401 | 403 => return Err(Failure::Refused(self.refused(text(&["x-error-code"])))),
                 status => return Err(Failure::Unreachable(format!("HTTP status {status}"))),
             }
             let etag = text(&["x-linked-etag", "etag"]);
@@ -319,39 +340,6 @@ impl Repo<'_> {
             }));
         }
         Err(Failure::Unreachable("too many redirects".into()))
-    }
-
-    fn transfer(&self, url: &str, name: &str, size: Option<u64>, to: &Path) -> Result<(), Failure> {
-        let response = self.hub.authorised(self.hub.agent.get(url)).call().map_err(unreachable)?;
-        if !response.status().is_success() {
-            return Err(Failure::Unreachable(format!("{name}: HTTP status {}", response.status())));
-        }
-        let shown = size.filter(|&size| size >= SHOWN_SIZE);
-        if let Some(size) = shown {
-            let task = format!("Downloading {name} of {} ({} MB)", self.id, size / 1_000_000);
-            self.progress.begin(&task, size);
-        }
-        let (mut body, mut staged) = (response.into_body().into_reader(), files::stage(to)?);
-        let (mut buffer, mut received) = (vec![0; 1 << 18], 0);
-        loop {
-            interrupt::check()?;
-            let count = body.read(&mut buffer).map_err(unreachable)?;
-            if count == 0 {
-                break;
-            }
-            staged.write_all(&buffer[..count]).map_err(|e| Error::file("write", to, &e))?;
-            received += count as u64;
-            if shown.is_some() {
-                self.progress.advance(count as u64);
-            }
-        }
-        if shown.is_some() {
-            self.progress.end();
-        }
-        if size.is_some_and(|size| size != received) {
-            return Err(Failure::Unreachable(format!("{name} ended after {received} bytes")));
-        }
-        Ok(files::commit(staged, to)?)
     }
 
     fn unknown(&self) -> Error {
