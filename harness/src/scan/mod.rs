@@ -6,6 +6,7 @@ mod read;
 mod report;
 mod scorer;
 mod terminal;
+mod unplaced;
 
 use std::path::Path;
 
@@ -36,6 +37,8 @@ pub struct Scanned {
     decoding: Option<Decoding>,
     natural_loops: usize,
     not_checked: Vec<String>,
+    /// A line is part of no output, and yet looks like one that went wrong.
+    has_suspect_line: bool,
 }
 
 struct Output {
@@ -52,7 +55,7 @@ impl Scanned {
         if contents.is_empty() {
             return Err(Error::input(format!("{name} is empty"), "give it the model's outputs"));
         }
-        let read::Outputs { form, texts } =
+        let read::Outputs { form, texts, unplaced } =
             read::read(&contents, split).map_err(|e| e.within(&name))?;
         if texts.is_empty() {
             return Err(Error::input(
@@ -83,7 +86,9 @@ impl Scanned {
             Ok(Output { defects: detect::defects(&text.text), text, scores: None })
         };
         let outputs = texts.into_par_iter().map(examine).collect::<Result<_>>()?;
-        Ok(Self { name, form, outputs, decoding: None, natural_loops: 0, not_checked })
+        let (has_suspect_line, note) = unplaced::examine(&unplaced, &name);
+        not_checked.extend(note);
+        Ok(Self { name, form, outputs, decoding: None, natural_loops: 0, not_checked, has_suspect_line })
     }
 
     /// Clears the loops that the model makes too, and flags what it would not have said.

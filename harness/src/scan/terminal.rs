@@ -16,6 +16,7 @@ const WIDTH: usize = 100;
 pub fn render(report: &Report) -> String {
     let verdict = match report.verdict {
         Verdict::Pass => style("PASS").green().bold(),
+        Verdict::Inconclusive => style("INCONCLUSIVE").yellow().bold(),
         _ => style("FAIL").red().bold(),
     };
     let mut screen = format!("{verdict}  {}\n", report.summary);

@@ -41,6 +41,22 @@ fn a_file_gives_the_same_answer_however_it_was_saved() {
 }
 
 #[test]
+fn a_line_with_an_odd_label_is_scanned_or_reported() {
+    let bench = Bench::new("llama");
+    let scan = |label: &str, text: &str| {
+        let line = |label, text| format!("Prompt: 'When?', {label}: '{text}'\n");
+        let usual = line("Generated text", GOOD);
+        bench.write("log", format!("{usual}{}{usual}", line(label, text)));
+        bench.run("scan log --json")
+    };
+    assert_eq!(scan("Generated\u{a0}text", LOOP).expect(1).flagged(["slot"]), [[1]].into());
+    for (text, code) in [(LOOP, 4), (GOOD, 0)] {
+        let report = scan("Erzeugt", text).expect(code).json();
+        assert!(report["not_checked"][0].as_str().unwrap().starts_with("line 2 of log"));
+    }
+}
+
+#[test]
 fn standard_input_is_read_and_its_text_cannot_act_on_the_terminal() {
     let bench = Bench::new("llama");
     let mut command = bench.command("scan -");

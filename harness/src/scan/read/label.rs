@@ -42,11 +42,11 @@ static HEAD: LazyLock<Regex> = LazyLock::new(|| {
 static PART: LazyLock<Regex> = LazyLock::new(|| pattern("[A-Za-z]+|[0-9]+"));
 static INSIDE: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
-        r#"(?i)[ ,;|](?:generated(?:[ _]text)?|output(?:[ _]text)?|completion|response|text)(?: ?(?:[:=]|->) *(?<quote>['"])|: |:$)"#,
+        r#"(?i)[\ ,;|](?:generated(?:[\ _]text)?|output(?:[\ _]text)?|completion|response|text)(?:\ ?(?:[:=]|->)\ *(?<quote>['"])|:\ |:$)"#,
     )
 });
 static NAMED_SLOT: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r"(?i)(?:^|[^a-z])(?:slot|user|row|seq|sequence|sample)(?:_id)?[ =:#_]{0,2}([0-9]+)")
+    pattern(r"(?i)(?:^|[^a-z])(?:slot|user|row|seq|sequence|sample)(?:_id)?[\ =:#_]{0,2}([0-9]+)")
 });
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -91,7 +91,7 @@ pub fn of<'a>(line: &Line<'a>) -> Option<Label<'a>> {
         Some(label) if label.role == Role::Prompt => {
             let output = inside(label.rest, true).map(|(before, output)| Label {
                 slot: label.slot,
-                prompt: Some(before.trim_end_matches([' ', ',', ';', '|'])),
+                prompt: Some(before.trim_end_matches(|c: char| c.is_whitespace() || ",;|".contains(c))),
                 ..output
             });
             output.or(first)

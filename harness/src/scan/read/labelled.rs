@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::label::{self, Label, Role};
 use super::log::{self, Kind, Line};
-use super::{Text, is_prose, plain, printed};
+use super::{Form, Outputs, Text, is_prose, plain, printed};
 
 /// More blank lines than this after an output are part of it.
 const WIDEST_MARGIN: usize = 16;
@@ -13,7 +13,7 @@ const WIDEST_MARGIN: usize = 16;
 /// A label, and the index of its line.
 type Placed<'a> = (usize, Label<'a>);
 
-pub fn read(lines: &[Line]) -> Option<Vec<Text>> {
+pub fn read(lines: &[Line]) -> Option<Outputs> {
     let labels: Vec<Placed> =
         lines.iter().enumerate().filter_map(|(at, line)| Some((at, label::of(line)?))).collect();
     let outputs = family(&labels);
@@ -40,21 +40,42 @@ pub fn read(lines: &[Line]) -> Option<Vec<Text>> {
     let unanswered = labels.iter().find(|(at, label)| *at > last && label.word == "prompt");
     let last_end = unanswered.filter(|_| headings[0].prompt.is_some()).map_or(lines.len(), |l| l.0);
     let mut texts = Vec::new();
+    // For each line, what is left of it once outputs and prompts are taken.
+    let mut left: Vec<&str> = lines.iter().map(|line| line.text).collect();
+    for (n, (at, label)) in labels.iter().enumerate().filter(|(_, it)| it.1.role == Role::Prompt) {
+        let end = labels.get(n + 1).map_or(lines.len(), |next| next.0);
+        let (body, taken) = style.body(label.rest, &lines[*at..end]);
+        let is_answered = headings.binary_search_by_key(at, |heading| heading.prompt.map_or(heading.start, |p| p.0));
+        let after = match printed::after_label(&body) {
+            Some((_, after)) => after,
+            None if is_answered.is_ok() => "",
+            // Nothing shows where this prompt ends, and an output may follow it.
+            None => &body,
+        };
+        let last = at + taken - 1 - after.matches('\n').count();
+        let (text, trailing) = (lines[last].text, after.lines().next().unwrap_or_default());
+        left[*at..=last].fill("");
+        left[last] = &text[text.strip_suffix(trailing).map_or(text.len(), str::len)..];
+    }
     for (n, (&(at, label), heading)) in outputs.iter().zip(&headings).enumerate() {
         let end = headings.get(n + 1).map_or(last_end, |next| next.start);
-        let body = style.body(label.rest, &lines[at..end]);
+        let (body, taken) = style.body(label.rest, &lines[at..end]);
         let prompt = match (label.prompt, heading.prompt) {
             (Some(prompt), _) => Some(unquoted(prompt)),
-            (None, Some((from, rest))) => Some(unquoted(&style.body(rest, &lines[from..at]))),
+            (None, Some((from, rest))) => Some(unquoted(&style.body(rest, &lines[from..at]).0)),
             (None, None) => None,
         };
         let slot = label.slot.or(heading.slot).filter(|_| label.role != Role::Index);
         let line = lines[at].number;
-        match printed::after_label(&body) {
+        let is_list = slot.is_none() || label.is_plural || label.word == "batch";
+        let value = printed::after_label(&body).filter(|(found, _)| found.len() == 1 || is_list);
+        let lines_after = value.as_ref().map_or(0, |(_, after)| after.matches('\n').count());
+        left[at..at + taken - lines_after].fill("");
+        match value.map(|(found, _)| found) {
             Some(mut found) if found.len() == 1 => {
                 texts.push(Text { text: found.remove(0).text, prompt, slot, line });
             }
-            Some(found) if slot.is_none() || label.is_plural || label.word == "batch" => {
+            Some(found) => {
                 texts.extend(found.into_iter().map(|text| Text { line: line + text.line, ..text }));
             }
             _ if label.is_plural => {
@@ -64,7 +85,9 @@ pub fn read(lines: &[Line]) -> Option<Vec<Text>> {
             _ => texts.push(Text { text: body, prompt, slot, line }),
         }
     }
-    Some(if first_label.role == Role::Slot { without_drafts(texts) } else { texts })
+    let texts = if first_label.role == Role::Slot { without_drafts(texts) } else { texts };
+    let unplaced = lines.iter().zip(left).filter_map(|(line, left)| line.unplaced(left)).collect();
+    Some(Outputs { form: Form::Labelled, texts, unplaced })
 }
 
 /// The labels that mark outputs.
@@ -159,12 +182,13 @@ impl Style {
         Self { is_below, has_rules, is_one_line: !is_below && (are_adjacent || has_bare_lines) }
     }
 
-    /// `lines` start with the label's own.
-    fn body(&self, rest: &str, lines: &[Line]) -> String {
+    /// The text, and how many of `lines` it reaches over. They start with the label's own.
+    fn body(&self, rest: &str, lines: &[Line]) -> (String, usize) {
         let is_logged_by_line =
             self.is_below && lines.iter().take(2).all(|line| line.kind == Kind::Record);
         let mut body: Vec<&str> =
             Some(rest).filter(|rest| !rest.trim().is_empty()).into_iter().collect();
+        let mut taken = 1;
         for line in &lines[1..] {
             let is_over = match line.kind {
                 Kind::Noise => true,
@@ -175,6 +199,7 @@ impl Style {
             if is_over {
                 break;
             }
+            taken += 1;
             if !body.is_empty() || !(line.is_blank() || (self.has_rules && line.is_rule())) {
                 body.push(line.text);
             }
@@ -186,14 +211,15 @@ impl Style {
         // What is on the label's own line is the output, even if it looks like a rule.
         let kept = body.iter().rposition(|text| !is_margin(text)).map_or(1, |last| last + 1);
         if body.len() < kept + WIDEST_MARGIN {
+            taken -= body.len().saturating_sub(kept);
             body.truncate(kept);
         }
-        body.join("\n")
+        (body.join("\n"), taken)
     }
 }
 
 fn unquoted(text: &str) -> Arc<str> {
-    let string = printed::after_label(text).and_then(|mut strings| strings.pop());
+    let string = printed::after_label(text).and_then(|(mut strings, _)| strings.pop());
     string.map_or_else(|| text.trim_end_matches(' ').into(), |string| string.text.into())
 }
 

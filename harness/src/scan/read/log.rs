@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::pattern;
+use super::{Text, pattern};
 
 const TIME: &str = r"(?x:
     (?: [0-9]{4}[-/](?:[0-9]{2}|[A-Z][a-z]{2})[-/][0-9]{2}[T\ _] | [0-9]{2}[-/][0-9]{2}(?:[-/][0-9]{2,4})?\ +
@@ -77,6 +77,12 @@ pub struct Line<'a> {
 impl Line<'_> {
     pub fn is_blank(&self) -> bool {
         self.text.trim().is_empty()
+    }
+
+    /// `text`, from this line, unless there is nothing in it to scan.
+    pub fn unplaced(&self, text: &str) -> Option<Text> {
+        let is_empty = self.kind == Kind::Noise || text.trim().is_empty() || self.is_rule();
+        (!is_empty).then(|| Text { text: text.into(), line: self.number, ..Text::default() })
     }
 
     /// A row of dashes or the like, no longer than people make them.

@@ -56,6 +56,14 @@ pub enum Form {
 pub struct Outputs {
     pub form: Form,
     pub texts: Vec<Text>,
+    /// Lines that are part of no output and no prompt, and are not a tool's own chatter.
+    pub unplaced: Vec<Text>,
+}
+
+impl Outputs {
+    fn new(form: Form, texts: Vec<Text>) -> Self {
+        Self { form, texts, unplaced: Vec::new() }
+    }
 }
 
 /// `contents` has `\n` line ends.
@@ -67,10 +75,10 @@ pub fn read(contents: &str, split: Option<Split>) -> Result<Outputs> {
         return Ok(plain::split(contents, split));
     }
     if let Some(texts) = csv::read(contents) {
-        return Ok(Outputs { form: Form::Csv, texts });
+        return Ok(Outputs::new(Form::Csv, texts));
     }
     match printed::whole_file(contents)? {
-        Some(printed::Found::Texts(texts)) => Ok(Outputs { form: Form::Values, texts }),
+        Some(printed::Found::Texts(texts)) => Ok(Outputs::new(Form::Values, texts)),
         Some(printed::Found::Log(messages)) => Ok(read_lines(&messages)),
         None => Ok(read_lines(contents)),
     }
@@ -79,21 +87,16 @@ pub fn read(contents: &str, split: Option<Split>) -> Result<Outputs> {
 fn read_lines(contents: &str) -> Outputs {
     let contents = log::without_colours(contents);
     let lines = log::lines(&contents);
-    if let Some(texts) = labelled::read(&lines) {
-        return Outputs { form: Form::Labelled, texts };
-    }
-    if let Some(texts) = printed::among(&lines) {
-        return Outputs { form: Form::Values, texts };
-    }
-    plain::read(&lines)
+    labelled::read(&lines).or_else(|| printed::among(&lines)).unwrap_or_else(|| plain::read(&lines))
 }
 
+/// In `source`, `\ ` is any space, since pasting from a page turns some into no-break ones.
 fn pattern(source: &str) -> Regex {
-    Regex::new(source).expect("a built-in pattern is valid")
+    Regex::new(&source.replace(r"\ ", r"[\p{Zs}\x{200b}]")).expect("a built-in pattern is valid")
 }
 
 /// Whether a string is more than a name, a path or a setting.
-fn is_prose(text: &str) -> bool {
+pub fn is_prose(text: &str) -> bool {
     let is_long = text.chars().nth(23).is_some();
     text.split_whitespace().nth(3).is_some()
         || (is_long && !text.contains(['/', '_', '.']))

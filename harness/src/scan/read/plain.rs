@@ -94,7 +94,7 @@ fn outputs<'a>(form: Form, groups: impl IntoIterator<Item = &'a [Line<'a>]>) -> 
         line: lines.first().map_or(1, |line| line.number),
         ..Text::default()
     };
-    Outputs { form, texts: groups.into_iter().map(text).collect() }
+    Outputs::new(form, groups.into_iter().map(text).collect())
 }
 
 fn is_one_text(lines: &[Line]) -> bool {

@@ -7,7 +7,7 @@ use regex::Regex;
 use super::literal::{NEW_MESSAGE, Parser, Value, is_space};
 use super::log::{Kind, Line};
 use super::records::Collector;
-use super::{Text, is_prose, pattern};
+use super::{Form, Outputs, Text, is_prose, pattern};
 use crate::error::Result;
 
 /// The start of a list of strings, of a dict, or of an object with keyword arguments.
@@ -55,8 +55,8 @@ pub fn whole_file(contents: &str) -> Result<Option<Found>> {
     }
     if hard_width(contents.lines()).is_some() && values.len() == 1 {
         let lines = super::log::lines(contents);
-        if let Some(texts) = among(&lines) {
-            return Ok(Some(Found::Texts(texts)));
+        if let Some(outputs) = among(&lines) {
+            return Ok(Some(Found::Texts(outputs.texts)));
         }
     }
     let mut collector = Collector::default();
@@ -78,8 +78,9 @@ fn log_message<'a>(record: &'a Value) -> Option<&'a str> {
     message.map(|message| message.strip_suffix('\n').unwrap_or(message))
 }
 
-/// What follows a label, if it is a string, a list of strings or a server's response.
-pub fn after_label(body: &str) -> Option<Vec<Text>> {
+/// The texts that follow a label, if they are a string, a list of strings or a server's response,
+/// and what comes after them.
+pub fn after_label(body: &str) -> Option<(Vec<Text>, &str)> {
     let body = body.trim_start();
     let is_string = body.starts_with(['\'', '"']) || body.starts_with("b'");
     if !is_string && !AT_START.is_match(body) {
@@ -108,22 +109,25 @@ pub fn after_label(body: &str) -> Option<Vec<Text>> {
     if is_response || !matches!(value, Value::Map(_)) {
         collector.add(&value, false, true);
     }
-    Some(collector.texts).filter(|texts| !texts.is_empty())
+    (!collector.texts.is_empty()).then_some((collector.texts, parser.rest))
 }
 
 /// Finds values after prefixes and between other lines. In an output that merely contains a list,
 /// as code does, the list is the smaller part.
-pub fn among(lines: &[Line]) -> Option<Vec<Text>> {
+pub fn among(lines: &[Line]) -> Option<Outputs> {
     let (source, numbers) = joined(lines);
     let mut parser = Parser::new(&source);
     let mut collector = Collector::default();
     let (mut inside, mut outside) = (0, 0);
+    let mut has_value = vec![false; numbers.len() + 1];
     while let Some(opening) = ANYWHERE.find(parser.rest) {
         let skipped = parser.skip(opening.start());
         let (earlier, prefix) = skipped.rsplit_once('\n').unwrap_or(("", skipped));
         outside += prose_bytes(earlier);
         let (left, before) = (parser.rest.len(), collector.texts.len());
+        let first_line = parser.line;
         let value = parser.value().ok()?;
+        has_value[first_line..=parser.line].fill(true);
         let is_streamed = prefix.trim_end().ends_with("data:");
         let is_attached = prefix.ends_with(|c: char| c.is_alphanumeric() || c == ']');
         // Salad has its share of brackets and quotes, but they do not make items.
@@ -148,7 +152,10 @@ pub fn among(lines: &[Line]) -> Option<Vec<Text>> {
     for text in &mut collector.texts {
         text.line = numbers.get(text.line).copied().unwrap_or(1);
     }
-    Some(collector.texts)
+    let is_unplaced =
+        |line: &&Line| !has_value[numbers.partition_point(|&start| start <= line.number) - 1];
+    let unplaced = lines.iter().filter(is_unplaced).filter_map(|line| line.unplaced(line.text));
+    Some(Outputs { form: Form::Values, texts: collector.texts, unplaced: unplaced.collect() })
 }
 
 fn prose_bytes(text: &str) -> usize {

@@ -37,6 +37,31 @@ fn every_form_gives_the_same_outputs_in_the_same_slots() {
 }
 
 #[test]
+fn a_label_may_have_any_kind_of_space() {
+    for form in ["Prompt: 'Why?', Generated text: '<X>'", "Generated text: <X>", "10:00:00 INFO Output 7: <X>"] {
+        for space in ["\u{a0}", "\u{202f}", "\u{3000}"] {
+            let line = |form: &str, text| form.replace("<X>", text);
+            let lines = [line(form, "<C>"), line(&form.replace(' ', space), "<B>"), line(form, "<C>")];
+            assert_reads(&lines.join("\n"), &[C, B, C]);
+        }
+    }
+}
+
+#[test]
+fn what_is_part_of_no_output_is_kept_apart() {
+    for (contents, expected) in [
+        ("Prompt: 'a', Output: 'b'\nPrompt: 'c', Sortie: 'd'\nPrompt: 'e', Output: 'f'", (2, ", Sortie: 'd'")),
+        ("Generated text: 'a'\nTexte: 'b'\nGenerated text: 'c'", (2, "Texte: 'b'")),
+        ("Prompt: a\nOutput 0: b\nPrompt: c, Sortie: d", (3, "c, Sortie: d")),
+        ("first\nPrompt: a\nand b\nOutput 0: c\nand d", (1, "first")),
+        ("['one two three four', 'five six seven eight']\nnine", (2, "nine")),
+    ] {
+        let unplaced = read(contents, None).unwrap().unplaced;
+        assert!(unplaced.iter().map(|it| (it.line, &*it.text)).eq([expected]), "{unplaced:?}");
+    }
+}
+
+#[test]
 fn a_log_names_slots_and_prompts_and_an_output_may_hold_labels() {
     let log = "12:00:01 | INFO | demo:run:9 - \n==REPEAT BATCH 0\n==USER 30 - PROMPT\nWhy? \n\
         ==USER 30 - OUTPUT\n<A>\n\nOutput: 5\nUser: thanks\n\n12:00:02 | INFO | demo:run:9 - \n\
