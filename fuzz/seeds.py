@@ -29,7 +29,6 @@ def seeds() -> Iterator[tuple[str, bytes]]:
         yield "outputs", form.replace("<ESC>", "\x1b").encode()
     for text in (scan / "detect" / "healthy.txt").read_text().split("\n%\n"):
         yield "texts", (text + text[-9:] * 9).encode()
-        yield from (("encodings", text.encode(name)) for name in ["utf-8", "utf-16", "utf-32"])
 
 
 for index, (target, seed) in enumerate(seeds()):

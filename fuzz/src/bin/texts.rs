@@ -3,8 +3,6 @@
 
 #[path = "../../../harness/src/scan/detect/mod.rs"]
 mod detect;
-#[path = "../../../harness/src/input/decode.rs"]
-mod input;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let text = String::from_utf8_lossy(bytes);

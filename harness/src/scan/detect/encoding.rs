@@ -1,7 +1,9 @@
 //! Text that was decoded wrongly, or not at all.
 
 use super::{Defect, Shape, is_invisible};
-use crate::input::WINDOWS_1252;
+
+/// The characters that Windows-1252 has for bytes 0x80 to 0x9f.
+const WINDOWS_1252: &str = "€‚ƒ„…†‡ˆ‰Š‹ŒŽ‘’“”•–—˜™š›œžŸ";
 
 /// What it is, how many it takes, and whether one is at a place.
 type Sign = (&'static str, usize, fn(&[char], usize) -> bool);
