@@ -5,6 +5,8 @@
 mod error;
 #[path = "../../../harness/src/scan/read/mod.rs"]
 mod read;
+#[path = "../../../harness/src/input/table.rs"]
+mod input;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = read::read(&String::from_utf8_lossy(bytes), None);

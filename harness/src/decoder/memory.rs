@@ -11,15 +11,8 @@ const MODEST_HOST: u64 = 8 << 30;
 
 /// Reads a size such as `1500MB` or `8GiB`, for clap.
 pub fn parse_size(text: &str) -> Result<u64, String> {
-    let lower = text.trim().to_lowercase();
-    let number = lower.trim_end_matches(char::is_alphabetic);
-    let unit = lower[number.len()..].strip_suffix('b').unwrap_or(&lower[number.len()..]);
-    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
-    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
-    match (number.trim().parse::<f64>(), power) {
-        (Ok(number), Some(power)) if number > 0.0 => Ok((number * base.powi(power as i32)) as u64),
-        _ => Err("give a size such as 1500MB or 8GiB".into()),
-    }
+    let size = parse_size::parse_size(text.trim()).ok().filter(|&size| size > 0);
+    size.ok_or_else(|| "give a size such as 1500MB or 8GiB".into())
 }
 
 /// What a job must hold however it is divided up.

@@ -1,7 +1,5 @@
 //! Finds in a second what would otherwise end an hour's compile.
 
-use std::ffi::CString;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use indicatif::HumanBytes;
@@ -81,13 +79,8 @@ pub fn free_memory() -> Option<u64> {
 }
 
 pub fn free_disk(dir: &Path) -> Option<u64> {
-    let path = CString::new(dir.as_os_str().as_bytes()).ok()?;
-    let mut stats = std::mem::MaybeUninit::<libc::statvfs>::uninit();
-    // SAFETY: the path ends in a nul, and `stats` is read only after statvfs has filled it.
-    let stats = unsafe {
-        (libc::statvfs(path.as_ptr(), stats.as_mut_ptr()) == 0).then(|| stats.assume_init())
-    }?;
-    u64::try_from(u128::from(stats.f_bavail) * u128::from(stats.f_frsize)).ok()
+    let stats = rustix::fs::statvfs(dir).ok()?;
+    stats.f_bavail.checked_mul(stats.f_frsize)
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! A server's URL and credentials. Nothing that is shown or stored contains the credentials.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use percent_encoding::percent_decode_str;
 use ureq::http::Uri;
 
 use crate::error::{Error, Result};
@@ -45,10 +47,10 @@ impl Address {
         }
         let basic = login.map(|login| {
             let colon = if login.contains(':') { "" } else { ":" };
-            base64(&percent_decode(&format!("{login}{colon}")))
+            BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&format!("{login}{colon}"))))
         });
         let password = login.and_then(|login| login.rsplit(':').next());
-        let decoded = password.map(|text| String::from_utf8_lossy(&percent_decode(text)).into());
+        let decoded = password.map(|text| percent_decode_str(text).decode_utf8_lossy().into());
         let pairs = query.iter().flat_map(|query| query.split('&'));
         let values = pairs.filter_map(|pair| pair.splitn(2, '=').last());
         let secrets = key.into_iter().chain(password).chain(values).map(str::to_owned);
@@ -99,28 +101,6 @@ impl Address {
     }
 }
 
-fn percent_decode(text: &str) -> Vec<u8> {
-    let mut parts = text.split('%');
-    let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
-    for part in parts {
-        match part.get(..2).and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
-            Some(byte) => bytes.extend([byte].into_iter().chain(part.bytes().skip(2))),
-            None => bytes.extend([b'%'].into_iter().chain(part.bytes())),
-        }
-    }
-    bytes
-}
-
-fn base64(bytes: &[u8]) -> String {
-    const DIGITS: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    let encode = |chunk: &[u8]| {
-        let bits = (0..3).fold(0, |bits, i| bits << 8 | *chunk.get(i).unwrap_or(&0) as usize);
-        let digit = |i: usize| DIGITS[bits >> (18 - 6 * i) & 63] as char;
-        [0, 1, 2, 3].map(|i| if i <= chunk.len() { digit(i) } else { '=' })
-    };
-    bytes.chunks(3).flat_map(encode).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -142,7 +122,6 @@ mod tests {
         assert_eq!(address.url("/v1/models"), "https://host/v1/models?key=hunter2");
         assert_eq!(address.authorization.as_deref(), Some("Basic bWU6cEBzcy93"));
         assert_eq!(address.scrub("sk-1 p@ss/w hunter2 bWU6cEBzcy93"), "*** *** *** ***");
-        assert_eq!((base64(b"a"), base64(b"ab")), ("YQ==".into(), "YWI=".into()));
     }
 
     #[test]
