@@ -9,6 +9,8 @@ mod hub;
 mod matrix;
 mod pytorch;
 mod rope;
+#[cfg(test)]
+mod tests;
 pub mod tiny;
 mod tokenizer;
 pub mod weights;
