@@ -2,6 +2,7 @@
 //!
 //! Weights are widened a few rows at a time into the first-level cache and never rearranged.
 //! It is the activations, which are far smaller, that are packed into panels.
+//! A library's GEMM would need f32 copies of the weights, and its sums are not batch-invariant.
 
 use candle_core::{CpuStorage, CustomOp1, Layout, Shape};
 use ndarray::{ArrayViewMut2, Axis};
@@ -289,7 +290,8 @@ mod tests {
         })]
 
         #[test]
-        fn the_fastest_bf16_kernel_equals_the_plain_one(
+        #[cfg(target_arch = "x86_64")]
+        fn the_bf16_kernel_equals_the_plain_one(
             tokens in prop_oneof![1..14usize, 1..300usize],
             outputs in 1..220usize,
             vectors in 1..40usize,
@@ -304,7 +306,8 @@ mod tests {
             let weights = Operand::new(&matrix, dtype, None);
             let product = Product { weights, bias: Some(&bias), dtype, order };
             let [mut fast, mut plain] = [(); 2].map(|()| vec![f32::NAN; tokens * outputs]);
-            product.write(&input, &mut fast);
+            // SAFETY: this is a unit test.
+            unsafe { super::super::paired::write(&product, &matrix, &input, &mut fast) };
             product.write_on(Arch::Scalar, &input, &mut plain);
             prop_assert!(fast.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= dtype.ulp(*b) + 3e-4));
         }

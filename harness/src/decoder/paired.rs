@@ -1,8 +1,9 @@
 //! bf16 times bf16, summed in f32, on CPUs with an instruction that does two such terms at once.
 //!
-//! Weights are read where they are mapped, with no widening at all.
+//! Weights are read where they are mapped, with no widening at all. Unit tests emulate the
+//! instruction where the CPU lacks it, so that the kernel is tested on every machine.
 
-use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps, _mm512_reduce_add_ps};
+use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps};
 
 use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
 
@@ -11,6 +12,10 @@ use super::parallel;
 use super::tile::{Aligned, FETCH_EVERY, MANY_ROWS as ROWS};
 use crate::model::Matrix;
 use crate::precision::Dtype;
+#[cfg(test)]
+use emulated::{add_products, total};
+#[cfg(not(test))]
+use {native_add_products as add_products, std::arch::x86_64::_mm512_reduce_add_ps as total};
 
 /// Columns of a panel, and bf16 values in a vector.
 pub const WIDTH: usize = 32;
@@ -27,12 +32,15 @@ pub fn is_available_for(matrix: &Matrix) -> bool {
 
 /// False, with nothing written, where the CPU, the formats or the shape do not allow it.
 pub fn try_product(product: &Product, input: &[f32], output: &mut [f32]) -> bool {
-    let Some(matrix) = product.weights.as_stored().filter(|matrix| is_available_for(matrix)) else {
-        return false;
-    };
-    if product.dtype != Dtype::Bf16 || Dtype::narrowest_for(input) != Dtype::Bf16 {
-        return false;
-    }
+    let matrix = product.weights.as_stored().filter(|matrix| is_available_for(matrix));
+    let is_bf16 = |_: &_| product.dtype == Dtype::Bf16 && Dtype::narrowest_for(input) == Dtype::Bf16;
+    // SAFETY: the CPU was just found to have the instruction.
+    matrix.filter(is_bf16).map(|matrix| unsafe { write(product, matrix, input, output) }).is_some()
+}
+
+/// # Safety
+/// Outside unit tests, the CPU must have AVX-512 BF16.
+pub unsafe fn write(product: &Product, matrix: &Matrix, input: &[f32], output: &mut [f32]) {
     let pairs = matrix.columns / 2;
     let few = product.order == Order::Adaptive && input.len() <= FEW_TOKENS * matrix.columns;
     let mut storage = Aligned::default();
@@ -41,7 +49,8 @@ pub fn try_product(product: &Product, input: &[f32], output: &mut [f32]) -> bool
     product.for_each_block(output, |Scratch { blocks, sums, .. }, band, first, out| {
         let (input, block) = (&packed[band * TOKENS * pairs..], first..first + out.ncols());
         let sums = sums.take(OUTPUTS * TOKENS);
-        // SAFETY: the CPU was found above to have the features that these are compiled for.
+        // SAFETY: the caller vouches for the CPU.
+        #[cfg_attr(test, allow(unused_unsafe))]
         unsafe {
             if few {
                 by_dots(matrix, block, input, sums);
@@ -51,7 +60,6 @@ pub fn try_product(product: &Product, input: &[f32], output: &mut [f32]) -> bool
         }
         product.finish(first, sums, out);
     });
-    true
 }
 
 /// Rounds each two neighbouring values into one pair.
@@ -83,8 +91,8 @@ fn pack_panels<'s>(input: &[f32], pairs: usize, storage: &'s mut Aligned) -> &'s
 }
 
 #[inline]
-#[target_feature(enable = "avx512f,avx512bf16")]
-fn add_products(sum: __m512, a: Pairs, b: Pairs) -> __m512 {
+#[target_feature(enable="avx512f,avx512bf16")]
+fn native_add_products(sum: __m512, a: Pairs, b: Pairs) -> __m512 {
     // SAFETY: both types are 64 bytes in which any bits are valid.
     let vector = |pairs| unsafe { std::mem::transmute::<Pairs, __m512bh>(pairs) };
     _mm512_dpbf16_ps(sum, vector(a), vector(b))
@@ -92,7 +100,7 @@ fn add_products(sum: __m512, a: Pairs, b: Pairs) -> __m512 {
 
 /// `rows` [ROWS, pairs] times `panel` [pairs, WIDTH], as [`super::tile::product`] does in f32.
 #[inline]
-#[target_feature(enable = "avx512f,avx512bf16")]
+#[cfg_attr(not(test), target_feature(enable = "avx512f,avx512bf16"))]
 pub fn tile(
     rows: [&[[u8; 4]]; ROWS],
     panel: &[f32],
@@ -123,7 +131,7 @@ fn rows<const N: usize>(matrix: &Matrix, first: usize, end: usize) -> [&[[u8; N]
     std::array::from_fn(|row| matrix.row_bytes((first + row).min(end - 1)).as_chunks().0)
 }
 
-#[target_feature(enable = "avx512f,avx512bf16")]
+#[cfg_attr(not(test), target_feature(enable = "avx512f,avx512bf16"))]
 fn by_panels(
     matrix: &Matrix,
     block: std::ops::Range<usize>,
@@ -145,7 +153,7 @@ fn by_panels(
     gemm::unpack_panels(blocks, WIDTH, tokens, sums);
 }
 
-#[target_feature(enable = "avx512f,avx512bf16")]
+#[cfg_attr(not(test), target_feature(enable = "avx512f,avx512bf16"))]
 fn by_dots(matrix: &Matrix, block: std::ops::Range<usize>, input: &[f32], sums: &mut [f32]) {
     let vectors = matrix.columns / WIDTH;
     for first in block.clone().step_by(ROWS) {
@@ -158,8 +166,46 @@ fn by_dots(matrix: &Matrix, block: std::ops::Range<usize>, input: &[f32], sums: 
                 }
             }
             for (sum, dot) in sums[first - block.start..].iter_mut().zip(dots) {
-                *sum = _mm512_reduce_add_ps(dot);
+                *sum = total(dot);
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod emulated {
+    use super::*;
+
+    #[inline(always)]
+    pub fn add_products(sum: __m512, a: Pairs, b: Pairs) -> __m512 {
+        if is_x86_feature_detected!("avx512bf16") {
+            // SAFETY: the CPU has the instruction.
+            return unsafe { native_add_products(sum, a, b) };
+        }
+        in_software(sum, a, b)
+    }
+
+    fn in_software(sum: __m512, a: Pairs, b: Pairs) -> __m512 {
+        let halves = |pair: f32| [pair.to_bits() & 0xffff_0000, pair.to_bits() << 16].map(f32::from_bits);
+        let mut lanes: [f32; 16] = cast(sum);
+        for (lane, (a, b)) in lanes.iter_mut().zip(a.map(halves).into_iter().zip(b.map(halves))) {
+            *lane = *lane + a[0] * b[0] + a[1] * b[1];
+        }
+        cast(lanes)
+    }
+
+    pub fn total(sum: __m512) -> f32 {
+        cast::<_, [f32; 16]>(sum).iter().sum()
+    }
+
+    #[test]
+    fn the_instruction_and_its_emulation_add_both_products_of_each_pair() {
+        let [mut a, mut b] = [[0.0; 16]; 2];
+        write_pairs(&std::array::from_fn::<_, 32, _>(|i| i as f32), &mut a);
+        write_pairs([[2.0, -0.5]; 16].as_flattened(), &mut b);
+        let expected: [f32; 16] = std::array::from_fn(|lane| 3.0 * lane as f32 + 0.5);
+        for add in [add_products, in_software] {
+            assert_eq!(cast::<_, [f32; 16]>(add(cast([1f32; 16]), a, b)), expected);
         }
     }
 }
