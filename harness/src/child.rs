@@ -41,7 +41,8 @@ pub struct Group {
 impl Group {
     pub fn spawn(command: &mut Command) -> io::Result<Self> {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        let mark = u64::from(std::process::id()) << 32 | u64::from(COUNT.fetch_add(1, Ordering::Relaxed));
+        let mark =
+            u64::from(std::process::id()) << 32 | u64::from(COUNT.fetch_add(1, Ordering::Relaxed));
         // Under `bisect` we have a mark ourselves, and the guard must not be killed with us.
         let mut guard = with_mark(&mut Command::new("/bin/sh"), mark)
             .args(["-c", GUARD, "guard", &mark.to_string()])

@@ -85,7 +85,9 @@ impl Redactor {
     fn emit(&mut self, length: usize) {
         let mut safe = Vec::with_capacity(length);
         for chunk in self.pending[..length].utf8_chunks() {
-            safe.extend(secrets::redact(chunk.valid()).bytes().chain(chunk.invalid().iter().copied()));
+            safe.extend(
+                secrets::redact(chunk.valid()).bytes().chain(chunk.invalid().iter().copied()),
+            );
         }
         let _ = self.file.write_all(&safe);
         self.pending.drain(..length);

@@ -25,7 +25,9 @@ static SECRET_NAME: LazyLock<Regex> = LazyLock::new(|| {
 });
 /// A model's tokens are no secrets.
 static MODEL_TOKEN: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r"(?:^|_)(?:[BE]OS|PAD|UNK|SEP|CLS|MASK|STOP|START|END|NEXT|FIRST|LAST|PER|IMAGE|SPECIAL)_TOKEN$")
+    pattern(
+        r"(?:^|_)(?:[BE]OS|PAD|UNK|SEP|CLS|MASK|STOP|START|END|NEXT|FIRST|LAST|PER|IMAGE|SPECIAL)_TOKEN$",
+    )
 });
 /// What comes before a value: `NAME=`, `'name': '`, `--name `, or a URL's `user:`.
 static BEFORE_VALUE: LazyLock<Regex> = LazyLock::new(|| {
@@ -154,7 +156,9 @@ fn without_known(text: &str) -> String {
     let known = KNOWN.read().unwrap_or_else(PoisonError::into_inner);
     let mut text = text.to_owned();
     // A log is redacted a line at a time, and a private key has several.
-    for (name, line) in known.iter().flat_map(|(name, it)| it.lines().map(move |l| (name, l.trim()))) {
+    for (name, line) in
+        known.iter().flat_map(|(name, it)| it.lines().map(move |l| (name, l.trim())))
+    {
         if line.len() >= SHORTEST_ALONE && text.contains(line) {
             let placeholder = format!("{OPENING}{name}]");
             // Placeholders stay whole, even for a password such as "secret".

@@ -143,7 +143,8 @@ impl Options {
         let saved = serde_json::to_value(&self).unwrap_or_default();
         let mut table = saved.clone();
         secrets::restore_table(&mut table)?;
-        let options = if table == saved { self } else { serde_json::from_value(table).unwrap_or(self) };
+        let options =
+            if table == saved { self } else { serde_json::from_value(table).unwrap_or(self) };
         // The backend may print them, so they must be known before it starts.
         options.without_secrets();
         Ok(options)

@@ -18,7 +18,11 @@ pub fn print(text: &str) {
 }
 
 fn print_aside(line: &str) {
-    let _ = writeln!(std::io::stderr(), "{}", escape::ci_log(&escape::terminal_block(&secrets::redact(line))));
+    let _ = writeln!(
+        std::io::stderr(),
+        "{}",
+        escape::ci_log(&escape::terminal_block(&secrets::redact(line)))
+    );
 }
 
 pub fn print_error(error: &Error) {

@@ -92,7 +92,8 @@ impl Decoder<'_> {
                     branch.tokens.push(best as u32);
                 }
             }
-            let made = |(branch, prefix): (&Branch, &Vec<u32>)| branch.tokens[prefix.len()..].to_vec();
+            let made =
+                |(branch, prefix): (&Branch, &Vec<u32>)| branch.tokens[prefix.len()..].to_vec();
             rows.extend(branches.iter().zip(group).map(made));
         }
         Ok(rows)

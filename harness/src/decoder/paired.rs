@@ -33,7 +33,8 @@ pub fn is_available_for(matrix: &Matrix) -> bool {
 /// False, with nothing written, where the CPU, the formats or the shape do not allow it.
 pub fn try_product(product: &Product, input: &[f32], output: &mut [f32]) -> bool {
     let matrix = product.weights.as_stored().filter(|matrix| is_available_for(matrix));
-    let is_bf16 = |_: &_| product.dtype == Dtype::Bf16 && Dtype::narrowest_for(input) == Dtype::Bf16;
+    let is_bf16 =
+        |_: &_| product.dtype == Dtype::Bf16 && Dtype::narrowest_for(input) == Dtype::Bf16;
     // SAFETY: the CPU was just found to have the instruction.
     matrix.filter(is_bf16).map(|matrix| unsafe { write(product, matrix, input, output) }).is_some()
 }
@@ -91,7 +92,7 @@ fn pack_panels<'s>(input: &[f32], pairs: usize, storage: &'s mut Aligned) -> &'s
 }
 
 #[inline]
-#[target_feature(enable="avx512f,avx512bf16")]
+#[target_feature(enable = "avx512f,avx512bf16")]
 fn native_add_products(sum: __m512, a: Pairs, b: Pairs) -> __m512 {
     // SAFETY: both types are 64 bytes in which any bits are valid.
     let vector = |pairs| unsafe { std::mem::transmute::<Pairs, __m512bh>(pairs) };
@@ -186,7 +187,8 @@ mod emulated {
     }
 
     fn in_software(sum: __m512, a: Pairs, b: Pairs) -> __m512 {
-        let halves = |pair: f32| [pair.to_bits() & 0xffff_0000, pair.to_bits() << 16].map(f32::from_bits);
+        let halves =
+            |pair: f32| [pair.to_bits() & 0xffff_0000, pair.to_bits() << 16].map(f32::from_bits);
         let mut lanes: [f32; 16] = cast(sum);
         for (lane, (a, b)) in lanes.iter_mut().zip(a.map(halves).into_iter().zip(b.map(halves))) {
             *lane = *lane + a[0] * b[0] + a[1] * b[1];

@@ -31,7 +31,11 @@ pub fn read_text(path: &Path, limit_bytes: u64) -> Result<String> {
     match text.lines().position(|line| line.contains(is_bad)) {
         None => Ok(text),
         Some(index) => Err(Error::input(
-            format!("line {} of {} is binary data, or in an unknown encoding", index + 1, name(path)),
+            format!(
+                "line {} of {} is binary data, or in an unknown encoding",
+                index + 1,
+                name(path)
+            ),
             "give a text file, saved as UTF-8",
         )),
     }
@@ -47,9 +51,14 @@ pub fn read_output(path: &Path, limit_bytes: u64) -> Result<String> {
     let controls = head.chars().filter(|&c| c.is_control() && !c.is_whitespace() && c != '\x1b');
     let is_noise = has_invalid && controls.collect::<std::collections::BTreeSet<_>>().len() > 12;
     // As in UTF-16 with no byte-order mark.
-    let has_scattered_zeros = head.split('\0').filter(|run| !run.is_empty()).count() > 2 + head.len() / 32;
+    let has_scattered_zeros =
+        head.split('\0').filter(|run| !run.is_empty()).count() > 2 + head.len() / 32;
     let is_safetensors = matches!(bytes[..], [_, _, _, _, 0, 0, 0, 0, b'{', ..]);
-    if is_noise || has_scattered_zeros || is_safetensors || SIGNATURES.iter().any(|it| bytes.starts_with(it)) {
+    if is_noise
+        || has_scattered_zeros
+        || is_safetensors
+        || SIGNATURES.iter().any(|it| bytes.starts_with(it))
+    {
         return Err(Error::input(
             format!("{} is binary data, or in an unknown encoding", name(path)),
             "save text as UTF-8, unpack a compressed log, and give tensors to `logitdiff check`",
@@ -62,7 +71,8 @@ pub fn read_output(path: &Path, limit_bytes: u64) -> Result<String> {
 fn decode(bytes: &[u8]) -> (String, bool) {
     // What Excel saves has a high byte here and there, and never a piece of a UTF-8 character.
     let piece = r"(?-u)[\xc2-\xf4][\x80-\xbf&&[^\x85\x91-\x97\xa0\xbb]]|[\x80-\xff]{3}|[\x81-\x84\x86-\x90\xfe\xff]";
-    let is_utf8 = str::from_utf8(bytes).is_ok() || Regex::new(piece).is_ok_and(|it| it.is_match(bytes));
+    let is_utf8 =
+        str::from_utf8(bytes).is_ok() || Regex::new(piece).is_ok_and(|it| it.is_match(bytes));
     let unmarked = if is_utf8 { UTF_8 } else { WINDOWS_1252 };
     // encoding_rs has no UTF-32.
     let utf32 = |body: &[u8], read: fn([u8; 4]) -> u32| {
@@ -129,7 +139,8 @@ mod tests {
 
     #[test]
     fn every_encoding_gives_the_same_text() {
-        for text in ["one\n\ntwo é 🙂\n", "Где вокзал?\n", "駅はどこですか。右です。\n", "a"] {
+        for text in ["one\n\ntwo é 🙂\n", "Где вокзал?\n", "駅はどこですか。右です。\n", "a"]
+        {
             let marked = format!("\u{feff}{}", text.replace('\n', "\r\n"));
             let saved = [
                 text.replace('\n', "\r").into_bytes(),
@@ -160,7 +171,8 @@ mod tests {
             read_output(file.path(), 999)
         };
         assert!(output(b"output: \0\0\0\0\0\0\nand one \0 in a line").is_ok());
-        let unmarked: Vec<u8> = "Где же вокзал?\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let unmarked: Vec<u8> =
+            "Где же вокзал?\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert!(output(&unmarked.repeat(2)).unwrap_err().to_string().contains("unknown encoding"));
     }
 }

@@ -28,16 +28,23 @@ impl<'a> Table<'a> {
     pub fn readings(text: &'a str) -> impl Iterator<Item = Self> {
         let mut end = 0;
         let lines = text.split_inclusive('\n').zip(1..=LINES_ABOVE_HEADER + 1);
-        lines.take_while(|(header, _)| header.len() <= LONGEST_HEADER).flat_map(move |(header, line)| {
-            end += header.len();
-            let body = &text[end..];
-            let separators = b"\t;,".iter().copied().filter(|byte| header.as_bytes().contains(byte));
-            separators.chain([NO_SEPARATOR]).map(move |separator| {
-                let name = |name: &str| name.trim().trim_matches('"').to_lowercase().replace(' ', "_");
-                let names = records(header, separator, 0).next().map(|it| it.fields).unwrap_or_default();
-                Self { header, line, names: names.iter().map(name).collect(), separator, body }
-            })
-        })
+        lines.take_while(|(header, _)| header.len() <= LONGEST_HEADER).flat_map(
+            move |(header, line)| {
+                end += header.len();
+                let body = &text[end..];
+                let separators =
+                    b"\t;,".iter().copied().filter(|byte| header.as_bytes().contains(byte));
+                separators.chain([NO_SEPARATOR]).map(move |separator| {
+                    let name =
+                        |name: &str| name.trim().trim_matches('"').to_lowercase().replace(' ', "_");
+                    let names = records(header, separator, 0)
+                        .next()
+                        .map(|it| it.fields)
+                        .unwrap_or_default();
+                    Self { header, line, names: names.iter().map(name).collect(), separator, body }
+                })
+            },
+        )
     }
 
     /// The column with the first of `names` that the header has.

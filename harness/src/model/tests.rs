@@ -54,7 +54,9 @@ fn a_setting_that_we_lack_or_that_is_invalid_is_refused_by_name() {
         let error = config(json!({ key: value })).unwrap_err();
         assert!(error.contains(key), "{key}: {error}");
     }
-    assert!(config(json!({"rope_scaling": {"rope_type": "dynamic"}})).unwrap_err().contains("dynamic"));
+    assert!(
+        config(json!({"rope_scaling": {"rope_type": "dynamic"}})).unwrap_err().contains("dynamic")
+    );
     assert!(config(json!({"final_logit_softcapping": null, "rope_interleaved": false})).is_ok());
 }
 
@@ -68,11 +70,18 @@ fn each_family_has_its_window_in_the_right_layers() {
             json!({"model_type": "qwen2", "use_sliding_window": true, "max_window_layers": 3}),
             [false, false, false, true],
         ),
-        (json!({"model_type": "gemma3_text", "sliding_window_pattern": 3}), [true, true, false, true]),
+        (
+            json!({"model_type": "gemma3_text", "sliding_window_pattern": 3}),
+            [true, true, false, true],
+        ),
     ] {
         changes["sliding_window"] = json!(16);
         let config = config(changes.clone()).unwrap();
-        assert_eq!([0, 1, 2, 3].map(|it| config.window(it)), expected.map(|it| it.then_some(16)), "{changes}");
+        assert_eq!(
+            [0, 1, 2, 3].map(|it| config.window(it)),
+            expected.map(|it| it.then_some(16)),
+            "{changes}"
+        );
     }
 }
 
@@ -124,7 +133,8 @@ fn shards_give_the_same_weights_as_one_file() {
     let dir = folder("gpt2");
     let whole = load(&dir).unwrap();
     let bytes = std::fs::read(dir.path().join("model.safetensors")).unwrap();
-    let (tensors, mut places) = (SafeTensors::deserialize(&bytes).unwrap().tensors(), HashMap::new());
+    let (tensors, mut places) =
+        (SafeTensors::deserialize(&bytes).unwrap().tensors(), HashMap::new());
     for (number, part) in tensors.chunks(10).enumerate() {
         let shard = format!("part-{number}.safetensors");
         write(&dir, &shard, safetensors::serialize(part.iter().cloned(), None).unwrap());
@@ -133,9 +143,8 @@ fn shards_give_the_same_weights_as_one_file() {
     std::fs::remove_file(dir.path().join("model.safetensors")).unwrap();
     let index = |places| json!({ "weight_map": places }).to_string();
     write(&dir, "model.safetensors.index.json", index(&places));
-    let sample = |model: &Model| {
-        [model.weights.head.row(511), model.weights.layers[2].qkv[2].matrix.row(3)]
-    };
+    let sample =
+        |model: &Model| [model.weights.head.row(511), model.weights.layers[2].qkv[2].matrix.row(3)];
     assert_eq!(sample(&load(&dir).unwrap()), sample(&whole));
 
     let outside = HashMap::from([("a".to_owned(), "../elsewhere".to_owned())]);
@@ -152,7 +161,11 @@ fn a_damaged_folder_is_refused_with_the_cause() {
         ("model.safetensors", weights[..weights.len() - 1].to_vec(), "cut short or damaged"),
         ("model.safetensors", b"version https://git-lfs.github.com".into(), "Git LFS pointer"),
         ("config.json", changed(": 128", ": 96"), "is [128, 64], not [96, 64]"),
-        ("config.json", changed("layers\": 3", "layers\": 4"), "layers.3.input_layernorm.weight is missing"),
+        (
+            "config.json",
+            changed("layers\": 3", "layers\": 4"),
+            "layers.3.input_layernorm.weight is missing",
+        ),
         ("config.json", config[..40].to_vec(), "not a JSON object"),
         ("tokenizer.json", b"{".into(), "cut short or damaged"),
     ] {
@@ -195,10 +208,16 @@ fn a_chat_template_renders_as_in_transformers() {
         write(&dir, "chat_template.jinja", template);
         let tokenizer = load(&dir).unwrap().tokenizer.unwrap();
         let messages = [Message { role: "user".into(), content: " a<b ".into() }];
-        tokenizer.encode_chat(&messages).map(|ids| tokenizer.decode(&ids)).map_err(|e| e.to_string())
+        tokenizer
+            .encode_chat(&messages)
+            .map(|ids| tokenizer.decode(&ids))
+            .map_err(|e| e.to_string())
     };
     for (template, expected) in [
-        ("  {% for m in messages %}\r\n{{ m.content.strip() }}{% endfor %}{{ eos_token }}", "a<b<|endoftext|>"),
+        (
+            "  {% for m in messages %}\r\n{{ m.content.strip() }}{% endfor %}{{ eos_token }}",
+            "a<b<|endoftext|>",
+        ),
         ("{{ messages | tojson }}", r#"[{"role": "user", "content": " a<b "}]"#),
         ("{% generation %}{{ strftime_now('%d %b %Y') }}{% endgeneration %}", "01 Jan 2025"),
     ] {

@@ -74,8 +74,10 @@ fn tokenizer_files() -> [(&'static str, Value); 2] {
 /// Our own models are known by their tokenizer, and by a config that starts as ours do.
 fn refuse_to_overwrite(dir: &Path) -> Result<()> {
     let read = |name: &str| Fields::read(&dir.join(name)).map(|fields| fields.values).ok();
-    let is_ours = tokenizer_files().iter().all(|(name, ours)| read(name).as_ref() == ours.as_object())
-        && read("config.json").is_none_or(|config| config.keys().take(2).eq(["model_type", "vocab_size"]));
+    let is_ours =
+        tokenizer_files().iter().all(|(name, ours)| read(name).as_ref() == ours.as_object())
+            && read("config.json")
+                .is_none_or(|config| config.keys().take(2).eq(["model_type", "vocab_size"]));
     let names = ["config.json", "tokenizer.json", "tokenizer_config.json"].into_iter();
     match names.chain(ENTRY_FILES).find(|name| dir.join(name).symlink_metadata().is_ok()) {
         Some(name) if !is_ours => Err(Error::input(

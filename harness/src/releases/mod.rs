@@ -89,7 +89,8 @@ pub fn identify(releases: &[Release], installed: &BTreeMap<String, String>) -> I
                 continue;
             };
             // To pip, a deb's revision would be a post-release.
-            let own = if SYSTEM_PACKAGES.contains(&package) { version::public(found) } else { found };
+            let own =
+                if SYSTEM_PACKAGES.contains(&package) { version::public(found) } else { found };
             if builds.iter().any(|build| version::same(&build.version, own)) {
                 agreeing += 1;
             } else {

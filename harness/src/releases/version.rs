@@ -42,7 +42,8 @@ mod tests {
         assert!(sorted.windows(2).all(|pair| compare(pair[0], pair[1]).is_lt()));
         assert!(compare("1.0-rc1", "1.0").is_lt() && compare("1!0.1", "2.0").is_gt());
         assert!(compare("1.0a1.dev2", "1.0a1").is_lt() && compare("1.0-1", "1.0").is_gt());
-        for (a, b) in [("2.19", "2.19.0+abc"), ("1.0-RC.1", "v1rc1"), ("2.21.46.0-69b7", "2.21.46")] {
+        for (a, b) in [("2.19", "2.19.0+abc"), ("1.0-RC.1", "v1rc1"), ("2.21.46.0-69b7", "2.21.46")]
+        {
             assert!(same(a, b), "{a}");
         }
     }

@@ -88,7 +88,15 @@ impl Scanned {
         let outputs = texts.into_par_iter().map(examine).collect::<Result<_>>()?;
         let (has_suspect_line, note) = unplaced::examine(&unplaced, &name);
         not_checked.extend(note);
-        Ok(Self { name, form, outputs, decoding: None, natural_loops: 0, not_checked, has_suspect_line })
+        Ok(Self {
+            name,
+            form,
+            outputs,
+            decoding: None,
+            natural_loops: 0,
+            not_checked,
+            has_suspect_line,
+        })
     }
 
     /// Clears the loops that the model makes too, and flags what it would not have said.

@@ -74,7 +74,9 @@ impl Report {
         let (verdict, summary) = match findings.iter().map(|finding| finding.rows.len()).sum() {
             0 if scanned.iter().any(|file| file.has_suspect_line) => (
                 Verdict::Inconclusive,
-                format!("No degeneration in {outputs}, but some in a line that could not be placed"),
+                format!(
+                    "No degeneration in {outputs}, but some in a line that could not be placed"
+                ),
             ),
             0 => (Verdict::Pass, format!("No degeneration in {outputs}")),
             flagged => (Verdict::Fail, format!("Something is wrong with {flagged} of {outputs}")),

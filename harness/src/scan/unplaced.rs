@@ -22,13 +22,16 @@ pub fn examine(lines: &[Text], file: &str) -> (bool, Option<String>) {
         let text = &line.text[..line.text.floor_char_boundary(super::LONGEST_TEXT)];
         // Tools show their progress as a row of dots.
         let text = text.trim_end_matches(['.', ' ']);
-        !SHOWS_PROMPT.is_match(text) && detect::defects(text).iter().any(|it| it.shape != Shape::Empty)
+        !SHOWS_PROMPT.is_match(text)
+            && detect::defects(text).iter().any(|it| it.shape != Shape::Empty)
     };
     let degenerate: Vec<usize> = lines.par_iter().filter(is_degenerate).map(|it| it.line).collect();
     let prose = || lines.iter().filter(|it| is_prose(&it.text)).map(|it| it.line).collect();
     let (numbers, what): (Vec<usize>, _) = match degenerate.is_empty() {
         true => (prose(), ""),
-        false => (degenerate.clone(), ", with degenerate text; add --split lines to scan every line"),
+        false => {
+            (degenerate.clone(), ", with degenerate text; add --split lines to scan every line")
+        }
     };
     let place = match numbers.len() {
         0 => return (false, None),

@@ -156,12 +156,14 @@ impl Scenario {
 
     /// With placeholders for secrets.
     pub fn to_toml(&self) -> Result<String> {
-        toml::to_string(&Self { backend: self.backend.without_secrets(), ..self.clone() }).map_err(|error| {
-            Error::input(
-                format!("the scenario cannot be written as TOML: {error}"),
-                "use UTF-8 paths, and seeds below 2^63",
-            )
-        })
+        toml::to_string(&Self { backend: self.backend.without_secrets(), ..self.clone() }).map_err(
+            |error| {
+                Error::input(
+                    format!("the scenario cannot be written as TOML: {error}"),
+                    "use UTF-8 paths, and seeds below 2^63",
+                )
+            },
+        )
     }
 
     pub fn built_in() -> &'static [(&'static str, &'static str)] {

@@ -48,7 +48,9 @@ fn parse(text: &str, extension: &str) -> Result<Vec<Prompt>> {
             "it has no column named prompt or text",
             "give the prompts' column one of those headers; for one prompt a line, name the file .txt",
         )),
-        None => collect(text.lines().filter(|line| !line.trim().is_empty()).map(|it| Ok(plain(it)))),
+        None => {
+            collect(text.lines().filter(|line| !line.trim().is_empty()).map(|it| Ok(plain(it))))
+        }
     }
 }
 
@@ -77,14 +79,24 @@ fn too_many(what: &str, limit: usize) -> Error {
 fn from_table(table: &Table, column: usize) -> Result<Vec<Prompt>> {
     let (name, chat) = (table.column(&["name"]), table.column(&["chat"]));
     let prompts = table.records().filter_map(|record| {
-        let refusal = |what: &str, remedy| Some(Err(Error::input(format!("line {} {what}", record.line), remedy)));
-        let cell = |column: Option<usize>| column.and_then(|at| record.fields.get(at)).unwrap_or("");
+        let refusal = |what: &str, remedy| {
+            Some(Err(Error::input(format!("line {} {what}", record.line), remedy)))
+        };
+        let cell =
+            |column: Option<usize>| column.and_then(|at| record.fields.get(at)).unwrap_or("");
         let last = record.fields.iter().next_back().unwrap_or_default();
-        if record.source.ends_with(&format!("\"{}", last.replace('"', "\"\""))) && !last.is_empty() {
-            return refusal("opens a quote that is never closed", "close it, or copy the whole file again");
+        if record.source.ends_with(&format!("\"{}", last.replace('"', "\"\""))) && !last.is_empty()
+        {
+            return refusal(
+                "opens a quote that is never closed",
+                "close it, or copy the whole file again",
+            );
         }
         if record.fields.iter().skip(table.names.len()).any(|extra| !extra.trim().is_empty()) {
-            return refusal("has more cells than the header", "put a prompt that holds a separator in double quotes");
+            return refusal(
+                "has more cells than the header",
+                "put a prompt that holds a separator in double quotes",
+            );
         }
         let chat = match cell(chat).trim().to_lowercase().as_str() {
             "true" | "yes" | "1" => true,

@@ -106,7 +106,8 @@ impl Server {
                 // Only the reference can tell which tokens made the text, so it may use all the
                 // steps. A server that stopped spent one on the end-of-text token.
                 let steps = (row.steps - usize::from(reply.stopped)).max(outputs.len() + 1);
-                outputs.resize(steps, Output { token: Some(0), text_only: true, ..Output::default() });
+                outputs
+                    .resize(steps, Output { token: Some(0), text_only: true, ..Output::default() });
                 return Ok(Completion { outputs, text: Some(text) });
             }
             let at_end_of_text = context.last().filter(|_| count > 0).is_some_and(|&id| {

@@ -95,15 +95,18 @@ impl Mock {
                 let request = Request {
                     is_get: head[0].starts_with("GET"),
                     path: head[0].split(' ').nth(1).unwrap().into(),
-                    start: field("range: bytes=").map_or(0, |it| it.trim_end_matches('-').parse().unwrap()),
+                    start: field("range: bytes=")
+                        .map_or(0, |it| it.trim_end_matches('-').parse().unwrap()),
                     is_authorised: field("authorization: ") == Some("Bearer hf_mock"),
                 };
                 let mut reply = Reply::to(&request, &model);
                 let mut seen = seen.lock().unwrap();
                 seen.push(request);
                 change(&seen, &mut reply);
-                let headers: String = reply.headers.iter().map(|(n, v)| format!("{n}: {v}\r\n")).collect();
-                let head = format!("HTTP/1.1 {} X\r\n{headers}connection: close\r\n\r\n", reply.status);
+                let headers: String =
+                    reply.headers.iter().map(|(n, v)| format!("{n}: {v}\r\n")).collect();
+                let head =
+                    format!("HTTP/1.1 {} X\r\n{headers}connection: close\r\n\r\n", reply.status);
                 let _ = stream.write_all(&[head.as_bytes(), &reply.body].concat());
             }
         });
@@ -137,7 +140,14 @@ fn a_model_is_downloaded_once_into_the_standard_layout() {
     mock.fetch().unwrap();
     let repo = mock.hub.cache.join("models--org--model");
     assert_eq!(std::fs::read_to_string(repo.join("refs/main")).unwrap(), COMMIT);
-    assert!(repo.join("snapshots").join(COMMIT).join(WEIGHTS).read_link().unwrap().starts_with("../../blobs"));
+    assert!(
+        repo.join("snapshots")
+            .join(COMMIT)
+            .join(WEIGHTS)
+            .read_link()
+            .unwrap()
+            .starts_with("../../blobs")
+    );
     mock.hub.offline = true;
     mock.fetch().unwrap();
     assert_eq!(mock.starts(), [0]);
@@ -183,7 +193,9 @@ fn a_server_that_ignores_ranges_is_read_from_the_start() {
     let whole = Mutex::new(Vec::new());
     let mock = Mock::new(move |seen, reply| match download(seen) {
         Some(1) => *whole.lock().unwrap() = std::mem::replace(&mut reply.body, vec![0; 1000]),
-        Some(_) => *reply = Reply { status: 200, headers: vec![], body: whole.lock().unwrap().clone() },
+        Some(_) => {
+            *reply = Reply { status: 200, headers: vec![], body: whole.lock().unwrap().clone() }
+        }
         None => {}
     });
     mock.fetch().unwrap();
@@ -199,7 +211,9 @@ fn a_file_with_the_wrong_hash_is_never_kept() {
             }
         });
         assert!(mock.fetch().unwrap_err().contains(&format!("{name} does not have the hash")));
-        assert!(!mock.hub.cache.join("models--org--model/snapshots").join(COMMIT).join(name).exists());
+        assert!(
+            !mock.hub.cache.join("models--org--model/snapshots").join(COMMIT).join(name).exists()
+        );
     }
 }
 

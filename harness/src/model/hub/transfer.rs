@@ -16,7 +16,13 @@ const CHUNK: usize = 1 << 18;
 
 impl Repo<'_> {
     /// The lock and the partial file are huggingface_hub's own, so either can finish the other's work.
-    pub(super) fn transfer(&self, url: &str, name: &str, remote: &Remote, to: &Path) -> Result<(), Failure> {
+    pub(super) fn transfer(
+        &self,
+        url: &str,
+        name: &str,
+        remote: &Remote,
+        to: &Path,
+    ) -> Result<(), Failure> {
         let own_name = to.file_name().unwrap_or_default().display();
         let locks = self.hub.cache.join(".locks").join(self.dir.file_name().unwrap_or_default());
         let _lock = files::lock(&locks.join(format!("{own_name}.lock")))?;

@@ -91,7 +91,9 @@ pub fn of<'a>(line: &Line<'a>) -> Option<Label<'a>> {
         Some(label) if label.role == Role::Prompt => {
             let output = inside(label.rest, true).map(|(before, output)| Label {
                 slot: label.slot,
-                prompt: Some(before.trim_end_matches(|c: char| c.is_whitespace() || ",;|".contains(c))),
+                prompt: Some(
+                    before.trim_end_matches(|c: char| c.is_whitespace() || ",;|".contains(c)),
+                ),
                 ..output
             });
             output.or(first)

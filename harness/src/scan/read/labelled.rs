@@ -45,7 +45,8 @@ pub fn read(lines: &[Line]) -> Option<Outputs> {
     for (n, (at, label)) in labels.iter().enumerate().filter(|(_, it)| it.1.role == Role::Prompt) {
         let end = labels.get(n + 1).map_or(lines.len(), |next| next.0);
         let (body, taken) = style.body(label.rest, &lines[*at..end]);
-        let is_answered = headings.binary_search_by_key(at, |heading| heading.prompt.map_or(heading.start, |p| p.0));
+        let is_answered = headings
+            .binary_search_by_key(at, |heading| heading.prompt.map_or(heading.start, |p| p.0));
         let after = match printed::after_label(&body) {
             Some((_, after)) => after,
             None if is_answered.is_ok() => "",

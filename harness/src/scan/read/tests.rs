@@ -38,10 +38,15 @@ fn every_form_gives_the_same_outputs_in_the_same_slots() {
 
 #[test]
 fn a_label_may_have_any_kind_of_space() {
-    for form in ["Prompt: 'Why?', Generated text: '<X>'", "Generated text: <X>", "10:00:00 INFO Output 7: <X>"] {
+    for form in [
+        "Prompt: 'Why?', Generated text: '<X>'",
+        "Generated text: <X>",
+        "10:00:00 INFO Output 7: <X>",
+    ] {
         for space in ["\u{a0}", "\u{202f}", "\u{3000}"] {
             let line = |form: &str, text| form.replace("<X>", text);
-            let lines = [line(form, "<C>"), line(&form.replace(' ', space), "<B>"), line(form, "<C>")];
+            let lines =
+                [line(form, "<C>"), line(&form.replace(' ', space), "<B>"), line(form, "<C>")];
             assert_reads(&lines.join("\n"), &[C, B, C]);
         }
     }
@@ -50,7 +55,10 @@ fn a_label_may_have_any_kind_of_space() {
 #[test]
 fn what_is_part_of_no_output_is_kept_apart() {
     for (contents, expected) in [
-        ("Prompt: 'a', Output: 'b'\nPrompt: 'c', Sortie: 'd'\nPrompt: 'e', Output: 'f'", (2, ", Sortie: 'd'")),
+        (
+            "Prompt: 'a', Output: 'b'\nPrompt: 'c', Sortie: 'd'\nPrompt: 'e', Output: 'f'",
+            (2, ", Sortie: 'd'"),
+        ),
         ("Generated text: 'a'\nTexte: 'b'\nGenerated text: 'c'", (2, "Texte: 'b'")),
         ("Prompt: a\nOutput 0: b\nPrompt: c, Sortie: d", (3, "c, Sortie: d")),
         ("first\nPrompt: a\nand b\nOutput 0: c\nand d", (1, "first")),
