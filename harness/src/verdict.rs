@@ -32,7 +32,23 @@ pub struct Finding {
     /// The reason, where this is a listed known failure. It then does not fail the job.
     #[serde(default)]
     pub known: Option<String>,
+    /// The size of the fault: the median `ratio` of its rows.
+    #[serde(default)]
+    pub level: Option<f32>,
+    /// The TOML that would list it as a known failure, where it is not one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub known_failure_entry: Option<String>,
     pub rows: Vec<FlaggedRow>,
+}
+
+impl Finding {
+    pub fn has_nan(&self) -> bool {
+        self.rows.iter().any(|row| row.symptom == Some(Symptom::NonFinite))
+    }
+
+    pub fn worst_ratio(&self) -> Option<f32> {
+        self.rows.iter().filter_map(|row| row.ratio).reduce(f32::max)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

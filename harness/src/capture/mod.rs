@@ -73,6 +73,8 @@ pub struct Capture {
     pub dtype: Dtype,
     /// What was assumed in reading it.
     pub notes: Vec<String>,
+    /// The steps that the file has room for in each row.
+    pub planned_steps: Vec<usize>,
 }
 
 /// A capture whose layout is understood, and whose contents are not yet trusted.
@@ -87,9 +89,19 @@ struct Reading<'a> {
     options: &'a Options,
     reference: Reference<'a>,
     notes: Vec<String>,
+    /// Empty where no row can have ended early.
+    planned_steps: Vec<usize>,
 }
 
 impl Reading<'_> {
+    fn finish(self, trace: Trace, dtype: Dtype) -> Capture {
+        let planned_steps = match self.planned_steps {
+            steps if steps.is_empty() => trace.rows.iter().map(Row::steps).collect(),
+            steps => steps,
+        };
+        Capture { trace, dtype, notes: self.notes, planned_steps }
+    }
+
     fn note(&mut self, note: impl Into<String>) {
         self.notes.push(note.into());
     }
@@ -109,7 +121,8 @@ pub fn open(
     options: &Options,
     reference: Reference,
 ) -> Result<Capture> {
-    let reading = Reading { vocabulary, options, reference, notes: Vec::new() };
+    let reading =
+        Reading { vocabulary, options, reference, notes: Vec::new(), planned_steps: Vec::new() };
     interpret(contents(path)?, reading).map_err(|e| e.within(path.display()))
 }
 
@@ -149,7 +162,7 @@ fn interpret(contents: Contents, mut reading: Reading) -> Result<Capture> {
     let Draft { rows, logits } = draft;
     let end_of_text = reading.vocabulary.end_of_text.clone();
     let scores = Box::new(Source { logits, end_of_text, end_suppressed });
-    Ok(Capture { trace: Trace { rows, scores }, dtype, notes: reading.notes })
+    Ok(reading.finish(Trace { rows, scores }, dtype))
 }
 
 fn another_vocabulary(evidence: impl std::fmt::Display, vocabulary: &Vocabulary) -> Error {

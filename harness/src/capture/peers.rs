@@ -82,7 +82,7 @@ pub fn llama_cpp(file: LogitsFile, mut reading: Reading) -> Result<Capture> {
             Dtype::F16
         }
     };
-    Ok(Capture { trace: Trace { rows, scores: Box::new(file) }, dtype, notes: reading.notes })
+    Ok(reading.finish(Trace { rows, scores: Box::new(file) }, dtype))
 }
 
 impl ScoreSource for LogitsFile {

@@ -165,6 +165,10 @@ pub fn free_rows(
     logits: Option<&Logits>,
     reading: &mut Reading,
 ) -> Result<Vec<Row>> {
+    let room = |(row, ids): (usize, &Vec<i64>)| {
+        logits.map_or(ids.len(), |it| it.steps(row).min(ids.len()))
+    };
+    reading.planned_steps = tokens.iter().enumerate().map(room).collect();
     let longest = tokens.iter().map(Vec::len).max().unwrap_or(0);
     for row in &mut tokens {
         row.truncate(row.iter().rposition(|&id| id >= 0).map_or(0, |last| last + 1));
@@ -190,7 +194,16 @@ pub fn free_rows(
             tokens.len() < longest && vocabulary.end_of_text.contains(&tokens[tokens.len() - 1]);
         Ok(Row { ended_early, ..prompt.into_row(slot, batch, tokens, reading) })
     };
-    prompts.into_iter().zip(tokens).enumerate().map(row).collect()
+    let rows: Vec<Row> =
+        prompts.into_iter().zip(tokens).enumerate().map(row).collect::<Result<_>>()?;
+    // The judge knows only the model's own stop tokens.
+    stops.retain(|stop| !vocabulary.end_of_text.contains(stop));
+    for (row, planned) in rows.iter().zip(&mut reading.planned_steps) {
+        if row.tokens.last().is_some_and(|last| stops.contains(last)) {
+            *planned = row.steps();
+        }
+    }
+    Ok(rows)
 }
 
 /// Where the run of equal ids that ends a row begins.

@@ -25,13 +25,14 @@ pub fn finding(rows: &[Measured], flags: &[Flag]) -> Finding {
             workload: Some(row.workload.clone()),
             pass: Some(row.pass),
             row: Some(flag.row),
-            ratio: flag.ratio,
+            ratio: flag.level,
         }
     };
     let hit: Vec<FlaggedRow> = flags.iter().map(flagged).collect();
     Finding {
         summary: summary(rows, flags, &hit),
         evidence: evidence(rows, flags),
+        level: judge::median(flags.iter().filter_map(|flag| flag.level)),
         rows: hit,
         ..Finding::default()
     }
@@ -128,9 +129,9 @@ fn when(hit: &[FlaggedRow]) -> String {
 }
 
 fn evidence(rows: &[Measured], flags: &[Flag]) -> Vec<String> {
-    let mut ratios: Vec<f32> = flags.iter().filter_map(|flag| flag.ratio).collect();
-    ratios.sort_by(f32::total_cmp);
-    let Some(&typical) = ratios.get(ratios.len() / 2) else { return Vec::new() };
+    let Some(typical) = judge::median(flags.iter().filter_map(|flag| flag.level)) else {
+        return Vec::new();
+    };
     let hit: BTreeSet<usize> = flags.iter().map(|flag| flag.row).collect();
     let others =
         rows.iter().enumerate().filter(|(index, _)| !hit.contains(index)).map(|(_, row)| row);

@@ -86,7 +86,8 @@ fn within(rows: &[Measured], order: &[usize], mut tokens: usize) -> Vec<usize> {
 
 fn flag(rows: &[Measured], row: usize, plot: Plot) -> Flag {
     let onset = plot.onset(&rows[row].row).unwrap_or(0);
-    Flag { row, sign: Sign::Logits, onset, ratio: crate::judge::level([&rows[row]]), pooled: true }
+    let level = crate::judge::level([&rows[row]]);
+    Flag { row, sign: Sign::Logits, onset, ratio: level, level, pooled: true }
 }
 
 /// Flags the rows in which a confirmed fault was too faint to show by its size.

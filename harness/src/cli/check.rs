@@ -7,7 +7,7 @@ use super::console::Console;
 use super::judging::{self, Judging, Precision, SamplingFlags};
 use crate::capture::{self, Axes, Vocabulary};
 use crate::decoder::{Decoder, Scored, Sequence};
-use crate::drive::CellId;
+use crate::drive::{CellId, PlannedCell};
 use crate::error::Result;
 use crate::measure::Reference;
 use crate::model::Model;
@@ -100,12 +100,14 @@ pub fn run(args: &Args) -> Result<Exit> {
     manifest.backend.name = "capture".into();
     manifest.notes = capture.notes;
     let cell = capture.trace.rows.first().map(CellId::of);
-    manifest.cells.extend(cell.clone());
+    manifest.label = args.judging.label.clone();
+    let planned = cell.clone().map(|cell| PlannedCell::new(cell, capture.planned_steps));
+    manifest.set_plan(planned.into_iter().collect());
     let reference = Reference::new(&model, recipe, args.judging.max_memory)?;
     let folder = Folder::create(args.out.as_deref(), "check")?;
     folder.save(&manifest)?;
     let traces = cell.map(|cell| (cell, capture.trace)).into_iter().collect();
-    run::reduce_traces(&reference, &folder, traces, &progress)?;
+    run::reduce_traces(&reference, &folder, &manifest, traces, &progress)?;
     let report = run::conclude(Some(&reference), &folder, &manifest, &progress)?;
     judging::show(&report, &folder, args.judging.json)
 }

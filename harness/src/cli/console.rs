@@ -1,7 +1,8 @@
 //! Results go to standard output; progress and errors go to standard error.
 
 use std::io::{IsTerminal, Write};
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
@@ -12,9 +13,34 @@ use crate::{escape, secrets};
 
 const PLAIN_LINE_EVERY: Duration = Duration::from_secs(15);
 
-/// A closed pipe, as from `| head`, must not change the exit code.
+static HAS_PRINTED: AtomicBool = AtomicBool::new(false);
+static PRINT_ERROR: OnceLock<std::io::Error> = OnceLock::new();
+
 pub fn print(text: &str) {
-    let _ = std::io::stdout().write_all(escape::ci_log(text).as_bytes());
+    HAS_PRINTED.store(true, Ordering::Relaxed);
+    let mut stdout = std::io::stdout();
+    let written = stdout.write_all(escape::ci_log(text).as_bytes()).and_then(|()| stdout.flush());
+    // A closed pipe, as from `| head`, must not change the exit code.
+    if let Some(error) = written.err().filter(|e| e.kind() != std::io::ErrorKind::BrokenPipe) {
+        PRINT_ERROR.get_or_init(|| error);
+    }
+}
+
+/// Fails if a result could not be printed.
+pub fn check_printed() -> Result<(), Error> {
+    let failed = |error| Err(Error::file("write to", "standard output".as_ref(), error));
+    PRINT_ERROR.get().map_or(Ok(()), failed)
+}
+
+pub fn error_json(error: &Error) -> serde_json::Value {
+    serde_json::json!({"message": error.to_string(), "help": error.remedy()})
+}
+
+/// Under `--json`, standard output holds one JSON document: the result, or else this.
+pub fn print_error_as_json(error: &Error) {
+    if std::env::args_os().any(|word| word == "--json") && !HAS_PRINTED.load(Ordering::Relaxed) {
+        print(&format!("{:#}\n", serde_json::json!({"schema": 1, "error": error_json(error)})));
+    }
 }
 
 fn print_aside(line: &str) {

@@ -161,7 +161,7 @@ impl Args {
     fn accept(&self, dir: &Path, run: &Path, replace: bool) -> Result<Exit> {
         let folders = match report::suite::folder(run) {
             Some(suite) => {
-                let members = report::suite::members(suite)?.into_iter();
+                let members = report::suite::load(suite)?.members.into_iter();
                 members.map(|member| crate::run::suite::member(suite, &member.name)).collect()
             }
             None => vec![run.to_owned()],
@@ -189,7 +189,8 @@ impl Args {
 
 /// A run that failed only by being held to the old baseline is judged again without it first.
 fn reviewed(folder: &Folder) -> Result<Baseline> {
-    let (report, manifest) = (report::load(folder)?, folder.manifest()?);
+    let report = report::load(folder)?;
+    let manifest = crate::run::Manifest { label: report.label.clone(), ..folder.manifest()? };
     let (rows, _) = folder.rows(&manifest)?;
     let settings =
         crate::judge::Settings { false_alarm_rate: report.false_alarm_rate, accepted_level: None };

@@ -50,6 +50,9 @@ pub struct Judging {
     #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
     pub max_memory: Option<u64>,
 
+    /// Names this set-up, to keep its baseline and history apart from those of others
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub label: Option<String>,
     /// Print report.json and nothing else
     #[arg(long)]
     pub json: bool,
@@ -113,14 +116,18 @@ pub fn screen() -> (usize, bool) {
     (size.map_or(100, |(_, columns)| columns.into()), ::console::colors_enabled())
 }
 
+pub fn saved_in(dir: &std::path::Path) -> String {
+    let page = dir.join(crate::report::HTML);
+    escape::terminal_line(&format!("{}; open {}", dir.display(), page.display()))
+}
+
 pub fn show(report: &Report, folder: &Folder, json: bool) -> Result<Exit> {
     if json {
         console::print(&files::to_json(report)?);
     } else {
         let (width, colour) = screen();
         console::print(&terminal::render(report, width, colour));
-        let saved = escape::terminal_line(&folder.path().to_string_lossy());
-        console::print(&format!("Saved in     {saved}\n"));
+        console::print(&format!("Saved in     {}\n", saved_in(folder.path())));
     }
     Ok(report.verdict.into())
 }

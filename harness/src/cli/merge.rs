@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use super::Exit;
 use super::console::Console;
-use super::judge::{self, Recorded};
-use super::{Exit, judging};
+use super::judge::{self, Judged, Recorded};
 use crate::error::{Error, Result};
 use crate::progress::Progress;
-use crate::report::{self, Report, words};
+use crate::report::{self, words};
 use crate::run::merge::{self, Part};
 use crate::run::suite::{self, SuiteManifest};
 use crate::run::{Folder, Shard};
@@ -45,8 +45,7 @@ pub fn run(args: &Args) -> Result<Exit> {
     let missing = merge::missing(&shards.collect::<Vec<_>>())?;
     merge::check(&parts)?;
     let folder = Folder::create(args.out.as_deref(), &parts[0].manifest.scenario)?;
-    let report = args.join(&parts, &missing, &folder, 1, &progress)?;
-    judging::show(&report, &folder, args.flags.judging.json)
+    args.flags.show(&args.join(&parts, &missing, &folder, None, &progress)?)
 }
 
 impl Args {
@@ -55,19 +54,22 @@ impl Args {
         parts: &[Part],
         missing: &[Shard],
         folder: &Folder,
-        members: usize,
+        suite: Option<(&SuiteManifest, &str)>,
         progress: &dyn Progress,
-    ) -> Result<Report> {
-        let mut manifest = merge::join(parts, folder)?;
+    ) -> Result<Judged> {
+        let id =
+            suite.and_then(|(suite, name)| suite.run_id(name)).unwrap_or_else(crate::run::new_id);
+        let members = suite.map_or(1, |(suite, _)| suite.members.len());
+        let mut manifest = merge::join(parts, folder, id)?;
         if let Some(rate) = self.flags.judging.false_alarm_rate {
             manifest.false_alarm_rate = crate::judge::share_of_rate(rate, 1, members);
         }
         manifest.missing_shards = missing.to_vec();
         folder.save(&manifest)?;
         let recorded = Recorded::open(folder.clone(), self.model.as_deref(), progress)?;
-        let report = recorded.judge(&self.flags, progress)?;
+        let judged = recorded.judge(&self.flags, suite.is_none(), progress)?;
         folder.drop_traces(&manifest);
-        Ok(report)
+        Ok(judged)
     }
 
     fn merge_suites(&self, progress: &dyn Progress) -> Result<Exit> {
@@ -86,23 +88,27 @@ impl Args {
         if !missing.is_empty() {
             progress.note(&format!("warning: shard {} is missing", words::list(&missing)));
         }
-        let whole = SuiteManifest { shard: None, ..shards[0].1.clone() };
+        let SuiteManifest { name, members, .. } = &shards[0].1;
+        let whole = SuiteManifest::new(name, members.clone(), members.clone(), None);
         let parts_of = |name: &String| {
-            let folders = shards.iter().map(|(dir, _)| suite::member(dir, name));
-            let started = folders.filter(|folder| Folder::open(folder).is_ok());
-            let parts = started.map(|folder| Part::open(&folder)).collect::<Result<Vec<_>>>()?;
+            let mut parts = Vec::new();
+            for (dir, shard) in shards.iter().filter(|(_, it)| it.own_members.contains(name)) {
+                parts.extend(shard.open(dir, name)?.map(|it| Part::open(it.path())).transpose()?);
+            }
             merge::check(&parts).map(|()| parts)
         };
         let members = whole.members.iter().map(parts_of).collect::<Result<Vec<_>>>()?;
         let dir = Folder::create(self.out.as_deref(), &whole.name)?;
-        whole.save(dir.path(), &whole.members)?;
-        for (name, parts) in
-            whole.members.iter().zip(members).filter(|(_, parts)| !parts.is_empty())
-        {
+        whole.save(dir.path())?;
+        let mut runs = Vec::new();
+        for (name, parts) in whole.members.iter().zip(members) {
             progress.note(&format!("== {name}"));
-            let folder = Folder::create(Some(&suite::member(dir.path(), name)), name)?;
-            self.join(&parts, &missing, &folder, whole.members.len(), progress)?;
+            let join = || {
+                let folder = Folder::create(Some(&suite::member(dir.path(), name)), name)?;
+                self.join(&parts, &missing, &folder, Some((&whole, name)), progress)
+            };
+            runs.push((name.clone(), (!parts.is_empty()).then(join).transpose()?));
         }
-        judge::show_suite(dir.path(), self.flags.judging.json)
+        self.flags.show_suite(dir.path(), runs, Vec::new())
     }
 }

@@ -103,12 +103,20 @@ enum Exit {
 
 /// Runs the `logitdiff` command with this process's arguments.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::try_parse().unwrap_or_else(|error| {
+        if error.use_stderr() {
+            let text = error.to_string();
+            let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+            console::print_error_as_json(&Error::input(cause, "add --help to see the usage"));
+        }
+        error.exit()
+    });
     crate::interrupt::install();
     // From here on, a secret in any argument is hidden wherever a child prints it.
     std::env::args_os().for_each(|word| _ = crate::secrets::redact_given(&word.to_string_lossy()));
     let exit = dispatch(cli.command).unwrap_or_else(|error| {
         console::print_error(&error);
+        console::print_error_as_json(&error);
         match error {
             Error::Input { .. } => Exit::Usage,
             Error::Backend { .. } => Exit::Error,
@@ -116,7 +124,15 @@ pub fn main() -> ExitCode {
             Error::Interrupted => Exit::Interrupted,
         }
     });
-    ExitCode::from(exit as u8)
+    ExitCode::from(exit.despite(console::check_printed().err().as_slice()) as u8)
+}
+
+impl Exit {
+    /// Prints errors that did not keep the verdict from being reached. Only a failure outranks them.
+    fn despite(self, errors: &[Error]) -> Self {
+        errors.iter().for_each(console::print_error);
+        if errors.is_empty() || self == Self::Fail { self } else { Self::Usage }
+    }
 }
 
 fn dispatch(command: Command) -> Result<Exit> {

@@ -78,8 +78,8 @@ impl Args {
     }
 
     fn suite(&self, dir: &Path) -> Result<()> {
-        let members = suite::members(dir)?;
-        for (folder, report) in members.iter().filter_map(|member| member.judged.as_ref()) {
+        let members = suite::load(dir)?;
+        for (folder, report) in members.members.iter().filter_map(|member| member.judged.as_ref()) {
             self.render(report, folder)?;
         }
         suite::save(dir, &members)?;

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use super::Exit;
 use super::console::{self, Console};
 use super::judge::{self, Recorded};
-use super::judging;
 use super::members::{Member, Members};
 use crate::backend::{self, Job, Kind, Options};
 use crate::error::{Error, Result};
@@ -49,11 +48,14 @@ pub struct Args {
     options: Options,
 }
 
+type ByMember<T> = Vec<(String, Option<T>)>;
+
 /// Where a job's members are saved.
 struct Place {
     /// None leaves a lone scenario to get a new folder, once it is known to be able to start.
     out: Option<PathBuf>,
-    is_suite: bool,
+    /// Its folder stays locked until the job ends.
+    suite: Option<(Folder, SuiteManifest)>,
 }
 
 impl Args {
@@ -63,6 +65,7 @@ impl Args {
             if let (Kind::Neuron, Some(dir)) = (self.backend, &scenario.backend.compiled) {
                 backend::neuron::Compiled::read(dir)?.settle(&mut scenario);
             }
+            scenario.label = self.flags.judging.label.clone().or(scenario.label);
             self.scenario.over(scenario)
         };
         let (rate, shard) =
@@ -82,21 +85,29 @@ impl Args {
         let name = members.suite.as_ref().unwrap_or(&members.all[0].name);
         let out = self.out.clone().or_else(|| Folder::newest(name).filter(|_| self.resume));
         if members.suite.is_none() {
-            return Ok(Place { out, is_suite: false });
+            return Ok(Place { out, suite: None });
         }
         let names = members.all.iter().map(|member| member.name.clone()).collect();
-        let manifest = SuiteManifest::new(name, names, self.shard);
-        let dir = match out {
+        let own = members.own().map(|member| member.name.clone()).collect();
+        let mut manifest = SuiteManifest::new(name, names, own, self.shard);
+        let folder = match out {
             Some(out) if self.resume && out.join(suite::MANIFEST).exists() => {
-                if SuiteManifest::read(&out)? != manifest {
-                    return Err(resume::refusal(&out, "it is another suite, or another shard"));
+                let (folder, saved) =
+                    (Folder::at(out.clone()).locked()?, SuiteManifest::read(&out)?);
+                if saved.shard != manifest.shard {
+                    let was = saved.shard.map_or("not given".into(), |shard| shard.to_string());
+                    return Err(resume::refusal(&out, format!("--shard was {was}")));
+                } else if (&saved.name, &saved.members) != (&manifest.name, &manifest.members) {
+                    let how = "the suite, --model or --dtype gave other members";
+                    return Err(resume::refusal(&out, how));
                 }
-                out
+                manifest.id = saved.id;
+                folder
             }
-            out => Folder::create(out.as_deref(), name)?.path().to_owned(),
+            out => Folder::create(out.as_deref(), name)?,
         };
-        manifest.save(&dir, members.own().map(|member| &member.name))?;
-        Ok(Place { out: Some(dir), is_suite: true })
+        manifest.save(folder.path())?;
+        Ok(Place { out: Some(folder.path().to_owned()), suite: Some((folder, manifest)) })
     }
 
     fn record(&self, member: &Member, place: &Place, progress: &dyn Progress) -> Result<Recorded> {
@@ -110,7 +121,11 @@ impl Args {
             Manifest::new(command, scenario.name.clone(), asked, scenario.recipe(), rate);
         manifest.backend.name = self.backend.to_string();
         manifest.shard = self.shard;
-        manifest.cells = crate::drive::cell_ids(&scenario);
+        manifest.label = scenario.label.clone();
+        if let Some((_, suite)) = &place.suite {
+            manifest.id = suite.run_id(&member.name).or(manifest.id);
+        }
+        manifest.set_plan(crate::drive::outline(&scenario));
         manifest.cells.retain(|cell| member.batches.contains(&cell.batch));
 
         let present =
@@ -129,7 +144,11 @@ impl Args {
                 (manifest.model.name.clone(), model.revision.clone());
         }
         let out = place.of(member);
-        let stopped = out.as_deref().filter(|_| self.resume).and_then(|out| Folder::open(out).ok());
+        let stopped = match (&place.suite, &out) {
+            _ if !self.resume => None,
+            (Some((dir, suite)), _) => suite.open(dir.path(), &member.name)?,
+            (None, out) => out.as_deref().and_then(|out| Folder::open(out).ok()),
+        };
         let folder = match stopped {
             Some(folder) => {
                 let folder = folder.locked()?;
@@ -155,7 +174,7 @@ impl Place {
     }
 
     fn suite(&self) -> Option<&Path> {
-        self.out.as_deref().filter(|_| self.is_suite)
+        self.suite.as_ref().map(|(folder, _)| folder.path())
     }
 
     /// Does `work` on each member. Bad input in one of a suite's does not stop the others.
@@ -164,22 +183,23 @@ impl Place {
         members: &Members,
         progress: &dyn Progress,
         work: impl Fn(&Member) -> Result<T>,
-    ) -> Result<(Vec<T>, bool)> {
-        let (mut done, mut refused) = (Vec::new(), false);
+    ) -> Result<(ByMember<T>, Vec<Error>)> {
+        let (mut done, mut refusals) = (Vec::new(), Vec::new());
         for member in members.own() {
-            if self.is_suite {
+            if self.suite.is_some() {
                 progress.note(&format!("== {}", member.name));
             }
-            match work(member) {
-                Err(error @ Error::Input { .. }) if self.is_suite => {
+            let result = match work(member) {
+                Err(error @ Error::Input { .. }) if self.suite.is_some() => {
                     progress.end();
-                    console::print_error(&error);
-                    refused = true;
+                    refusals.push(error.within(&member.name));
+                    None
                 }
-                result => done.push(result?),
-            }
+                result => Some(result?),
+            };
+            done.push((member.name.clone(), result));
         }
-        Ok((done, refused))
+        Ok((done, refusals))
     }
 }
 
@@ -187,26 +207,24 @@ pub fn run(args: &Args) -> Result<Exit> {
     let (progress, members) = (Console::default(), args.members()?);
     args.flags.check()?;
     let place = args.place(&members)?;
-    let (judged, refused) = place.each(&members, &progress, |member| {
+    let (runs, refusals) = place.each(&members, &progress, |member| {
         let recorded = args.record(member, &place, &progress)?;
-        let report = recorded.judge(&args.flags, &progress)?;
+        let judged = recorded.judge(&args.flags, place.suite.is_none(), &progress)?;
         if !args.keep_traces {
-            recorded.folder.drop_traces(&recorded.manifest);
+            judged.folder.drop_traces(&judged.manifest);
         }
-        Ok((report, recorded.folder))
+        Ok(judged)
     })?;
-    let json = args.flags.judging.json;
-    let exit = match place.suite() {
-        Some(dir) => judge::show_suite(dir, json)?,
-        None => judging::show(&judged[0].0, &judged[0].1, json)?,
-    };
-    Ok(if refused && exit != Exit::Fail { Exit::Usage } else { exit })
+    match (place.suite(), &runs[..]) {
+        (None, [(_, Some(run))]) => args.flags.show(run),
+        (dir, _) => args.flags.show_suite(dir.unwrap_or(Path::new("")), runs, refusals),
+    }
 }
 
 pub fn record(args: &Args) -> Result<Exit> {
     let (progress, members) = (Console::default(), args.members()?);
     let place = args.place(&members)?;
-    let (recorded, refused) = place.each(&members, &progress, |member| {
+    let (recorded, refusals) = place.each(&members, &progress, |member| {
         let Recorded { folder, manifest, .. } = args.record(member, &place, &progress)?;
         for run::BatchFailure { batch, failure } in &manifest.failures {
             let at = batch.map_or_else(String::new, |batch| format!("batch {batch}: "));
@@ -216,9 +234,14 @@ pub fn record(args: &Args) -> Result<Exit> {
         }
         Ok((folder, manifest))
     })?;
+    let recorded: Vec<_> = recorded.into_iter().filter_map(|(_, run)| run).collect();
     let dir = place.suite().unwrap_or_else(|| recorded[0].0.path());
-    console::print(&match (args.flags.judging.json, place.is_suite) {
-        (true, true) => files::to_json(&SuiteManifest::read(dir)?)?,
+    console::print(&match (args.flags.judging.json, place.suite.is_some()) {
+        (true, true) => {
+            let mut json = serde_json::json!(SuiteManifest::read(dir)?);
+            refusals.first().into_iter().for_each(|it| json["error"] = console::error_json(it));
+            files::to_json(&json)?
+        }
         (true, false) => files::to_json(&recorded[0].1)?,
         (false, _) => {
             let is_part = args.shard.is_some_and(|shard| shard.count > 1);
@@ -227,13 +250,12 @@ pub fn record(args: &Args) -> Result<Exit> {
             format!("Recorded, not yet judged. On any machine: {}\n", escape::terminal_line(&next))
         }
     });
-    Ok(if refused {
-        Exit::Usage
-    } else if recorded.iter().any(|(_, manifest)| !manifest.failures.is_empty()) {
+    let exit = if recorded.iter().any(|(_, manifest)| !manifest.failures.is_empty()) {
         Exit::Error
     } else if recorded.iter().all(|(folder, manifest)| folder.has_rows(manifest)) {
         Exit::Pass
     } else {
         Exit::Inconclusive
-    })
+    };
+    Ok(exit.despite(&refusals))
 }

@@ -11,7 +11,7 @@ use crate::sampling::{Sampler, argmax};
 use crate::scenario::Schedule;
 use crate::trace::{Pass, Row, Scores};
 
-pub use plan::{Cell, CellId, Request, cell_ids, plan, shape};
+pub use plan::{Cell, CellId, PlannedCell, Request, outline, plan, shape};
 
 /// Takes each step's output as it arrives, so that logits never pile up in memory.
 pub trait Sink {
@@ -23,6 +23,7 @@ pub trait Sink {
 pub struct Driver<'s> {
     session: Box<dyn Session + 's>,
     used_slots: Vec<bool>,
+    vocabulary: usize,
 }
 
 struct Live {
@@ -39,11 +40,12 @@ struct Drive<'a, 'p> {
     rows: Vec<Row>,
     live: BTreeMap<usize, Live>,
     decode_calls: usize,
+    vocabulary: usize,
 }
 
 impl<'s> Driver<'s> {
-    pub fn new(session: Box<dyn Session + 's>, batch: usize) -> Self {
-        Self { session, used_slots: vec![false; batch] }
+    pub fn new(session: Box<dyn Session + 's>, batch: usize, vocabulary: usize) -> Self {
+        Self { session, used_slots: vec![false; batch], vocabulary }
     }
 
     /// Why the session cannot run `cell`, if it cannot.
@@ -57,8 +59,8 @@ impl<'s> Driver<'s> {
         sink: &mut dyn Sink,
         progress: &dyn Progress,
     ) -> Outcome<Vec<Row>> {
-        let (rows, live) = (Vec::new(), BTreeMap::new());
-        let mut drive = Drive { cell, sink, progress, rows, live, decode_calls: 0 };
+        let (rows, live, vocabulary) = (Vec::new(), BTreeMap::new(), self.vocabulary);
+        let mut drive = Drive { cell, sink, progress, rows, live, decode_calls: 0, vocabulary };
         let staggered = cell.schedule == Schedule::Staggered;
         while drive.rows.len() < cell.requests.len() || !drive.live.is_empty() {
             crate::interrupt::check()?;
@@ -146,13 +148,19 @@ impl Drive<'_, '_> {
             let message = format!("{} outputs came back for {} rows", outputs.len(), slots.len());
             return Err(Failure::new(FailureKind::Protocol, message));
         }
-        for (slot, output) in slots.iter().zip(outputs) {
+        for (slot, mut output) in slots.iter().zip(outputs) {
             let Some(live) = self.live.get_mut(slot).filter(|live| !live.done) else { continue };
             let (row, wanted) = (&mut self.rows[live.row], self.cell.requests[live.row].steps);
             if output.ended {
                 (row.ended_early, live.done) = (true, true);
                 self.progress.advance((wanted - row.steps()) as u64);
                 continue;
+            }
+            // Columns that pad the vocabulary are no tokens, and must not be picked.
+            match &mut output.scores {
+                Scores::Full(logits) => logits.truncate(self.vocabulary),
+                Scores::Top(top) => top.retain(|&(id, _)| (id as usize) < self.vocabulary),
+                Scores::Absent => {}
             }
             row.padding = row.padding.or(output.padding);
             row.text_only_from = row.text_only_from.or(output.text_only.then(|| row.steps()));

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::backend::{Capabilities, Shape};
 use crate::sampling::Sampling;
-use crate::scenario::{Scenario, Schedule, Tokenised, Workload};
+use crate::scenario::{Prompt, Scenario, Schedule, Tokenised, Workload};
 use crate::trace::{Pass, Row};
 
 /// The lengths of staggered rows. Even at batch 4, a low slot empties while higher ones decode.
@@ -25,6 +25,29 @@ impl CellId {
 
     pub fn file_stem(&self) -> String {
         format!("batch{}-{}-{}", self.batch, self.workload, self.pass)
+    }
+}
+
+/// What a cell is to hold once it has run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PlannedCell {
+    #[serde(flatten)]
+    pub id: CellId,
+    pub rows: usize,
+    /// The steps of each row in turn; the list repeats.
+    steps: Vec<usize>,
+}
+
+impl PlannedCell {
+    pub fn new(id: CellId, mut steps: Vec<usize>) -> Self {
+        let rows = steps.len();
+        let repeats = |&period: &usize| (period..rows).all(|row| steps[row] == steps[row - period]);
+        steps.truncate((1..=EIGHTHS.len()).find(repeats).unwrap_or(rows));
+        Self { id, rows, steps }
+    }
+
+    pub fn steps(&self) -> impl Iterator<Item = usize> {
+        self.steps.iter().copied().cycle().take(self.rows)
     }
 }
 
@@ -80,8 +103,14 @@ fn layout(scenario: &Scenario) -> Vec<(CellId, Workload)> {
     cells
 }
 
-pub fn cell_ids(scenario: &Scenario) -> Vec<CellId> {
-    layout(scenario).into_iter().map(|(id, _)| id).collect()
+/// Needs no model, since rows and steps do not depend on what the prompts say.
+pub fn outline(scenario: &Scenario) -> Vec<PlannedCell> {
+    let blank = |prompt: &Prompt| Tokenised { name: prompt.name.clone(), ..Tokenised::default() };
+    let prompts: Vec<Tokenised> = scenario.prompts.iter().map(blank).collect();
+    let planned = |cell: Cell| {
+        PlannedCell::new(cell.id, cell.requests.iter().map(|request| request.steps).collect())
+    };
+    plan(scenario, &prompts).into_iter().map(planned).collect()
 }
 
 pub fn plan<'p>(scenario: &Scenario, prompts: &'p [Tokenised]) -> Vec<Cell<'p>> {

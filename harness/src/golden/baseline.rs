@@ -22,6 +22,9 @@ pub struct Owner {
     pub backend: String,
     pub precision: Recipe,
     pub facts: BTreeMap<String, String>,
+    /// Left out where there is none, so that the key is the one that logitdiff 0.1 made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,6 +47,7 @@ impl Owner {
             backend: manifest.backend.name.clone(),
             precision: manifest.precision,
             facts: manifest.backend.hardware(),
+            label: manifest.label.clone(),
         }
     }
 

@@ -8,6 +8,9 @@ use super::pooled::Pool;
 use super::{Flag, Sensitivity, Sign, segments};
 use crate::stats::Measured;
 
+/// A row whose later steps are typically below this level has recovered from its fault.
+const RECOVERED: f32 = 2.0;
+
 /// The steps that put a row above the band.
 #[derive(Clone)]
 struct Hit {
@@ -57,15 +60,27 @@ pub fn judge(
     onset::share(&mut profiles, rows);
     let mut flags = vec![None; rows.len()];
     for (Profile { row, onset, .. }, hit) in profiles.into_iter().zip(hits.iter().flatten()) {
-        let shown = rows[row].steps[onset..hit.stretch.end.max(onset + 1)].iter();
-        let ratio =
-            median(shown.filter_map(|step| Some(CHANNELS[hit.channel](&step.errors?).ratio())));
-        flags[row] = Some(Flag { row, sign: Sign::Logits, onset, ratio, pooled: hit.pooled });
+        let typical = |end: usize| {
+            let steps = rows[row].steps[onset..end.max(onset + 1)].iter();
+            median(steps.filter_map(|step| Some(CHANNELS[hit.channel](&step.errors?).ratio())))
+        };
+        let (ratio, lasting) = (typical(hit.stretch.end), typical(rows[row].steps.len()));
+        let has_recovered = lasting < Some(RECOVERED) && ratio > Some(2.0 * RECOVERED);
+        let level = if has_recovered { ratio } else { lasting };
+        flags[row] =
+            Some(Flag { row, sign: Sign::Logits, onset, ratio, level, pooled: hit.pooled });
     }
     for (row, flag) in flags.iter_mut().enumerate() {
         let onset = rows[row].steps.iter().position(|step| step.non_finite);
         if let Some(onset) = onset.filter(|&onset| flag.is_none_or(|flag| onset <= flag.onset)) {
-            *flag = Some(Flag { row, sign: Sign::NonFinite, onset, ratio: None, pooled: false });
+            *flag = Some(Flag {
+                row,
+                sign: Sign::NonFinite,
+                onset,
+                ratio: None,
+                level: None,
+                pooled: false,
+            });
         }
     }
     (flags.into_iter().flatten().collect(), sensitivity(rows, &bands[0], &pools[0], critical))

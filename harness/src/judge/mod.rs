@@ -4,6 +4,7 @@
 
 pub mod aligned;
 mod band;
+pub mod coverage;
 mod logits;
 mod onset;
 mod pooled;
@@ -51,8 +52,10 @@ pub struct Flag {
     pub row: usize,
     pub sign: Sign,
     pub onset: usize,
-    /// The error from the onset on, as a multiple of the twin's.
+    /// The error in the first steps that show it, as a multiple of the twin's.
     pub ratio: Option<f32>,
+    /// The same, from the onset for as long as it lasts.
+    pub level: Option<f32>,
     /// The row shows the fault only together with others.
     pub pooled: bool,
 }
@@ -105,7 +108,8 @@ pub fn judge(rows: &[Measured], settings: &Settings) -> Judgement {
         }
     }
     for (row, measured) in rows.iter().enumerate() {
-        let flag = |onset| Flag { row, sign: Sign::Text, onset, ratio: None, pooled: false };
+        let flag =
+            |onset| Flag { row, sign: Sign::Text, onset, ratio: None, level: None, pooled: false };
         flags.extend(measured.text_damage.map(|damage| flag(damage.step)));
     }
     flags.sort_by_key(|flag| (flag.row, flag.sign));

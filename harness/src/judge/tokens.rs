@@ -32,7 +32,14 @@ pub fn judge(rows: &[Measured], budget: f64) -> Vec<Flag> {
     };
 
     let flag = |(index, (row, case)): (usize, (&Measured, &Case))| {
-        let flag = |sign, onset, pooled| Flag { row: index, sign, onset, ratio: None, pooled };
+        let flag = |sign, onset, pooled| Flag {
+            row: index,
+            sign,
+            onset,
+            ratio: None,
+            level: None,
+            pooled,
+        };
         if row.row.tokens.is_empty() && row.steps.is_empty() {
             return Some(flag(Sign::Tokens, 0, false));
         }

@@ -13,8 +13,11 @@ const TOKENS_SHOWN: usize = 5;
 const REMOVED: f32 = -9000.0;
 /// Below this log-probability, an f32 softmax gives 0, whose logarithm is rightly -inf.
 const UNDERFLOW: f32 = -85.0;
-/// Coarse storage excuses at most this share of the spread, or huge junk would excuse itself.
+/// As a share of the spread. Capped, so that garbage logits cannot inflate the tolerance,
 const LARGEST_STORAGE_COST: f32 = 0.15;
+/// and capped lower for a shift that no normalisation of the logits would make.
+const LARGEST_COST_OF_A_SHIFT: f32 = 0.002;
+const ORDINARY_SHIFT: f32 = 64.0;
 
 pub struct Observed {
     pub scores: Scores,
@@ -50,10 +53,11 @@ pub fn compare(expected: &Expected, observed: Observed, error: &mut [f32]) -> St
             }
         }
         Scores::Top(top) => {
+            let best = top.iter().map(|&(_, value)| value).fold(f32::NEG_INFINITY, f32::max);
             step.non_finite =
-                top.iter().any(|(_, value)| value.is_nan() || *value == f32::INFINITY);
+                !top.is_empty() && !best.is_finite() || top.iter().any(|(_, value)| value.is_nan());
             top.retain(|&(id, value)| {
-                (id as usize) < vocabulary && value.is_finite() && value > REMOVED
+                (id as usize) < vocabulary && value.is_finite() && value - best > REMOVED
             });
             top.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
             step.device_top = relative(top);
@@ -96,7 +100,9 @@ fn storage_cost(expected: &Expected, values: &[f32], offset: f32, claimed: Dtype
     if !is_coarser && offset.abs() < expected.spread {
         return 0.0;
     }
-    vectors::rounding_cost(values, stored).min(LARGEST_STORAGE_COST * expected.spread)
+    let is_ordinary = offset.abs() <= ORDINARY_SHIFT + expected.log_total.abs();
+    let largest = if is_ordinary { LARGEST_STORAGE_COST } else { LARGEST_COST_OF_A_SHIFT };
+    vectors::rounding_cost(values, stored).min(largest * expected.spread)
 }
 
 fn full_errors(expected: &Expected, logits: &[f32], dtype: Dtype, error: &mut [f32]) -> Errors {
@@ -202,7 +208,7 @@ mod tests {
     }
 
     #[test]
-    fn huge_junk_does_not_excuse_itself_as_rounding() {
+    fn garbage_logits_do_not_inflate_the_tolerance() {
         let reference: Vec<f32> = (0..VOCABULARY).map(|id| (id as f32).sin() * 4.0).collect();
         let errors = step(&reference, vec![Dtype::Bf16.round(1e30); VOCABULARY]).errors.unwrap();
         assert!(errors.plain.ratio() > 5.0, "{errors:?}");

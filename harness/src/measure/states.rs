@@ -1,10 +1,13 @@
 //! Final hidden states: from goldens where there are any, and otherwise computed.
 
+use std::collections::BTreeSet;
+
 use super::{Context, Reference};
 use crate::decoder::Sequence;
 use crate::error::Result;
-use crate::golden::{Golden, Lookup};
+use crate::golden::{Golden, Lookup, Unusable};
 use crate::progress::{Progress, Silent};
+use crate::stats::Measured;
 
 /// A router's margin is a near-tie below this many of the dtype's relative steps.
 const ROUTER_TIE: f32 = 7.0;
@@ -57,6 +60,19 @@ impl Reference<'_> {
         let contexts: Vec<Context> = rows.into_iter().map(context).collect();
         progress.begin("Building goldens", contexts.iter().map(|c| self.scoring_work(c)).sum());
         self.groups(&contexts).try_for_each(|group| self.states(group, progress).map(drop))
+    }
+
+    /// Notes the unusable goldens of rows that were measured earlier, as measuring them would.
+    pub fn check_goldens(&self, rows: &[Measured]) {
+        let Some(store) = self.goldens.as_ref().filter(|it| it.unusable == Unusable::Keep) else {
+            return;
+        };
+        let forced = rows.iter().map(|row| &row.row).filter(|row| row.forced.is_some());
+        let contexts: BTreeSet<_> =
+            forced.map(|row| (self.scorable(row), row.prompt_tokens.len())).collect();
+        for (tokens, prompt_len) in contexts {
+            store.get(Sequence { tokens: &tokens, prompt_len });
+        }
     }
 
     pub(super) fn scoring_work(&self, context: &Context) -> u64 {

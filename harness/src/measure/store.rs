@@ -13,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::files;
 use crate::model::Tokenizer;
 use crate::stats::Measured;
+use crate::trace::Origin;
 
 const SCHEMA: u32 = 1;
 /// The JSON is a tensor of bytes, since safetensors caps its header at 100 MB.
@@ -22,13 +23,34 @@ const JSON: &str = "json";
 pub type Pieces = BTreeMap<u32, String>;
 
 #[derive(Serialize, Deserialize)]
-struct Contents<R> {
+pub struct Statistics {
     schema: u32,
-    rows: R,
-    pieces: Pieces,
+    #[serde(default)]
+    pub origin: Origin,
+    pub rows: Vec<Measured>,
+    pub pieces: Pieces,
+    /// Absent from files of logitdiff 0.1.
+    residuals_checksum: Option<String>,
 }
 
-pub fn pieces(rows: &[Measured], tokenizer: Option<&Tokenizer>) -> Pieces {
+impl Statistics {
+    pub fn new(rows: Vec<Measured>, origin: Origin, tokenizer: Option<&Tokenizer>) -> Self {
+        let (pieces, residuals_checksum) = (pieces(&rows, tokenizer), Some(checksum(&rows)));
+        Self { schema: SCHEMA, origin, rows, pieces, residuals_checksum }
+    }
+}
+
+fn residual_bytes(row: &Measured) -> &[u8] {
+    bytemuck::cast_slice(row.residuals.as_slice().unwrap_or_default())
+}
+
+fn checksum(rows: &[Measured]) -> String {
+    let mut hasher = blake3::Hasher::new();
+    rows.iter().for_each(|row| _ = hasher.update(residual_bytes(row)));
+    hasher.finalize().to_string()
+}
+
+fn pieces(rows: &[Measured], tokenizer: Option<&Tokenizer>) -> Pieces {
     let mut pieces = Pieces::new();
     for Measured { row, steps, .. } in rows {
         let tops = steps.iter().flat_map(|step| step.reference_top.iter().chain(&step.device_top));
@@ -43,17 +65,18 @@ pub fn pieces(rows: &[Measured], tokenizer: Option<&Tokenizer>) -> Pieces {
     pieces
 }
 
-pub fn write(path: &Path, rows: &[Measured], pieces: Pieces) -> Result<()> {
+pub fn write(path: &Path, statistics: &Statistics) -> Result<()> {
     let failed = |error: &dyn std::error::Error| {
         Error::file("write", path, &std::io::Error::other(error.to_string()))
     };
-    let json =
-        serde_json::to_vec(&Contents { schema: SCHEMA, rows, pieces }).map_err(|e| failed(&e))?;
+    let json = serde_json::to_vec(statistics).map_err(|e| failed(&e))?;
     let checksum = HashMap::from([("blake3".to_owned(), blake3::hash(&json).to_string())]);
     let mut tensors =
         vec![(JSON.to_owned(), TensorView::new(safetensors::Dtype::U8, vec![json.len()], &json))];
-    for (index, row) in rows.iter().enumerate().filter(|(_, row)| !row.residuals.is_empty()) {
-        let bytes = bytemuck::cast_slice(row.residuals.as_slice().unwrap_or_default());
+    for (index, row) in
+        statistics.rows.iter().enumerate().filter(|(_, row)| !row.residuals.is_empty())
+    {
+        let bytes = residual_bytes(row);
         let view = TensorView::new(safetensors::Dtype::BF16, row.residuals.shape().to_vec(), bytes);
         tensors.push((format!("residuals.{index}"), view));
     }
@@ -63,7 +86,7 @@ pub fn write(path: &Path, rows: &[Measured], pieces: Pieces) -> Result<()> {
     files::write(path, &bytes.map_err(|e| failed(&e))?)
 }
 
-pub fn read(path: &Path) -> Result<(Vec<Measured>, Pieces)> {
+pub fn read(path: &Path) -> Result<Statistics> {
     let bytes = std::fs::read(path).map_err(|e| Error::file("read", path, &e))?;
     let damaged = || {
         Error::input(
@@ -74,18 +97,20 @@ pub fn read(path: &Path) -> Result<(Vec<Measured>, Pieces)> {
     let (_, header) = SafeTensors::read_metadata(&bytes).map_err(|_| damaged())?;
     let tensors = SafeTensors::deserialize(&bytes).map_err(|_| damaged())?;
     let json = tensors.tensor(JSON).map_err(|_| damaged())?;
-    let checksum = header.metadata().as_ref().and_then(|metadata| metadata.get("blake3"));
-    if checksum != Some(&blake3::hash(json.data()).to_string()) {
+    let stored = header.metadata().as_ref().and_then(|metadata| metadata.get("blake3"));
+    if stored != Some(&blake3::hash(json.data()).to_string()) {
         return Err(damaged());
     }
-    let Contents::<Vec<Measured>> { mut rows, pieces, .. } =
-        files::parse_versioned(json.data(), SCHEMA, path)?;
-    for (index, row) in rows.iter_mut().enumerate() {
+    let mut statistics: Statistics = files::parse_versioned(json.data(), SCHEMA, path)?;
+    for (index, row) in statistics.rows.iter_mut().enumerate() {
         let Ok(tensor) = tensors.tensor(&format!("residuals.{index}")) else { continue };
         let &[steps, width] = tensor.shape() else { return Err(damaged()) };
         let values = tensor.data().as_chunks().0.iter().map(|&pair| bf16::from_le_bytes(pair));
         row.residuals =
             Array2::from_shape_vec((steps, width), values.collect()).map_err(|_| damaged())?;
     }
-    Ok((rows, pieces))
+    match &statistics.residuals_checksum {
+        Some(stored) if *stored != checksum(&statistics.rows) => Err(damaged()),
+        _ => Ok(statistics),
+    }
 }

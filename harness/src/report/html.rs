@@ -31,6 +31,7 @@ pub fn render(report: &Report, setup: &Setup, rows: &[Measured], pieces: &Pieces
     let data = (!rows.is_empty()).then(|| page::embedded_json(packing::pack(report, rows, pieces)));
     let context = json!({
         "report": report,
+        "outcome": phrases::outcome(report.verdict, report.passes_as_known()).to_lowercase(),
         "subject": phrases::subject(report),
         "started": phrases::moment(&report.started),
         "findings": findings.collect::<Vec<_>>(),

@@ -18,7 +18,11 @@ const EXAMPLE_COLUMNS: usize = 40;
 
 pub fn render(report: &Report) -> String {
     let mut blocks = vec![
-        format!("## logitdiff {}: {}", phrases::verdict(report.verdict), text(&report.summary)),
+        format!(
+            "## logitdiff {}: {}",
+            phrases::outcome(report.verdict, report.passes_as_known()),
+            text(&report.summary)
+        ),
         format!(
             "Model {} in {} on {}, scenario {}, {}",
             code(&report.model.name),
@@ -80,6 +84,12 @@ fn finding(report: &Report, index: usize, finding: &Finding) -> Vec<String> {
         let sides = [("device", &example.device), ("reference", &example.reference)];
         blocks.push(fenced("text", sides.map(side)));
     }
+    blocks.extend(finding.known_failure_entry.iter().map(|entry| {
+        let entry = fenced("toml", entry.lines().map(line));
+        format!(
+            "<details><summary>To list it as a known failure</summary>\n\n{entry}\n\n</details>"
+        )
+    }));
     blocks
 }
 

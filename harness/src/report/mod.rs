@@ -57,6 +57,9 @@ pub struct Report {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub layers: Vec<Layers>,
     pub scenario: String,
+    /// As given to `--label`.
+    #[serde(default)]
+    pub label: Option<String>,
     pub model: ModelId,
     /// What the device claims.
     pub precision: Recipe,
@@ -104,6 +107,11 @@ pub struct Example {
 }
 
 impl Report {
+    /// The run passes only because its findings are listed.
+    pub fn passes_as_known(&self) -> bool {
+        self.verdict == Verdict::Pass && !self.findings.is_empty()
+    }
+
     pub fn layers_of(&self, finding: usize) -> Option<&Layers> {
         self.layers.iter().find(|layers| layers.finding == finding)
     }

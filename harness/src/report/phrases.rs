@@ -20,6 +20,11 @@ pub fn verdict(verdict: Verdict) -> &'static str {
     }
 }
 
+/// As [`verdict`], with a word of its own for a pass that known failures allow.
+pub fn outcome(own: Verdict, is_known: bool) -> &'static str {
+    if own == Verdict::Pass && is_known { "KNOWN" } else { verdict(own) }
+}
+
 /// "bf16", or "bf16 with int8 weights".
 pub fn precision(recipe: Recipe) -> String {
     let weights = recipe.weights.map(|format| format!("{format} weights"));
@@ -37,7 +42,8 @@ pub fn backend(name: &str) -> String {
 /// What ran, and on what.
 pub fn subject(report: &Report) -> String {
     let (precision, backend) = (precision(report.precision), backend(&report.backend.name));
-    format!("{} in {precision} on {backend}, {}", report.model.name, report.scenario)
+    let label = report.label.as_ref().map_or_else(String::new, |label| format!(" ({label})"));
+    format!("{} in {precision} on {backend}{label}, {}", report.model.name, report.scenario)
 }
 
 /// "2026-03-01 02:00 UTC".

@@ -9,8 +9,9 @@ use super::{Report, phrases, words};
 use crate::run::Folder;
 
 /// Scenario keys that change no number, or that the report states itself.
-const LEFT_OUT: [&str; 9] = [
+const LEFT_OUT: [&str; 10] = [
     "schema",
+    "label",
     "name",
     "description",
     "model",
@@ -20,6 +21,7 @@ const LEFT_OUT: [&str; 9] = [
     "kv_cache",
     "false_alarm_rate",
 ];
+pub const FINGERPRINT: &str = "model fingerprint";
 const LARGEST_SCENARIO: u64 = 256 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -51,7 +53,7 @@ pub fn versions(report: &Report) -> BTreeMap<String, String> {
     versions.insert("logitdiff".into(), report.logitdiff.clone());
     let model = &report.model;
     versions.extend(model.revision.clone().map(|commit| ("model revision".into(), commit)));
-    versions.extend(model.fingerprint.clone().map(|hash| ("model fingerprint".into(), hash)));
+    versions.extend(model.fingerprint.clone().map(|hash| (FINGERPRINT.into(), hash)));
     versions
 }
 
@@ -65,6 +67,7 @@ pub fn read(report: &Report, folder: Option<&Folder>) -> Setup {
         ("false_alarm_rate", report.false_alarm_rate.to_string()),
     ];
     settings.extend(stated.map(|(name, value)| (name.to_owned(), value)));
+    settings.extend(report.label.clone().map(|label| ("label".into(), label)));
     settings.extend(report.baseline.map(|level| ("baseline".into(), words::level(level))));
     Setup { versions: versions(report), settings, scenario: folder.and_then(scenario) }
 }

@@ -53,6 +53,12 @@ impl Screen {
         style.bold().force_styling(self.colour).apply_to(text).to_string()
     }
 
+    /// A known failure is not green.
+    pub(super) fn paint_outcome(&self, verdict: Verdict, outcome: &str) -> String {
+        let is_known = outcome.trim_end() != phrases::verdict(verdict);
+        self.paint(if is_known { Verdict::Inconclusive } else { verdict }, outcome)
+    }
+
     pub(super) fn gap(&mut self) {
         self.lines.push(String::new());
     }
@@ -73,7 +79,8 @@ impl Screen {
     }
 
     fn header(&mut self, report: &Report) {
-        let verdict = self.paint(report.verdict, phrases::verdict(report.verdict));
+        let outcome = phrases::outcome(report.verdict, report.passes_as_known());
+        let verdict = self.paint_outcome(report.verdict, outcome);
         self.wrapped(&format!("{verdict}  "), &report.summary);
         self.wrapped("", &phrases::subject(report));
     }

@@ -20,6 +20,7 @@ pub struct Device<'m> {
     backend: Box<dyn Backend + 'm>,
     /// A folder in a run's `logs`, for the backend's own and for traces until they are measured.
     dir: PathBuf,
+    vocabulary: usize,
 }
 
 struct Tee<'a> {
@@ -64,7 +65,7 @@ impl<'m> Device<'m> {
                 progress.note(&format!("The run had {name} {then}, and this has {now}"));
             }
         }
-        Ok(Self { backend, dir: dir.to_owned() })
+        Ok(Self { backend, dir: dir.to_owned(), vocabulary: model.config.vocabulary })
     }
 
     /// Runs `history` and then `cells` in a new session, and measures the rows of `cells`.
@@ -85,7 +86,8 @@ impl<'m> Device<'m> {
             Err(failure) if failure.kind == FailureKind::Interrupted => return Err(failure.into()),
             Err(failure) => return Ok(Err(failure)),
         };
-        let mut traces = paths.iter().map(|path| file::open(path)).collect::<Result<Vec<_>>>()?;
+        let mut traces =
+            paths.iter().map(|path| Ok(file::open(path)?.0)).collect::<Result<Vec<_>>>()?;
         reference.retokenize(&mut traces, progress)?;
         progress.begin("Scoring on the reference", reference.work(&traces));
         Ok(Ok(reference.measure(&traces, progress)?.concat()))
@@ -108,7 +110,7 @@ impl<'m> Device<'m> {
                     "narrow the finding down with `logitdiff shrink` or `logitdiff bisect`",
                 )));
             }
-            Ok(session) => Driver::new(session, shape.batch),
+            Ok(session) => Driver::new(session, shape.batch, self.vocabulary),
             Err(failure) => return Ok(Err(failure)),
         };
         let steps = history.iter().chain(cells).map(Cell::steps).sum();
@@ -127,7 +129,7 @@ impl<'m> Device<'m> {
             let path = scratch.join(index.to_string());
             let mut tee = Tee { writer: Writer::create(&path)?, watcher, error: None };
             match driver.run(cell, &mut tee, progress) {
-                Ok(rows) => tee.writer.finish(rows)?,
+                Ok(rows) => tee.writer.finish(rows, Default::default())?,
                 Err(failure) => return tee.error.map_or(Ok(Err(failure)), Err),
             }
             paths.push(path);

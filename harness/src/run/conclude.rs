@@ -6,6 +6,7 @@ use super::known::{self, Known};
 use super::{Folder, Manifest, advice, examples};
 use crate::error::Result;
 use crate::golden::baseline::Baseline;
+use crate::judge::coverage::Coverage;
 use crate::judge::{self, Settings};
 use crate::layers::Layers;
 use crate::measure::Reference;
@@ -53,21 +54,17 @@ pub fn conclude_on(
     }
     progress.end();
     findings.iter_mut().for_each(|finding| advice::adapt(finding, &rows, manifest));
-    let listed: Vec<Known> =
-        terms.known.iter().filter(|known| known.applies_to(manifest)).cloned().collect();
-    known::mark(&mut findings, &listed);
-
+    let mut complaints = known::mark(&mut findings, &terms.known, manifest);
+    let coverage = judge::coverage::of(manifest, &rows);
     let sizes: BTreeSet<usize> = manifest.cells.iter().map(|cell| cell.batch).collect();
     let batches: Vec<BatchSummary> = sizes
         .into_iter()
-        .map(|batch| summarise(batch, &rows, &findings, folder, manifest))
+        .map(|batch| summarise(batch, &rows, &findings, &coverage, manifest))
         .collect();
     let missing =
         manifest.missing_shards.iter().map(|shard| format!("Shard {shard}: it is missing"));
     let doubts: Vec<String> = missing.chain(terms.doubts.iter().cloned()).collect();
-    let mut complaints = known::now_passing(&listed, &findings, &batches);
-    let news = findings.iter().filter(|f| f.known.is_none() && !terms.known.is_empty());
-    complaints.extend(news.map(|finding| known::entry_needed(finding, manifest)));
+    complaints.extend(known::now_passing(&terms.known, manifest, &findings, &batches));
     let whole = if !manifest.failures.is_empty() {
         Verdict::Error
     } else if judgement.conclusive && doubts.is_empty() {
@@ -83,7 +80,7 @@ pub fn conclude_on(
         layers: layers_still_valid(folder, &findings),
         findings,
         errors: manifest.failures.clone(),
-        not_checked: [doubts, not_checked(&rows, folder, manifest)].concat(),
+        not_checked: [doubts, coverage.gaps].concat(),
         notes: [&complaints[..], &manifest.notes, &terms.notes].concat(),
         baseline: accepted_level,
         sensitivity: judgement.sensitivity.filter(|_| verdict == Verdict::Pass),
@@ -91,6 +88,7 @@ pub fn conclude_on(
         batches,
         examples: shown,
         scenario: manifest.scenario.clone(),
+        label: manifest.label.clone(),
         model: manifest.model.clone(),
         precision: manifest.precision,
         backend: manifest.backend.clone(),
@@ -120,7 +118,7 @@ fn summarise(
     batch: usize,
     rows: &[Measured],
     findings: &[Finding],
-    folder: &Folder,
+    coverage: &Coverage,
     manifest: &Manifest,
 ) -> BatchSummary {
     let own = || rows.iter().enumerate().filter(|(_, row)| row.row.batch == batch);
@@ -142,13 +140,12 @@ fn summarise(
         harmless_flips +=
             healthy.filter(|step| step.flipped() && row.row.sampling.is_greedy()).count();
     }
-    let expected = manifest.cells.iter().filter(|c| c.batch == batch && !manifest.is_skipped(c));
     let mut news = findings.iter().filter(|finding| finding.known.is_none()).flat_map(|f| &f.rows);
     let verdict = if news.any(|row| row.batch == batch) {
         Verdict::Fail
     } else if manifest.failures.iter().any(|failed| failed.batch.is_none_or(|b| b == batch)) {
         Verdict::Error
-    } else if own().next().is_none() || expected.into_iter().any(|c| !folder.stats(c).exists()) {
+    } else if own().next().is_none() || coverage.too_thin.contains(&batch) {
         Verdict::Inconclusive
     } else {
         Verdict::Pass
@@ -176,7 +173,9 @@ fn headline(
         batches.iter().flat_map(|batch| &batch.slots).map(|slot| slot.flagged).sum();
     let rows = words::count(rows, "row");
     match verdict {
-        Verdict::Pass if flagged > 0 => format!("Wrong in {flagged} of {rows}, all of them known"),
+        Verdict::Pass if flagged > 0 => {
+            format!("Nothing new: known failures cover {flagged} of {rows}")
+        }
         Verdict::Pass => format!("Within rounding noise over {rows} and {steps}"),
         Verdict::Fail => format!("Wrong in {flagged} of {rows}"),
         Verdict::Inconclusive
@@ -194,42 +193,4 @@ fn headline(
             }
         }
     }
-}
-
-fn not_checked(rows: &[Measured], folder: &Folder, manifest: &Manifest) -> Vec<String> {
-    let mut by_reason: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
-    for (cell, reason) in &manifest.skipped {
-        by_reason.entry(reason).or_default().insert(format!("{} ({})", cell.workload, cell.pass));
-    }
-    let unfinished = |cell: &&_| !manifest.is_skipped(cell) && !folder.stats(cell).exists();
-    for cell in manifest.cells.iter().filter(unfinished) {
-        by_reason
-            .entry("they did not finish")
-            .or_default()
-            .insert(format!("some rows at batch {}", cell.batch));
-    }
-    let mut gaps: Vec<String> = (by_reason.into_iter())
-        .map(|(reason, what)| words::capitalised(&format!("{}: {reason}", words::list(what))))
-        .collect();
-    if manifest.cells.is_empty() {
-        gaps.push(
-            "Everything: no workload runs at these batch sizes; see its min_batch and max_batch"
-                .into(),
-        );
-    }
-    gaps.extend(manifest.shard.map(|shard| format!("Other shards: this is only {shard}")));
-    let steps = || rows.iter().flat_map(|row| row.steps.iter().take(row.row.steps()));
-    if rows.iter().any(|row| !row.row.slot_known) {
-        gaps.push(
-            "Which slot a row ran in: the backend chooses, so slots here only number the requests"
-                .into(),
-        );
-    }
-    if steps().any(|step| !step.sparse_errors.is_empty()) {
-        gaps.push("Logits beyond the best few: the backend gives only those".into());
-    }
-    if steps().any(|step| step.errors.is_none() && !step.non_finite) {
-        gaps.push("Logits of steps that came as tokens alone: faults that seldom change a token go unseen there".into());
-    }
-    gaps
 }

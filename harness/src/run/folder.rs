@@ -9,9 +9,10 @@ use super::suite;
 use crate::drive::CellId;
 use crate::error::{Error, Result};
 use crate::files;
-use crate::measure::store::{self, Pieces};
+use crate::measure::store::{self, Pieces, Statistics};
 use crate::scenario::Scenario;
 use crate::stats::Measured;
+use crate::trace::{self, Trace};
 
 const DEFAULT_PARENT: &str = "logitdiff-runs";
 const MANIFEST: &str = "run.json";
@@ -48,7 +49,13 @@ impl Folder {
         };
         files::create_dir(out)?;
         let folder = Self::at(out.to_owned()).locked()?;
-        let is_run = holds_run(out);
+        let has_cells = |(dir, extension)| {
+            let paths = files::list(&out.join(dir), extension).unwrap_or_default();
+            let mut names = paths.iter().filter_map(|path| path.file_stem()?.to_str());
+            names.any(|name| name.ends_with("-forced") || name.ends_with("-free"))
+        };
+        let is_run = holds_run(out)
+            || [("stats", "safetensors"), ("traces", "trace")].into_iter().any(has_cells);
         let in_the_way = OURS
             .iter()
             .filter(|name| out.join(name).is_file() || is_run && out.join(name).exists());
@@ -56,7 +63,7 @@ impl Folder {
         Ok(folder)
     }
 
-    fn at(path: PathBuf) -> Self {
+    pub fn at(path: PathBuf) -> Self {
         Self { path, _lock: None }
     }
 
@@ -141,32 +148,49 @@ impl Folder {
 
     pub fn manifest(&self) -> Result<Manifest> {
         let path = self.path.join(MANIFEST);
-        let manifest: Manifest = files::read_versioned(&path, manifest::SCHEMA)?;
-        match manifest.cells.iter().find(|cell| cell.workload.contains(['/', '\\'])) {
-            None => Ok(manifest),
-            Some(cell) => Err(Error::input(
-                format!(
-                    "{} names the workload {:?}, which is a path",
-                    path.display(),
-                    cell.workload
-                ),
+        let mut manifest: Manifest = files::read_versioned(&path, manifest::SCHEMA)?;
+        if let Some(flaw) = manifest.flaw() {
+            return Err(Error::input(
+                format!("{} is damaged: it names {flaw}", path.display()),
                 "copy the run's folder again, or repeat the run",
-            )),
+            ));
         }
+        // logitdiff 0.1 kept the plan only as the scenario.
+        if manifest.id.is_none() && manifest.plan.is_empty() && self.scenario().exists() {
+            let scenario = self.saved_scenario()?;
+            scenario.validate().map_err(|error| error.within(self.scenario().display()))?;
+            manifest.plan = crate::drive::outline(&scenario);
+        }
+        Ok(manifest)
     }
 
     pub fn save(&self, manifest: &Manifest) -> Result<()> {
         files::write_json(&self.path.join(MANIFEST), manifest)
     }
 
+    /// None where the file is absent, or is that of another run or cell.
+    pub fn own_trace(&self, manifest: &Manifest, cell: &CellId) -> Result<Option<Trace>> {
+        let path = self.trace(cell);
+        let opened = path.exists().then(|| trace::file::open(&path)).transpose()?;
+        let is_own = |(trace, origin): &(Trace, _)| manifest.owns(cell, origin, trace.rows.iter());
+        Ok(opened.filter(is_own).map(|(trace, _)| trace))
+    }
+
+    /// As [`Self::own_trace`].
+    pub fn own_stats(&self, manifest: &Manifest, cell: &CellId) -> Result<Option<Statistics>> {
+        let path = self.stats(cell);
+        let stored = path.exists().then(|| store::read(&path)).transpose()?;
+        Ok(stored.filter(|it| manifest.owns(cell, &it.origin, it.rows.iter().map(|row| &row.row))))
+    }
+
     /// The rows of every measured cell, in the order that a finding's `row` counts them.
     pub fn rows(&self, manifest: &Manifest) -> Result<(Vec<Measured>, Pieces)> {
         let (mut rows, mut pieces) = (Vec::new(), Pieces::new());
-        for path in manifest.cells.iter().map(|cell| self.stats(cell)).filter(|path| path.exists())
-        {
-            let (more_rows, more_pieces) = store::read(&path)?;
-            rows.extend(more_rows);
-            pieces.extend(more_pieces);
+        for cell in &manifest.cells {
+            if let Some(statistics) = self.own_stats(manifest, cell)? {
+                rows.extend(statistics.rows);
+                pieces.extend(statistics.pieces);
+            }
         }
         Ok((rows, pieces))
     }
@@ -187,7 +211,7 @@ fn holds_run(dir: &Path) -> bool {
 }
 
 /// Moves these entries of `dir` to a new numbered folder under `dir/earlier`.
-pub fn set_aside(dir: &Path, names: &[&str]) -> Result<()> {
+pub fn set_aside(dir: &Path, names: &[impl AsRef<Path>]) -> Result<()> {
     let present: Vec<_> = names.iter().filter(|name| dir.join(name).exists()).collect();
     if present.is_empty() {
         return Ok(());
@@ -195,7 +219,8 @@ pub fn set_aside(dir: &Path, names: &[&str]) -> Result<()> {
     let aside = claim(&dir.join("earlier"), |n| n.to_string())?;
     present.into_iter().try_for_each(|name| {
         let from = dir.join(name);
-        std::fs::rename(&from, aside.join(name)).map_err(|e| Error::file("move", &from, &e))
+        let to = aside.join(from.file_name().unwrap_or_default());
+        std::fs::rename(&from, to).map_err(|e| Error::file("move", &from, &e))
     })
 }
 

@@ -1,21 +1,32 @@
 //! Known failures: findings that are listed with a reason, and so do not fail the job.
+//!
+//! An entry covers that failure and nothing worse.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use jiff::civil::Date;
+use serde::Deserialize;
 
 use super::Manifest;
 use crate::error::{Error, Result};
-use crate::fault::KINDS;
 use crate::precision::Dtype;
 use crate::report::{BatchSummary, words};
-use crate::verdict::{Finding, Verdict};
+use crate::verdict::{Finding, FlaggedRow, Symptom, Verdict};
 
 const SCHEMA: u32 = 1;
 const LARGEST_FILE: u64 = 16 << 20;
 /// Stands for a finding whose `cause` is null.
 const NO_CAUSE: &str = "unconfirmed";
+/// The causes that logitdiff 0.1 could name. Any other was null there, so it matches [`NO_CAUSE`].
+const FIRST_CAUSES: &str = "pad-leak masked-row-nan last-logit-index row-stride idle-row-bleed \
+    pad-write stale-slot compaction tile-edge window prefix-resume index-wrap kv-scale \
+    decode-position rope-config rope-layout rope-precision rope-switch fp16-overflow attn-precision \
+    weight-mapping token-feedback sampler-pick sampler-row-state detokenize";
+/// To list one of these is to say that there is NaN.
+const NAN_CAUSES: [&str; 2] = ["masked-row-nan", "fp16-overflow"];
+/// Other prompts and seeds move a fault's worst row by less than this factor.
+const HEADROOM: f32 = 2.0;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -26,26 +37,44 @@ struct File {
     known: Vec<Known>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Known {
     /// A Hub id, or the end of a folder's path.
     model: String,
     scenario: String,
     dtype: Option<Dtype>,
+    /// With none, any set-up.
+    label: Option<String>,
     batch: Vec<usize>,
     /// With none, any slot.
     slots: Option<Vec<usize>>,
     cause: String,
+    /// The largest error of any row, as a multiple of what rounding alone costs.
+    max_level: Option<f32>,
+    #[serde(default)]
+    nan: bool,
+    /// The last day, in UTC, on which a run may start and be covered.
+    #[serde(default, deserialize_with = "date")]
+    expires: Option<Date>,
     reason: String,
 }
 
-pub fn read(path: &Path) -> Result<Vec<Known>> {
+/// With or without quotes.
+fn date<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Date>, D::Error> {
+    let value = toml::Value::deserialize(from)?;
+    let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let invalid = |_| serde::de::Error::custom("expected a date such as 2027-03-31");
+    text.parse().map(Some).map_err(invalid)
+}
+
+/// `causes` are the names that an entry may have.
+pub fn read(path: &Path, causes: &[String]) -> Result<Vec<Known>> {
     let (text, name) = (crate::input::read_text(path, LARGEST_FILE)?, path.to_string_lossy());
     let remedy = "give each [[known]] table a model, scenario, batch list, cause and reason";
     let File { known, .. } = crate::files::parse_toml(&text, SCHEMA, &name, remedy)?;
     for entry in &known {
-        if entry.cause != NO_CAUSE && !KINDS.iter().any(|k| k.name.to_string() == entry.cause) {
+        if entry.cause != NO_CAUSE && !causes.contains(&entry.cause) {
             return Err(Error::input(
                 format!("{name} lists the cause {:?}, which is no kind of fault", entry.cause),
                 format!("use a name from `logitdiff faults`, or {NO_CAUSE:?}"),
@@ -53,6 +82,10 @@ pub fn read(path: &Path) -> Result<Vec<Known>> {
         }
         if entry.reason.trim().is_empty() || entry.batch.is_empty() {
             return Err(Error::input(format!("{name} has an empty reason or batch list"), remedy));
+        }
+        if let Some(level) = entry.max_level.filter(|level| level.is_nan() || *level <= 0.0) {
+            let cause = format!("{name} has max_level = {level}");
+            return Err(Error::input(cause, "give a multiple of the rounding noise, such as 6"));
         }
     }
     Ok(known)
@@ -67,43 +100,97 @@ impl Known {
                 && Path::new(&run.model.name).ends_with(model.strip_prefix(".").unwrap_or(model)))
             && self.scenario == run.scenario
             && self.dtype.is_none_or(|dtype| dtype == run.precision.dtype)
+            && (self.label.is_none() || self.label == run.label)
     }
 
     fn has_cause_of(&self, finding: &Finding) -> bool {
-        finding.cause.as_deref().unwrap_or(NO_CAUSE) == self.cause
+        let cause = finding.cause.as_deref().unwrap_or(NO_CAUSE);
+        cause == self.cause
+            || self.cause == NO_CAUSE && !FIRST_CAUSES.split(' ').any(|first| first == cause)
     }
 
-    fn covers(&self, batch: usize, slot: usize) -> bool {
-        self.batch.contains(&batch) && self.slots.as_ref().is_none_or(|s| s.contains(&slot))
+    fn is_about(&self, finding: &Finding, row: &FlaggedRow) -> bool {
+        self.has_cause_of(finding)
+            && self.batch.contains(&row.batch)
+            && self.slots.as_ref().is_none_or(|slots| slots.contains(&row.slot))
+    }
+
+    /// Why the entry does not cover a row that it is about.
+    fn objection(&self, row: &FlaggedRow, run: &Manifest) -> Option<String> {
+        let day = run.started.get(..10).and_then(|day| day.parse::<Date>().ok());
+        let allows_nan = self.nan || NAN_CAUSES.contains(&self.cause.as_str());
+        if let Some(last) = self.expires.filter(|&last| day.is_none_or(|day| day > last)) {
+            Some(format!("expired on {last}"))
+        } else if row.symptom == Some(Symptom::NonFinite) && !allows_nan {
+            Some("does not cover NaN without `nan = true`".into())
+        } else {
+            let bound = self.max_level.filter(|&bound| row.ratio > Some(bound))?;
+            Some(format!("covers an error of at most {bound} times the rounding noise"))
+        }
+    }
+
+    fn remark(&self, what: &str) -> String {
+        format!("The known failure {} ({}) {what}", self.cause, self.reason)
     }
 }
 
-/// A finding that has spread to any row outside the list is news again.
-pub fn mark(findings: &mut [Finding], list: &[Known]) {
+/// Marks the findings of which `list` covers every row, and gives remarks on its entries.
+pub fn mark(findings: &mut [Finding], list: &[Known], run: &Manifest) -> Vec<String> {
+    let list: Vec<&Known> = list.iter().filter(|entry| entry.applies_to(run)).collect();
+    let mut remarks = BTreeSet::new();
     for finding in findings {
-        let entry_for = |batch, slot| {
-            list.iter().find(|entry| entry.has_cause_of(finding) && entry.covers(batch, slot))
-        };
-        let entries: Option<Vec<&Known>> =
-            finding.rows.iter().map(|row| entry_for(row.batch, row.slot)).collect();
-        finding.known = entries.and_then(|entries| Some(entries.first()?.reason.clone()));
+        let mut covering = Vec::new();
+        for row in &finding.rows {
+            let about = || list.iter().filter(|entry| entry.is_about(finding, row));
+            let entry = about().find(|entry| entry.objection(row, run).is_none());
+            let objections = about().filter_map(|it| Some(it.remark(&it.objection(row, run)?)));
+            remarks.extend(objections.filter(|_| entry.is_none()));
+            let unbounded = entry.filter(|it| it.max_level.is_none() && row.ratio.is_some());
+            remarks.extend(unbounded.map(|entry| {
+                let bound = bound(finding).unwrap_or_default();
+                entry.remark(&format!("covers an error of any size: add `max_level = {bound}`"))
+            }));
+            covering.push(entry);
+        }
+        let covering: Option<Vec<_>> = covering.into_iter().collect();
+        finding.known = covering.and_then(|entries| Some(entries.first()?.reason.clone()));
+        finding.known_failure_entry = finding.known.is_none().then(|| entry_for(finding, run));
     }
+    remarks.into_iter().collect()
 }
 
-/// Shows why no entry matched, by giving one that would.
-pub fn entry_needed(finding: &Finding, run: &Manifest) -> String {
+fn bound(finding: &Finding) -> Option<f32> {
+    finding.worst_ratio().map(|worst| (worst * HEADROOM).ceil())
+}
+
+fn entry_for(finding: &Finding, run: &Manifest) -> String {
+    let quoted = |text: &str| serde_json::Value::from(text).to_string();
+    let folder = Path::new(&run.model.name).file_name().filter(|_| run.model.fingerprint.is_some());
+    let model = folder.and_then(|name| name.to_str()).unwrap_or(&run.model.name);
     let batches: BTreeSet<usize> = finding.rows.iter().map(|row| row.batch).collect();
-    format!(
-        "No known failure covers all of a finding with model = {:?}, scenario = {:?}, batch = {:?} and cause = {:?}",
-        run.model.name,
-        run.scenario,
-        Vec::from_iter(batches),
-        finding.cause.as_deref().unwrap_or(NO_CAUSE)
-    )
+    let lines = [
+        Some("[[known]]".to_owned()),
+        Some(format!("model = {}", quoted(model))),
+        Some(format!("scenario = {}", quoted(&run.scenario))),
+        Some(format!("dtype = \"{}\"", run.precision.dtype)),
+        run.label.as_deref().map(|label| format!("label = {}", quoted(label))),
+        Some(format!("batch = {:?}", Vec::from_iter(batches))),
+        Some(format!("cause = {}", quoted(finding.cause.as_deref().unwrap_or(NO_CAUSE)))),
+        bound(finding).map(|bound| format!("max_level = {bound}")),
+        finding.has_nan().then(|| "nan = true".to_owned()),
+        Some("reason = \"Why this may pass, and where it is tracked\"".to_owned()),
+        Some("# expires = YYYY-MM-DD".to_owned()),
+    ];
+    lines.into_iter().flatten().map(|line| line + "\n").collect()
 }
 
 /// A complaint for each entry that names a batch size which ran and did not show it.
-pub fn now_passing(list: &[Known], findings: &[Finding], batches: &[BatchSummary]) -> Vec<String> {
+pub fn now_passing(
+    list: &[Known],
+    run: &Manifest,
+    findings: &[Finding],
+    batches: &[BatchSummary],
+) -> Vec<String> {
     let complaint = |entry: &Known| {
         let shows = |batch: usize| {
             let mut rows = findings.iter().filter(|f| entry.has_cause_of(f)).flat_map(|f| &f.rows);
@@ -113,12 +200,24 @@ pub fn now_passing(list: &[Known], findings: &[Finding], batches: &[BatchSummary
         let fixed =
             passed.map(|batch| batch.batch).filter(|b| entry.batch.contains(b) && !shows(*b));
         let fixed = words::list(fixed);
-        (!fixed.is_empty()).then(|| {
-            format!(
-                "The known failure {} ({}) now passes at batch {fixed}: remove it from the list",
-                entry.cause, entry.reason
-            )
-        })
+        (!fixed.is_empty())
+            .then(|| entry.remark(&format!("now passes at batch {fixed}: remove it from the list")))
     };
-    list.iter().filter_map(complaint).collect()
+    list.iter().filter(|entry| entry.applies_to(run)).filter_map(complaint).collect()
+}
+
+/// A remark on each entry that applies to none of a whole job's `runs`.
+pub fn unmatched(list: &[Known], runs: &[&Manifest]) -> Vec<String> {
+    let is_whole = runs.iter().all(|run| run.shard.is_none_or(|shard| shard.count == 1));
+    let unmatched = list.iter().filter(|it| is_whole && !runs.iter().any(|run| it.applies_to(run)));
+    let remark = |entry: &Known| {
+        let label = entry.label.as_ref().map(|label| format!(", label {label}"));
+        let dtype = entry.dtype.map(|dtype| format!(", dtype {dtype}"));
+        let narrowed = dtype.unwrap_or_default() + &label.unwrap_or_default();
+        entry.remark(&format!(
+            "matches no run here: none has model {}, scenario {}{narrowed}",
+            entry.model, entry.scenario
+        ))
+    };
+    unmatched.map(remark).collect()
 }

@@ -6,8 +6,8 @@ use std::path::Path;
 use super::{Folder, Manifest, Shard};
 use crate::backend::Options;
 use crate::error::{Error, Result};
+use crate::files;
 use crate::scenario::Scenario;
-use crate::{drive, files};
 
 pub struct Part {
     folder: Folder,
@@ -52,7 +52,7 @@ impl Part {
         Ok(Self { manifest: folder.manifest()?, scenario: folder.saved_scenario()?, folder })
     }
 
-    /// Without what differs from host to host. The model is compared by its weights.
+    /// Without what differs from host to host.
     fn job(&self) -> Scenario {
         let backend = Options {
             python: None,
@@ -62,16 +62,19 @@ impl Part {
             compiled: None,
             ..self.scenario.backend.clone()
         };
-        Scenario { model: String::new(), revision: None, backend, ..self.scenario.clone() }
+        Scenario { backend, ..self.scenario.clone() }
     }
 
     fn difference(&self, other: &Self) -> Option<String> {
         let (own, theirs) = (&self.manifest, &other.manifest);
-        let weights = |run: &Manifest| run.model.fingerprint.clone().or(run.model.revision.clone());
         let both_ran = self.folder.has_rows(own) && other.folder.has_rows(theirs);
-        if self.job() != other.job() {
-            Some("its scenario or flags differ".into())
-        } else if both_ran && weights(own) != weights(theirs) {
+        if own.logitdiff != theirs.logitdiff {
+            Some(format!("logitdiff {} recorded it, not {}", own.logitdiff, theirs.logitdiff))
+        } else if let Some(how) = self.job().difference(&other.job()) {
+            Some(format!("its scenario or flags differ: {how}"))
+        } else if own.plan != theirs.plan {
+            Some("it planned other rows".into())
+        } else if both_ran && !own.model.has_weights_of(&theirs.model) {
             Some("its model differs".into())
         } else {
             own.backend.difference(&theirs.backend)
@@ -91,25 +94,35 @@ pub fn check(parts: &[Part]) -> Result<()> {
 }
 
 /// Fills `merged`, which then needs judging. Cells that no part has stay unfinished.
-pub fn join(parts: &[Part], merged: &Folder) -> Result<Manifest> {
+pub fn join(parts: &[Part], merged: &Folder, id: String) -> Result<Manifest> {
     let lead = parts.iter().find(|part| part.folder.has_rows(&part.manifest)).unwrap_or(&parts[0]);
     let mut manifest = Manifest {
         shard: None,
         false_alarm_rate: lead.scenario.false_alarm_rate,
-        cells: drive::cell_ids(&lead.scenario),
+        id: Some(id),
+        merged_from: Vec::new(),
         skipped: Vec::new(),
         failures: Vec::new(),
         ..lead.manifest.clone()
     };
+    manifest.set_plan(lead.manifest.plan.clone());
     files::copy(&lead.folder.scenario(), &merged.scenario())?;
     for Part { folder, manifest: own, .. } in parts {
+        if let Some(cell) = own.cells.iter().find(|cell| !manifest.cells.contains(cell)) {
+            let how = format!("{} is not in its scenario", cell.file_stem());
+            return Err(foreign(folder.path(), lead.folder.path(), how));
+        }
         for cell in &own.cells {
-            if folder.stats(cell).exists() {
-                files::copy(&folder.stats(cell), &merged.stats(cell))?;
-            } else if folder.trace(cell).exists() {
+            let stored = folder.own_stats(own, cell);
+            let is_current =
+                matches!(&stored, Ok(Some(it)) if it.origin.reference == own.origin().reference);
+            if !is_current && folder.own_trace(own, cell)?.is_some() {
                 files::copy(&folder.trace(cell), &merged.trace(cell))?;
+            } else if stored?.is_some() {
+                files::copy(&folder.stats(cell), &merged.stats(cell))?;
             }
         }
+        manifest.merged_from.extend(own.merged_from.iter().chain([&own.id]).cloned());
         for log in files::list(&folder.logs(), "log")? {
             files::copy(&log, &merged.logs().join(log.file_name().unwrap_or_default()))?;
         }

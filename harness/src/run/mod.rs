@@ -15,7 +15,7 @@ pub mod suite;
 
 pub use conclude::{Terms, conclude, conclude_on};
 pub use folder::{Folder, set_aside};
-pub use manifest::{BatchFailure, Manifest, ModelId};
+pub use manifest::{BatchFailure, Manifest, ModelId, new_id};
 pub use record::{check_backend, check_memory, record, setup};
 pub use reduce::{reduce, reduce_traces};
 pub use shard::Shard;

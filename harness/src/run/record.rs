@@ -1,9 +1,9 @@
 //! The device's half of a run: drive every cell, and save its trace.
 
 use super::{BatchFailure, Folder, Manifest};
-use crate::backend::{self, Backend, Failure, FailureKind, Kind, Output, Setup, Shape};
+use crate::backend::{self, Failure, FailureKind, Kind, Outcome, Output, Setup, Shape};
 use crate::decoder::memory;
-use crate::drive::{self, Cell, CellId, Driver, Sink};
+use crate::drive::{self, Cell, Driver, Sink};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::progress::Progress;
@@ -66,7 +66,7 @@ pub fn record(
     let mut cells = drive::plan(scenario, prompts);
     let lengths = drive::shape(0, &cells);
     if manifest.cells.is_empty() {
-        manifest.cells = drive::cell_ids(scenario);
+        manifest.set_plan(drive::outline(scenario));
     }
     folder.save(manifest)?;
     cells.retain(|Cell { id, .. }| {
@@ -85,8 +85,9 @@ pub fn record(
     folder.save(manifest)?;
     for own in cells.chunk_by(|a, b| a.id.batch == b.id.batch) {
         let shape = Shape { batch: own[0].id.batch, ..lengths.clone() };
-        let mut skipped = Vec::new();
-        let failure = record_batch(backend.as_mut(), &shape, own, folder, &mut skipped, progress)?;
+        let driver = (backend.open(&shape, progress))
+            .map(|session| Driver::new(session, shape.batch, model.config.vocabulary));
+        let failure = record_batch(driver, own, folder, manifest, progress)?;
         progress.end();
         if failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::Interrupted) {
             return Err(Error::Interrupted);
@@ -94,7 +95,6 @@ pub fn record(
         crate::interrupt::check()?;
         let batch = Some(shape.batch);
         manifest.failures.extend(failure.map(|failure| BatchFailure { batch, failure }));
-        manifest.skipped.extend(skipped);
         manifest.backend = backend.describe();
         folder.save(manifest)?;
     }
@@ -117,27 +117,27 @@ pub fn setup(scenario: &Scenario, model: &Model, folder: &Folder) -> Setup {
 
 /// A failure of the backend is a result. An error is ours, and ends the run.
 fn record_batch(
-    backend: &mut dyn Backend,
-    shape: &Shape,
+    driver: Outcome<Driver>,
     cells: &[Cell],
     folder: &Folder,
-    skipped: &mut Vec<(CellId, String)>,
+    manifest: &mut Manifest,
     progress: &dyn Progress,
 ) -> Result<Option<Failure>> {
-    let mut driver = match backend.open(shape, progress) {
-        Ok(session) => Driver::new(session, shape.batch),
+    let mut driver = match driver {
+        Ok(driver) => driver,
         Err(failure) => return Ok(Some(failure)),
     };
     let runnable = cells.iter().filter(|cell| driver.obstacle(cell).is_none());
-    progress.begin(&format!("Running batch {}", shape.batch), runnable.map(Cell::steps).sum());
+    progress
+        .begin(&format!("Running batch {}", cells[0].id.batch), runnable.map(Cell::steps).sum());
     for cell in cells {
         if let Some(obstacle) = driver.obstacle(cell) {
-            skipped.push((cell.id.clone(), obstacle.to_owned()));
+            manifest.skipped.push((cell.id.clone(), obstacle.to_owned()));
             continue;
         }
         let mut sink = TraceSink { writer: Writer::create(&folder.trace(&cell.id))?, error: None };
         match driver.run(cell, &mut sink, progress) {
-            Ok(rows) => sink.writer.finish(rows)?,
+            Ok(rows) => sink.writer.finish(rows, manifest.origin())?,
             Err(failure) => return sink.error.map_or(Ok(Some(failure)), Err),
         }
     }

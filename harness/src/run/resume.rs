@@ -21,21 +21,45 @@ pub fn take_up(folder: &Folder, scenario: &Scenario, fresh: Manifest) -> Result<
         files::remove_partial(&folder.path().join(dir));
     }
     if !folder.has_rows(&saved) {
+        set_aside_unusable(folder, &fresh)?;
         return Ok(fresh);
     }
     // A backend that is missing now was found so before the model was fetched.
     let is_comparable = fresh.failures.is_empty();
     let as_saved = Scenario::parse(&scenario.to_toml()?, &scenario.name)?;
-    let how = if saved.backend.name != fresh.backend.name {
-        "it ran on another backend"
+    let how = if saved.logitdiff != fresh.logitdiff {
+        format!("logitdiff {} started it, and this is {}", saved.logitdiff, fresh.logitdiff)
+    } else if saved.backend.name != fresh.backend.name {
+        format!("--backend was {}, not {}", saved.backend.name, fresh.backend.name)
     } else if saved.shard != fresh.shard {
-        "it is another shard"
-    } else if is_comparable && saved.model != fresh.model {
-        "it ran other weights"
-    } else if is_comparable && folder.saved_scenario()? != as_saved {
-        "it ran another scenario, or with other flags"
+        format!("--shard was {}", saved.shard.map_or("not given".into(), |it| it.to_string()))
+    } else if is_comparable && !saved.model.has_weights_of(&fresh.model) {
+        format!("--model or --revision gave other weights, those of {}", saved.model.name)
+    } else if is_comparable && let Some(how) = folder.saved_scenario()?.difference(&as_saved) {
+        how
+    } else if saved.plan != fresh.plan || saved.cells != fresh.cells {
+        "it planned other rows".into()
     } else {
-        return Ok(Manifest { failures: fresh.failures, ..saved });
+        set_aside_unusable(folder, &saved)?;
+        let model = if is_comparable { fresh.model } else { saved.model };
+        return Ok(Manifest { failures: fresh.failures, model, ..saved });
     };
     Err(refusal(folder.path(), how))
+}
+
+/// A cell whose files are damaged, or another run's, must run again.
+fn set_aside_unusable(folder: &Folder, manifest: &Manifest) -> Result<()> {
+    let mut unusable = Vec::new();
+    for cell in &manifest.cells {
+        if !matches!(folder.own_stats(manifest, cell), Ok(Some(_))) {
+            unusable.push(folder.stats(cell));
+        }
+        let trace = folder.own_trace(manifest, cell).ok().flatten();
+        if trace.is_none_or(|trace| trace.verify().is_err()) {
+            unusable.push(folder.trace(cell));
+        }
+        crate::interrupt::check()?;
+    }
+    let inside = unusable.iter().filter_map(|path| path.strip_prefix(folder.path()).ok());
+    super::set_aside(folder.path(), &inside.collect::<Vec<_>>())
 }

@@ -5,10 +5,25 @@ use serde::{Deserialize, Serialize};
 const MOST_SHARDS: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Unchecked")]
 pub struct Shard {
     /// From 1.
     pub index: usize,
     pub count: usize,
+}
+
+#[derive(Deserialize)]
+struct Unchecked {
+    index: usize,
+    count: usize,
+}
+
+impl TryFrom<Unchecked> for Shard {
+    type Error = String;
+
+    fn try_from(Unchecked { index, count }: Unchecked) -> Result<Self, String> {
+        format!("{index}/{count}").parse().map_err(|_| format!("there is no shard {index}/{count}"))
+    }
 }
 
 impl Shard {

@@ -1,6 +1,7 @@
 //! What to run: a model, prompts, batch sizes and workloads, as TOML that users copy.
 
 mod builtin;
+mod difference;
 mod prompt;
 mod prompt_file;
 mod suite;
@@ -30,6 +31,8 @@ pub struct Scenario {
     pub schema: u32,
     pub name: String,
     pub description: String,
+    /// Names the set-up, for baselines, history and known failures.
+    pub label: Option<String>,
     /// A Hub id or a folder.
     pub model: String,
     pub revision: Option<String>,
@@ -90,6 +93,7 @@ impl Default for Scenario {
             schema: SCHEMA,
             name: String::new(),
             description: String::new(),
+            label: None,
             model: "HuggingFaceTB/SmolLM2-135M".into(),
             revision: None,
             dtype: Dtype::Bf16,

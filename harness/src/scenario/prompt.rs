@@ -25,7 +25,7 @@ pub struct Prompt {
     pub forced_ids: Option<Vec<u32>>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tokenised {
     pub name: String,
     pub ids: Vec<u32>,

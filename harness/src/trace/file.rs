@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use super::{Row, ScoreSource, Scores, Trace};
+use super::{Origin, Row, ScoreSource, Scores, Trace};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::precision::Dtype;
@@ -19,6 +19,8 @@ const SCHEMA: u32 = 1;
 #[derive(Serialize, Deserialize)]
 struct Index {
     schema: u32,
+    #[serde(default)]
+    origin: Origin,
     rows: Vec<Row>,
     /// By row, then by step.
     records: Vec<Vec<Record>>,
@@ -72,11 +74,11 @@ impl Writer {
         self.append(&bytes)
     }
 
-    pub fn finish(mut self, rows: Vec<Row>) -> Result<()> {
+    pub fn finish(mut self, rows: Vec<Row>, origin: Origin) -> Result<()> {
         let mut records = std::mem::take(&mut self.records);
         records.resize(rows.len(), Vec::new());
         let index_offset = self.offset;
-        let index = serde_json::to_vec(&Index { schema: SCHEMA, rows, records });
+        let index = serde_json::to_vec(&Index { schema: SCHEMA, origin, rows, records });
         self.append(&index.map_err(|e| Error::file("write", &self.path, &e.into()))?)?;
         self.append(&index_offset.to_le_bytes())?;
         let staged =
@@ -153,7 +155,7 @@ fn read_at(file: &File, path: &Path, offset: u64, length: usize) -> Result<Vec<u
     Ok(bytes)
 }
 
-pub fn open(path: &Path) -> Result<Trace> {
+pub fn open(path: &Path) -> Result<(Trace, Origin)> {
     let file = File::open(path).map_err(|e| Error::file("read", path, &e))?;
     let size = file.metadata().map_err(|e| Error::file("read", path, &e))?.len();
     let footer = size.checked_sub(8).ok_or_else(|| damaged(path))?;
@@ -166,7 +168,7 @@ pub fn open(path: &Path) -> Result<Trace> {
         return Err(damaged(path));
     }
     let json = read_at(&file, path, index_offset, (footer - index_offset) as usize)?;
-    let Index { rows, records, .. } = files::parse_versioned(&json, SCHEMA, path)?;
+    let Index { origin, rows, records, .. } = files::parse_versioned(&json, SCHEMA, path)?;
     let in_file = |r: &Record| r.offset.saturating_add(r.bytes as u64) <= index_offset;
     let whole = |(row, records): (&Row, &Vec<Record>)| {
         row.steps() == records.len() && !row.prompt_tokens.is_empty() && records.iter().all(in_file)
@@ -174,7 +176,8 @@ pub fn open(path: &Path) -> Result<Trace> {
     if rows.len() != records.len() || !rows.iter().zip(&records).all(whole) {
         return Err(damaged(path));
     }
-    Ok(Trace { rows, scores: Box::new(Reader { path: path.to_owned(), file, records }) })
+    let scores = Box::new(Reader { path: path.to_owned(), file, records });
+    Ok((Trace { rows, scores }, origin))
 }
 
 impl ScoreSource for Reader {
@@ -196,7 +199,7 @@ mod tests {
         let path = dir.join("a.trace");
         let mut writer = Writer::create(&path).unwrap();
         steps.iter().for_each(|scores| writer.push(0, scores).unwrap());
-        writer.finish(vec![Row::example(0, steps.len())]).unwrap();
+        writer.finish(vec![Row::example(0, steps.len())], Origin::default()).unwrap();
         path
     }
 
@@ -210,7 +213,7 @@ mod tests {
             Scores::Top(vec![(7, -0.3), (70_000, -9.0)]),
             Scores::Absent,
         ];
-        let trace = open(&written(dir.path(), &steps)).unwrap();
+        let (trace, _) = open(&written(dir.path(), &steps)).unwrap();
         for (step, scores) in steps.iter().enumerate() {
             assert_eq!(&trace.scores.read(0, step).unwrap(), scores);
         }
@@ -223,7 +226,7 @@ mod tests {
         let mut bytes = std::fs::read(&path).unwrap();
         bytes[10] ^= 1;
         std::fs::write(&path, &bytes).unwrap();
-        assert!(open(&path).unwrap().scores.read(0, 0).is_err());
+        assert!(open(&path).unwrap().0.scores.read(0, 0).is_err());
         for cut in [0, 7, 20, bytes.len() - 1] {
             std::fs::write(&path, &bytes[..cut]).unwrap();
             assert!(open(&path).is_err());

@@ -13,6 +13,26 @@ pub struct Trace {
     pub scores: Box<dyn ScoreSource>,
 }
 
+impl Trace {
+    /// Reads every step, since damage shows only then.
+    pub fn verify(&self) -> Result<()> {
+        let verify_row = |(index, row): (usize, &Row)| {
+            crate::interrupt::check()?;
+            (0..row.steps()).try_for_each(|step| self.scores.read(index, step).map(drop))
+        };
+        self.rows.iter().enumerate().try_for_each(verify_row)
+    }
+}
+
+/// What made a stored trace or its statistics. Files of logitdiff 0.1 do not say.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    /// The id in the run's manifest.
+    pub run: Option<String>,
+    /// The version of the reference.
+    pub reference: Option<u32>,
+}
+
 /// Scores are read one step at a time, so a trace can be larger than memory.
 pub trait ScoreSource: Send + Sync {
     fn read(&self, row: usize, step: usize) -> Result<Scores>;

@@ -1,7 +1,7 @@
 //! A throwaway folder with a tiny model, in which the real binary runs.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
@@ -81,5 +81,15 @@ impl Outcome {
             .iter()
             .flat_map(|f| f["rows"].as_array().unwrap());
         rows.map(|row| fields.map(|field| row[field].as_u64().unwrap())).collect()
+    }
+}
+
+pub fn copy_folder(from: &Path, to: &Path) {
+    std::fs::create_dir_all(to).unwrap();
+    for entry in std::fs::read_dir(from).unwrap().map(Result::unwrap) {
+        match entry.path().is_dir() {
+            true => copy_folder(&entry.path(), &to.join(entry.file_name())),
+            false => _ = std::fs::copy(entry.path(), to.join(entry.file_name())).unwrap(),
+        }
     }
 }

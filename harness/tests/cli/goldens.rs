@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::bench::Bench;
+use crate::bench::{Bench, copy_folder};
 
 const SHORT: &str = "--batch 4 --steps 8 --goldens g";
 
@@ -86,20 +86,13 @@ fn a_baseline_holds_its_own_set_up_and_changes_only_on_request() {
     );
 }
 
-fn copy(from: &Path, to: &Path) {
-    std::fs::create_dir_all(to).unwrap();
-    for entry in std::fs::read_dir(from).unwrap().map(Result::unwrap) {
-        match entry.path().is_dir() {
-            true => copy(&entry.path(), &to.join(entry.file_name())),
-            false => _ = std::fs::copy(entry.path(), to.join(entry.file_name())).unwrap(),
-        }
-    }
-}
-
 #[test]
 fn goldens_runs_and_suites_of_format_1_open_whole() {
     let bench = Bench::new("llama");
-    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../golden/format-1"), &bench.path("old"));
+    copy_folder(
+        &Path::new(env!("CARGO_MANIFEST_DIR")).join("../golden/format-1"),
+        &bench.path("old"),
+    );
     let listed = bench.run("golden list --goldens old/goldens --json").expect(0).json();
     let kinds: Vec<_> = listed["entries"].as_array().unwrap().iter().map(|e| &e["kind"]).collect();
     assert_eq!(kinds, ["golden", "golden", "baseline"]);

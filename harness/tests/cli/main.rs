@@ -2,13 +2,16 @@
 
 mod bench;
 mod bisect;
+mod coverage;
 mod faults;
 mod goldens;
 mod help;
 mod host;
+mod known;
 mod layers;
 mod nightly;
 mod not_bugs;
+mod output;
 mod prompts;
 mod reported;
 mod reports;

@@ -11,29 +11,6 @@ use crate::bench::Bench;
 const FAULTY: &str = "--steps 8 --inject row-stride";
 const SUITE: &str = "[[runs]]\nscenarios = ['quick']\nmodels = ['model']\ndtypes = ['bf16', 'f16']";
 
-fn known(batch: &str, cause: &str) -> String {
-    format!(
-        "[[known]]\nmodel = 'model'\nscenario = 'quick'\nbatch = {batch}\ncause = '{cause}'\n\
-         reason = 'Reported'"
-    )
-}
-
-#[test]
-fn a_known_failure_passes_alone_and_complains_once_fixed() {
-    let bench = Bench::new("llama");
-    let with = |list: String, flags: &str| {
-        bench.write("known.toml", list);
-        bench.simulate(&format!("--batch 1,4,8 --known-failures known.toml {flags}"))
-    };
-    let report = with(known("[4, 8]", "row-stride"), FAULTY).expect(0).json();
-    assert_eq!(report["findings"][0]["known"], "Reported");
-    with(known("[4]", "row-stride"), FAULTY).expect(1);
-    with(known("[4, 8]", "pad-leak"), FAULTY).expect(1);
-    let fixed = with(known("[4, 8]", "row-stride"), "--steps 8").expect(0).json();
-    assert!(fixed["notes"][0].as_str().unwrap().contains("now passes at batch 4 and 8"));
-    assert!(with(known("[4]", "row-strid"), "").expect(2).stderr.contains("row-strid"));
-}
-
 fn findings(suite: &Value) -> Vec<&Value> {
     suite["runs"].as_array().unwrap().iter().map(|run| &run["report"]["findings"]).collect()
 }

@@ -53,19 +53,20 @@ fn diff_exits_1_only_when_new_is_worse() {
 #[test]
 fn suites_are_compared_and_rendered_member_by_member() {
     let bench = Bench::new("llama");
-    for member in ["old/runs/a", "old/runs/b", "new/runs/a"] {
-        bench.simulate(&format!("--batch 1 --steps 8 --out {member}")).expect(0);
+    for name in ["a", "b"] {
+        bench.write(&format!("{name}.toml"), "model = 'model'\n[[prompts]]\nids = [5, 6]");
     }
-    ["old/suite.json", "new/suite.json"]
-        .iter()
-        .for_each(|name| bench.write(name, "{\"schema\": 1}"));
+    for (out, scenarios) in [("old", "'a.toml', 'b.toml'"), ("new", "'a.toml'")] {
+        bench.write("suite.toml", format!("[[runs]]\nscenarios = [{scenarios}]"));
+        bench.simulate(&format!("suite.toml --batch 1 --steps 8 --out {out}")).expect(0);
+    }
     let diff = bench.run("diff old new --json").expect(1).json();
-    assert_eq!(diff["runs"][1]["member"], "b");
+    assert_eq!(diff["runs"][1]["member"], "model-bf16-b");
     assert_eq!(diff["runs"][1]["lost_coverage"].as_array().unwrap().len(), 1);
     bench.run("diff new old").expect(0);
-    assert!(bench.run("diff old new/runs/a").expect(2).stderr.contains("is a suite"));
+    assert!(bench.run("diff old new/runs/model-bf16-a").expect(2).stderr.contains("is a suite"));
 
-    std::fs::remove_file(bench.path("old/runs/b/report.json")).unwrap();
+    std::fs::remove_file(bench.path("old/runs/model-bf16-b/report.json")).unwrap();
     assert_eq!(bench.run("report old --json").expect(0).json()["verdict"], "inconclusive");
     assert!(bench.read("old/junit.xml").contains("errors=\"1\""));
     assert!(bench.read("old/report.md").contains("1 of 2 runs passed"));

@@ -2,13 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use crate::report::phrases;
+use crate::report::{phrases, words};
 use crate::verdict::{Finding, FlaggedRow};
 
 /// Without causes to go by, errors that differ by more than this factor are different faults.
 const SAME_SIZE: f32 = 4.0;
 /// A finding has spread within its batch sizes once it hits twice the slots, and this many more.
 const MORE_SLOTS: usize = 3;
+
+/// Other prompts and seeds move a fault's typical row by less than this factor, and its worst by less than twice that.
+const WORSENED: f32 = 2.5;
 
 type Places = BTreeSet<(usize, usize)>;
 
@@ -48,6 +51,25 @@ pub fn spread(earlier: &[&Finding], new: &Finding) -> Option<String> {
     }
     (after.len() >= (2 * before.len()).max(before.len() + MORE_SLOTS))
         .then(|| format!("from {} to {} slots", before.len(), after.len()))
+}
+
+/// How `new` is worse than every finding of `old` in the same slots, in words.
+pub fn worsening(old: &[Finding], new: &Finding) -> Option<String> {
+    let after = places([new]);
+    let there: Vec<&Finding> = old.iter().filter(|it| !places([*it]).is_disjoint(&after)).collect();
+    if there.is_empty() || there.iter().all(|it| it.has_nan() && it.worst_ratio().is_none()) {
+        return None;
+    }
+    if new.has_nan() && !there.iter().any(|it| it.has_nan()) {
+        return Some("to NaN".into());
+    }
+    let grown = |size: fn(&Finding) -> Option<f32>, factor: f32| {
+        let (before, now) = (there.iter().filter_map(|it| size(it)).reduce(f32::max)?, size(new)?);
+        let [from, to] = [before, now].map(words::times);
+        (now > factor * before).then(|| format!("from {from}x to {to}x the rounding noise"))
+    };
+    grown(|finding| typical(finding, |row| row.ratio), WORSENED)
+        .or_else(|| grown(Finding::worst_ratio, 2.0 * WORSENED))
 }
 
 /// Every slot that `old` hit is still wrong by then, under other findings.

@@ -30,7 +30,7 @@ const NEGLIGIBLE: f32 = 0.1;
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Diff {
     pub schema: u32,
-    /// NEW has a new finding that is not a known failure, a new error, or less coverage.
+    /// NEW has a new finding that is not a known failure, one that has worsened, a new error, or less coverage.
     pub worse: bool,
     pub old_verdict: Verdict,
     pub new_verdict: Verdict,
@@ -64,6 +64,8 @@ pub struct Trouble {
     pub batches: BTreeSet<usize>,
     /// The reason, where this is a listed known failure.
     pub known: Option<String>,
+    /// OLD was wrong there too, but far less, or without NaN. A known failure does not excuse that.
+    pub worsened: bool,
 }
 
 #[derive(Debug, Serialize, JsonSchema)]
@@ -136,10 +138,10 @@ fn between_runs(old: &Side, new: &Side) -> Diff {
 }
 
 fn between_suites(old: &Path, new: &Path) -> Result<Diff> {
-    let (old, new) = (suite::members(old)?, suite::members(new)?);
-    let (old_verdict, new_verdict) = (suite::verdict(&old), suite::verdict(&new));
+    let (old, new) = (suite::load(old)?, suite::load(new)?);
+    let (old_verdict, new_verdict) = (old.verdict(), new.verdict());
     let mut pairs: BTreeMap<String, [Option<(Folder, Report)>; 2]> = BTreeMap::new();
-    for (side, members) in [old, new].into_iter().enumerate() {
+    for (side, members) in [old.members, new.members].into_iter().enumerate() {
         members.into_iter().for_each(|m| pairs.entry(m.name).or_default()[side] = m.judged);
     }
     let mut runs = Vec::new();
@@ -154,7 +156,8 @@ fn between_suites(old: &Path, new: &Path) -> Result<Diff> {
 impl Diff {
     fn new(old_verdict: Verdict, new_verdict: Verdict, runs: Vec<RunDiff>) -> Self {
         let is_worse = |run: &RunDiff| {
-            !run.lost_coverage.is_empty() || run.broke.iter().any(|new| new.known.is_none())
+            !run.lost_coverage.is_empty()
+                || run.broke.iter().any(|new| new.known.is_none() || new.worsened)
         };
         Self { schema: SCHEMA, worse: runs.iter().any(is_worse), old_verdict, new_verdict, runs }
     }
@@ -187,7 +190,10 @@ impl RunDiff {
             let same = |earlier: &&Finding| matching::is_same(earlier, finding);
             let earlier: Vec<&Finding> = old.findings.iter().filter(same).collect();
             let mut trouble = Trouble::from(finding);
-            if earlier.is_empty() {
+            if let Some(how) = matching::worsening(&old.findings, finding) {
+                trouble.summary += &format!(". It has worsened {how}");
+                self.broke.push(Trouble { worsened: true, ..trouble });
+            } else if earlier.is_empty() {
                 self.broke.push(trouble);
             } else if let Some(spread) = matching::spread(&earlier, finding) {
                 trouble.summary += &format!(". It has spread {spread}");
@@ -198,7 +204,11 @@ impl RunDiff {
         }
         // A finding that NEW could not have seen, or that a worse one hides, is not known to be gone.
         let is_fixed = |earlier: &&Finding| {
-            !new.findings.iter().any(|finding| matching::is_same(earlier, finding))
+            let follows = |finding: &Finding| {
+                matching::is_same(earlier, finding)
+                    || matching::worsening(std::slice::from_ref(*earlier), finding).is_some()
+            };
+            !new.findings.iter().any(follows)
                 && !matching::is_hidden(earlier, &new.findings)
                 && !earlier.rows.iter().all(|row| lost.touches(row.batch))
         };
@@ -251,6 +261,7 @@ impl From<&Finding> for Trouble {
             cause: finding.cause.clone(),
             batches: finding.rows.iter().map(|row| row.batch).collect(),
             known: finding.known.clone(),
+            worsened: false,
         }
     }
 }
@@ -263,7 +274,14 @@ impl From<&BatchFailure> for Trouble {
             None => "The backend could not start".into(),
         };
         let summary = format!("{place}: {}", error.failure.message.lines().next().unwrap_or(""));
-        Self { kind: TroubleKind::Error, summary, cause: None, batches, known: None }
+        Self {
+            kind: TroubleKind::Error,
+            summary,
+            cause: None,
+            batches,
+            known: None,
+            worsened: false,
+        }
     }
 }
 

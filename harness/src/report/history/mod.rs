@@ -29,6 +29,8 @@ struct Series {
     dtype: String,
     scenario: String,
     backend: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    label: Option<String>,
 }
 
 /// One run. Fields are only ever added.
@@ -59,7 +61,12 @@ struct Found {
 /// Adds a judged run and writes the trend page again. Adding a run twice replaces its entry.
 pub fn add(dir: &Path, report: &Report, folder: &Folder) -> Result<()> {
     files::create_dir(&dir.join(SERIES))?;
-    store(dir, &Entry::new(report, setup::read(report, Some(folder)), route(dir, folder.path())))?;
+    let mut entry =
+        Entry::new(report, setup::read(report, Some(folder)), route(dir, folder.path()));
+    if let Some(earlier) = read(dir)?.0.into_iter().rfind(|earlier| entry.has_moved_from(earlier)) {
+        entry.series = earlier.series;
+    }
+    store(dir, &entry)?;
     write_page(dir).map(drop)
 }
 
@@ -79,6 +86,13 @@ pub fn write_page(dir: &Path) -> Result<PathBuf> {
 }
 
 impl Entry {
+    /// Whether the two have the same set-up and local weights, whichever folder held those.
+    fn has_moved_from(&self, earlier: &Self) -> bool {
+        let [own, theirs] = [self, earlier].map(|it| it.setup.versions.get(setup::FINGERPRINT));
+        let moved = Series { model: earlier.series.model.clone(), ..self.series.clone() };
+        own.is_some() && own == theirs && moved == earlier.series
+    }
+
     fn new(report: &Report, setup: Setup, run: Vec<String>) -> Self {
         let found = report.findings.iter().map(|finding| Found {
             summary: finding.summary.clone(),
@@ -93,6 +107,7 @@ impl Entry {
                 dtype: phrases::precision(report.precision),
                 scenario: report.scenario.clone(),
                 backend: report.backend.name.clone(),
+                label: report.label.clone(),
             },
             started: report.started.clone(),
             added: format!("{:.6}", jiff::Timestamp::now()),
@@ -107,7 +122,7 @@ impl Entry {
 }
 
 fn store(dir: &Path, entry: &Entry) -> Result<()> {
-    let Series { model, dtype, scenario, backend } = &entry.series;
+    let Series { model, dtype, scenario, backend, .. } = &entry.series;
     let model = model.rsplit('/').next().unwrap_or_default();
     let series = file_name(&format!("{model}-{dtype}-{scenario}-{backend}"), &entry.series)?;
     let name = file_name(&entry.started, &(&entry.started, &entry.run, &entry.setup))?;

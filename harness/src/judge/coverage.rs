@@ -1,0 +1,124 @@
+//! Holds the measured rows against the plan: every planned step is compared, follows a
+//! legitimate stop token, or is counted as not checked.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::drive::CellId;
+use crate::report::words;
+use crate::run::Manifest;
+use crate::stats::{Measured, Step};
+
+/// A cell that lacks more than one step in this many is too thin to pass.
+const TOLERATED_ONE_IN: usize = 10;
+/// A stop token this far below the reference's best, as a share of the logits' spread, is no near-tie.
+const UNLIKELY_REGRET: f32 = 0.5;
+/// Nor is a sampled one plausible that is this many nats more surprising than the reference expects.
+const UNLIKELY_SURPRISE: f32 = 3.0;
+
+pub struct Coverage {
+    /// The batch sizes that have a runnable cell of which too much is missing.
+    pub too_thin: BTreeSet<usize>,
+    /// What was not checked, in a sentence each.
+    pub gaps: Vec<String>,
+}
+
+pub fn of(manifest: &Manifest, rows: &[Measured]) -> Coverage {
+    let mut by_cell: BTreeMap<CellId, Vec<&Measured>> = BTreeMap::new();
+    rows.iter().for_each(|row| by_cell.entry(CellId::of(&row.row)).or_default().push(row));
+    let mut by_reason: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
+    for (cell, reason) in &manifest.skipped {
+        by_reason.entry(reason).or_default().insert(format!("{} ({})", cell.workload, cell.pass));
+    }
+    let (mut too_thin, mut shortfalls) = (BTreeSet::new(), BTreeMap::<usize, usize>::new());
+    let mut planned_in: BTreeMap<usize, usize> = BTreeMap::new();
+    for cell in manifest.cells.iter().filter(|cell| !manifest.is_skipped(cell)) {
+        let Some(rows) = by_cell.get(cell) else {
+            let which =
+                if by_cell.keys().any(|it| it.batch == cell.batch) { "some" } else { "all" };
+            let what = format!("{which} rows at batch {}", cell.batch);
+            by_reason.entry("this run has no results for them").or_default().insert(what);
+            too_thin.insert(cell.batch);
+            continue;
+        };
+        // Only a capture that logitdiff 0.1 checked has no plan.
+        let planned: Vec<usize> = match manifest.planned(cell) {
+            Some(planned) => planned.steps().collect(),
+            None => rows.iter().map(|row| row.row.steps()).collect(),
+        };
+        let total = planned.iter().fold(0usize, |sum, &steps| sum.saturating_add(steps));
+        let missing = missing_steps(rows, &planned);
+        if missing > total / TOLERATED_ONE_IN {
+            too_thin.insert(cell.batch);
+        }
+        for (sums, more) in [(&mut planned_in, total), (&mut shortfalls, missing)] {
+            let sum = sums.entry(cell.batch).or_default();
+            *sum = sum.saturating_add(more);
+        }
+    }
+    let sentence = |(reason, what)| words::capitalised(&format!("{}: {reason}", words::list(what)));
+    let mut gaps: Vec<String> = by_reason.into_iter().map(sentence).collect();
+    let short = shortfalls.iter().filter(|(_, missing)| **missing > 0);
+    let short = words::list(short.map(|(batch, missing)| {
+        format!("{missing} of {} at batch {batch}", words::count(planned_in[batch], "step"))
+    }));
+    if !short.is_empty() {
+        gaps.push(format!(
+            "{short}: rows ended without a likely stop token, could not be read, or lost their logits"
+        ));
+    }
+    gaps.extend(limits(manifest, rows));
+    Coverage { too_thin, gaps }
+}
+
+fn missing_steps(rows: &[&Measured], planned: &[usize]) -> usize {
+    let is_full = |step: &Step| step.errors.is_some() && step.sparse_errors.is_empty();
+    // A backend may keep the logits of sampled rows to itself, but not those of only some steps.
+    let gives_logits = [false, true].map(|greedy| {
+        let mut alike = rows.iter().filter(|row| row.row.sampling.is_greedy() == greedy);
+        alike.any(|row| row.steps.iter().any(is_full))
+    });
+    let missing = |(row, &planned): (&&Measured, &usize)| {
+        let given = &row.steps[..row.row.steps().min(row.steps.len())];
+        let needs_logits = gives_logits[usize::from(row.row.sampling.is_greedy())];
+        let is_thin = |step: &&Step| needs_logits && step.errors.is_none() && !step.non_finite;
+        let owed = if stops_legitimately(row) { given.len() } else { planned };
+        owed.saturating_sub(given.len() - given.iter().filter(is_thin).count())
+    };
+    rows.iter().zip(planned).map(missing).fold(0, usize::saturating_add)
+}
+
+/// The row's last step is a stop token, given or implied, that a healthy device could pick.
+fn stops_legitimately(row: &Measured) -> bool {
+    let Some(last) = row.steps.last().filter(|step| step.ends_text) else { return false };
+    let is_given = row.steps.len() == row.row.steps();
+    match row.row.sampling.is_greedy() {
+        true => last.regret <= UNLIKELY_REGRET * last.spread,
+        false => is_given || last.surprise <= last.entropy + UNLIKELY_SURPRISE,
+    }
+}
+
+/// What this kind of run or backend cannot show, however complete it is.
+fn limits(manifest: &Manifest, rows: &[Measured]) -> Vec<String> {
+    let steps = || rows.iter().flat_map(|row| row.steps.iter().take(row.row.steps()));
+    let limits = [
+        (
+            manifest.cells.is_empty(),
+            "Everything: no workload runs at these batch sizes; see its min_batch and max_batch",
+        ),
+        (
+            rows.iter().any(|row| !row.row.slot_known),
+            "Which slot a row ran in: the backend chooses, so slots here only number the requests",
+        ),
+        (
+            steps().any(|step| !step.sparse_errors.is_empty()),
+            "Logits beyond the best few: the backend gives only those",
+        ),
+        (
+            steps().any(|step| step.errors.is_none() && !step.non_finite),
+            "Logits of steps that came as tokens alone: faults that seldom change a token go unseen there",
+        ),
+    ];
+    let shard = manifest.shard.map(|shard| format!("Other shards: this is only {shard}"));
+    let holding = limits.into_iter().filter(|(holds, _)| *holds).map(|(_, limit)| limit.to_owned());
+    shard.into_iter().chain(holding).collect()
+}
