@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import tools
+from playwright.sync_api import sync_playwright
 
 # Without bytecode, which some machines turn off, each import of torch takes several times longer.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -120,3 +121,31 @@ def tiny_model(binary, tmp_path_factory, cache_dir):
 def venv():
     """`venv("old", ["torch", "transformers==4.44.2"])` is that environment's Python."""
     return tools.venv
+
+
+@pytest.fixture(scope="session")
+def browser():
+    chromium = tools.debian_program("chromium", "chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file offline. The test fails on any console message, or any request for more."""
+    problems, contexts = [], []
+
+    def open_file(path, address="", **options):
+        size = {"width": 1280, "height": 800}
+        contexts.append(browser.new_context(**{"viewport": size, "offline": True, **options}))
+        page = contexts[-1].new_page()
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("pageerror", lambda error: problems.append(str(error)))
+        page.on("request", lambda sent: sent.is_navigation_request() or problems.append(sent.url))
+        page.goto(path.as_uri() + address)
+        return page
+
+    yield open_file
+    for context in contexts:
+        context.close()
+    assert problems == []

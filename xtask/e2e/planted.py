@@ -142,19 +142,21 @@ def main(path: str) -> None:
     sys.path.insert(0, str(Path(__file__).parents[2] / "harness" / "workers"))
     import torch
     import transformers
-    from logitdiff_worker import hf, hf_session, serve
+    from logitdiff import serve
+    from logitdiff.hf import engine as hf
+    from logitdiff.hf.__main__ import TransformersLoader
 
     torch.set_num_threads(1)
     for family in ["Llama", "Mistral", "Qwen2", "Qwen3", "Gemma3", "Phi3", "AutoModel"]:
         getattr(transformers, f"{family}ForCausalLM")
-    healthy = hf_session.load
+    healthy = hf.load
 
-    def load(setup: Any, reporter: Any) -> Any:
-        model = healthy(setup, reporter)
+    def load(setup: Any) -> Any:
+        model = healthy(setup)
         {**TUNING, **HELD_OUT}[setup.options["fault"]].plant(model, setup.options["layer"])
         return model
 
-    hf_session.load = load
+    hf.load = load
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(path)
     listener.listen()
@@ -167,7 +169,7 @@ def main(path: str) -> None:
                 os.dup2(stream, number)
                 os.close(stream)
             try:
-                serve(hf.TransformersEngine)
+                serve(TransformersLoader)
             finally:
                 os._exit(0)
         for stream in streams:

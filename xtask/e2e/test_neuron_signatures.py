@@ -9,7 +9,7 @@ import neuron_stacks
 import pytest
 import tools
 
-ADAPTERS = tools.ROOT / "harness" / "workers" / "logitdiff_worker" / "neuron"
+ADAPTERS = tools.ROOT / "harness" / "workers" / "logitdiff" / "neuron"
 # Subclasses come before their bases. Not every version has every class.
 LEGACY_CLASSES = ["NeuronModelForCausalLM", "NeuronDecoderModel"]
 CURRENT_CLASSES = [

@@ -10,41 +10,13 @@ import jsonschema
 import pytest
 import tools
 from conftest import Runner
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 HOSTILE = [
     "</script><script>document.title='owned'</script><!--",
     '<img src="x" onerror="document.title=\'owned\'"> ]]> &amp; {{ 7 * 7 }}',
     "``` `a` | b | [link](x) *c* @all \x1b[2J\x1b]0;title\x07 \u202e \uffff",
 ]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = tools.debian_program("chromium", "chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a file offline. The test fails on any console message, or any request for more."""
-    problems, contexts = [], []
-
-    def open_file(path, address="", **options):
-        size = {"width": 1280, "height": 800}
-        contexts.append(browser.new_context(**{"viewport": size, "offline": True, **options}))
-        page = contexts[-1].new_page()
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(str(error)))
-        page.on("request", lambda sent: sent.is_navigation_request() or problems.append(sent.url))
-        page.goto(path.as_uri() + address)
-        return page
-
-    yield open_file
-    for context in contexts:
-        context.close()
-    assert problems == []
 
 
 @pytest.fixture(scope="module")

@@ -1,53 +1,154 @@
-"""The wheel installs with pip alone, and claims only hosts that can run it."""
+"""What pip installs, used from outside the checkout: the command, the package and its plugin."""
 
 import dataclasses
-import runpy
+import os
+import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
+from xml.etree import ElementTree
 
+import nbformat
 import pytest
 import tools
+from playwright.sync_api import expect
 
-SCRIPT = tools.ROOT / "xtask" / "build_wheel.py"
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+(README_TEST,) = re.findall(r"```python\n(.*?)```", (tools.ROOT / "README.md").read_text(), re.S)
+
+MORE_TESTS = """
+
+@pytest.fixture
+def faulty(model):
+    def mix_rows(module, inputs, output):
+        if output.shape[:2] == (4, 1):
+            output[3] = output[0]
+
+    with model.model.layers[0].self_attn.o_proj.register_forward_hook(mix_rows):
+        yield model
 
 
-def test_record_on_a_pip_host_then_judge_elsewhere(logitdiff, binary, tiny_model, tmp_path):
-    subprocess.run([sys.executable, SCRIPT, binary, tmp_path / "wheels"], check=True)
-    (wheel,) = (tmp_path / "wheels").iterdir()
-    assert "manylinux_2_" in wheel.name
-    host = tmp_path / "host"
-    subprocess.run([sys.executable, "-m", "venv", host], check=True)
-    subprocess.run([host / "bin" / "pip", "install", "--no-index", wheel], check=True)
-    installed = dataclasses.replace(logitdiff, binary=host / "bin" / "logitdiff", cwd=host)
+def test_planted(faulty):
+    test_logits(faulty)
+
+
+def test_plain_assert(faulty):
+    assert logitdiff.run(faulty, batch=[4], steps=8).verdict == "pass"
+
+
+class Unforceable(logitdiff.Engine):
+    prefill = decode = release = print
+
+    def capabilities(self):
+        return logitdiff.Capabilities(forcing=False)
+
+
+def test_overlooked(model):
+    assert not logitdiff.run(Unforceable(), "forced.toml", model=model).findings
+
+
+def test_expected(model):
+    with pytest.raises(logitdiff.Inconclusive):
+        logitdiff.run(Unforceable(), "forced.toml", model=model).assert_ok()
+"""
+
+
+def install(folder, requirement, **env):
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    pip = [folder / "bin" / "pip", "install", requirement]
+    subprocess.run(pip, check=True, cwd=folder, env={**os.environ, **env})
+    return folder
+
+
+def python(host, *arguments, cwd):
+    """Runs the host's Python, which borrows torch and the test tools from ours."""
+    (packages,) = host.glob("lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    env = {key: value for key, value in os.environ.items() if not key.startswith("LOGITDIFF")}
+    command = [host / "bin" / "python", *arguments]
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def host(binary, tmp_path_factory):
+    """A fresh environment with the wheel, which is built with the profile of the tests' binary."""
+    wheels = tmp_path_factory.mktemp("wheels")
+    profile = "dev" if binary.parent.name == "debug" else "release"
+    maturin = Path(sys.executable).with_name("maturin")
+    subprocess.run(
+        [maturin, "build", "--profile", profile, "-o", wheels], check=True, cwd=tools.ROOT
+    )
+    (wheel,) = wheels.iterdir()
+    assert "-py3-none-manylinux_2_" in wheel.name
+    return install(tmp_path_factory.mktemp("host"), wheel)
+
+
+def test_record_on_a_pip_host_then_judge_elsewhere(logitdiff, host, tiny_model, tmp_path):
+    installed = dataclasses.replace(logitdiff, binary=host / "bin" / "logitdiff")
     bare = {"PATH": host / "bin"}
-    assert installed("--version").stdout.split()[1] == wheel.name.split("-")[1]
+    assert list(host.glob("lib/*/site-packages/logitdiff/py.typed"))
 
-    shutil.copytree(tiny_model(), host / "model")
+    shutil.copytree(tiny_model(), tmp_path / "model")
     flags = ["--backend", "sim", "--batch", "1,4", "--steps", "8", "--inject", "row-stride"]
     installed("record", *flags, "--model", "model", "--out", "run", env=bare).expect(0)
-    moved = shutil.move(host / "run", tmp_path / "moved")
-    shutil.rmtree(host / "model")
+    moved = shutil.move(tmp_path / "run", tmp_path / "moved")
+    shutil.rmtree(tmp_path / "model")
     judged = installed("judge", moved, "--model", tiny_model(), "--json", env=bare).expect(1)
     whole = logitdiff("run", *flags, "--model", tiny_model(), "--json").expect(1)
     assert judged.json["findings"] == whole.json["findings"] != []
     assert (moved / "report.html").exists()
 
 
-@pytest.mark.parametrize(
-    ("libraries", "versions", "tags"),
-    [
-        (["libc.so.6", "libgcc_s.so.1"], ["2.2.5", "2.34", "2.9"], ["manylinux_2_34_aarch64"]),
-        (["libc.so.6"], ["2.3"], ["manylinux_2_17_aarch64"]),
-        (["libc.so.6"], ["2.34", "ABI_DT_RELR"], ["manylinux_2_36_aarch64"]),
-        (["libc.so.6"], ["2.34", "PRIVATE"], ["linux_aarch64"]),
-        (["libc.so.6", "libssl.so.3"], ["2.34"], ["linux_aarch64"]),
-        (["libc.musl-aarch64.so.1"], [], ["linux_aarch64"]),
-        ([], [], ["manylinux_2_17_aarch64", "musllinux_1_1_aarch64"]),
-    ],
-)
-def test_the_tag_follows_what_the_binary_needs(libraries, versions, tags):
-    lines = ["Machine: AArch64"]
-    lines += [f" 0x01 (NEEDED) Shared library: [{name}]" for name in libraries]
-    lines += [f" 0x10: Name: GLIBC_{version}  Flags: none" for version in versions]
-    assert runpy.run_path(str(SCRIPT))["platform_tags"]("\n".join(lines)) == tags
+def assert_pytest_shows_findings(host, model, folder):
+    assert len(README_TEST.splitlines()) <= 15
+    (folder / "test_mine.py").write_text(README_TEST.replace(MODEL, str(model)) + MORE_TESTS)
+    (folder / "forced.toml").write_text(tools.FORCED_ONLY)
+    result = python(host, "-m", "pytest", "--junitxml=junit.xml", cwd=folder)
+    cases = ElementTree.parse(folder / "junit.xml").iter("testcase")
+    failed = {case.get("name"): case for case in cases if case.find("failure") is not None}
+    assert failed.keys() == {"test_planted", "test_plain_assert", "test_overlooked"}, result.stdout
+    assert "3 failed, 2 passed" in result.stdout
+    for name, case in failed.items():
+        section = re.search(rf"_ {name} _+\n(.*?)\n(__|==)", result.stdout, re.S)[1]
+        shown = "INCONCLUSIVE" if name == "test_overlooked" else "Slot 3 "
+        assert section.count(shown) == 1, section
+        page = Path(case.find(".//property[@name='logitdiff_report']").get("value"))
+        assert page.exists() and name in page.parent.name and f"{name}: {page}" in result.stdout
+
+
+def test_the_readme_test_passes_and_fails_with_a_planted_fault(host, tiny_model, tmp_path):
+    assert_pytest_shows_findings(host, tiny_model(), tmp_path)
+
+
+def test_a_notebook_shows_the_page(host, tiny_model, tmp_path, visit):
+    cell = (
+        "import logitdiff, numpy\n"
+        "tokens = numpy.full((1, 24), 70)\n"
+        f"logitdiff.check([[80, 108, 97, 110]], tokens, model={str(tiny_model())!r})"
+    )
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell)])
+    nbformat.write(notebook, tmp_path / "mine.ipynb")
+    execute = "from nbclient.cli import main; main()"
+    result = python(host, "-c", execute, "--inplace", "mine.ipynb", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    shown = nbformat.read(tmp_path / "mine.ipynb", 4).cells[0].outputs[-1].data
+    assert shown["text/plain"].startswith("<Report fail")
+
+    (tmp_path / "cell.html").write_text(f'<link rel="icon" href="data:,">{shown["text/html"]}')
+    frame = visit(tmp_path / "cell.html").frame_locator("iframe")
+    expect(frame.locator("h1")).to_contain_text("FAIL")
+    frame.locator(".jump").first.click()
+    expect(frame.locator("#step")).to_be_in_viewport()
+
+
+@pytest.mark.slow
+def test_pip_installs_the_repository_and_the_readme_test_runs_as_it_is(tmp_path):
+    target = str(tools.TOOLS / "install-build")
+    # Cargo takes a fresh clone's sources as unchanged, and would pack an earlier build of ours.
+    for built in Path(target).glob("release/.fingerprint/logitdiff-*"):
+        shutil.rmtree(built)
+    host = install(tmp_path / "host", f"git+{tools.ROOT.as_uri()}", CARGO_TARGET_DIR=target)
+    subprocess.run([host / "bin" / "logitdiff", "--version"], check=True)
+    assert_pytest_shows_findings(host, MODEL, tmp_path)

@@ -10,13 +10,12 @@ import time
 import pytest
 import tools
 
-WORKERS = tools.ROOT / "harness" / "workers"
-
-# The body of `open` is the test's own. `hold` takes a lock that only this process and its
+# The body of `load` is the test's own. `hold` takes a lock that only this process and its
 # descendants keep, so the lock is free exactly when they are all gone.
 WORKER = """
 import ctypes, fcntl, os, subprocess, time
-from logitdiff_worker import Description, Engine, serve
+from logitdiff import serve
+from logitdiff.engine import Loader
 
 def hold():
     lock = open("lock", "w")
@@ -24,11 +23,8 @@ def hold():
     subprocess.Popen(["sh", "-c", "trap '' TERM; touch held; sleep 600"], pass_fds=[lock.fileno()])
     time.sleep(600)
 
-class Broken(Engine):
-    def describe(self):
-        return Description()
-
-    def open(self, shape):
+class Broken(Loader):
+    def load(self, shape):
         {body}
 
 serve(Broken)
@@ -39,7 +35,7 @@ serve(Broken)
 def broken(tiny_model, tmp_path):
     def arguments(body):
         (tmp_path / "worker.py").write_text(WORKER.format(body=body))
-        command = shlex.join(["env", f"PYTHONPATH={WORKERS}", sys.executable, "worker.py"])
+        command = shlex.join(["env", f"PYTHONPATH={tools.PACKAGE}", sys.executable, "worker.py"])
         flags = ["--model", tiny_model(), "--batch", "4", "--out", "run", "--json"]
         return ["run", "--backend", "exec", "--command", command, *flags]
 
@@ -64,7 +60,7 @@ def all_gone(folder):
 
 def test_the_example_passes_through_a_prefix_that_prints_a_banner(logitdiff, tiny_model):
     prefix = ["sh", "-c", 'printf "Welcome to the host"; exec "$@"', "prefix"]
-    command = shlex.join([*prefix, sys.executable, str(WORKERS / "example.py")])
+    command = shlex.join([*prefix, sys.executable, str(tools.PACKAGE / "example.py")])
     flags = ["--model", tiny_model(), "--batch", "4", "--steps", "16"]
     logitdiff("run", "--backend", "exec", "--command", command, *flags).expect(0)
 
@@ -73,8 +69,14 @@ def test_the_example_passes_through_a_prefix_that_prints_a_banner(logitdiff, tin
 def test_the_example_conforms_and_a_copy_that_keeps_old_caches_does_not(
     logitdiff, tiny_model, tmp_path
 ):
-    example = (WORKERS / "example.py").read_text()
-    command = ["conformance", "--command", "python3 worker.py", "--model", tiny_model()]
+    example = (tools.PACKAGE / "example.py").read_text()
+    command = [
+        "conformance",
+        "--command",
+        f"env PYTHONPATH={tools.PACKAGE} python3 worker.py",
+        "--model",
+        tiny_model(),
+    ]
     for source, code in [(example, 0), (example.replace("del self.caches[slot]", "pass"), 1)]:
         (tmp_path / "worker.py").write_text(source)
         logitdiff(*command).expect(code)

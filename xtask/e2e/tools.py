@@ -9,6 +9,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 TOOLS = Path(os.environ.get("LOGITDIFF_E2E_DIR", ROOT / "target" / "e2e"))
+PACKAGE = ROOT / "harness" / "workers"
+# A scenario of which nothing can run on an engine that takes no forced tokens.
+FORCED_ONLY = """
+batch = [1]
+prompts = [{ text = "Hello" }]
+workloads = [{ name = "forced", passes = ["forced"] }]
+"""
 
 
 class Unavailable(Exception):

@@ -43,7 +43,7 @@ enum Task {
     /// Install the Python tools under target/e2e
     Setup,
 
-    /// Build a Python wheel that holds the binary, for hosts that have pip and no Rust
+    /// Build the wheel, with the binary and the Python package, for hosts that have pip and no Rust
     Wheel(wheel::Args),
     /// Make a corpus of healthy and degenerate texts, and score `scan` on it
     Texts(texts::Args),

@@ -1,11 +1,10 @@
-//! A wheel that holds the binary. `xtask/build_wheel.py` packs it.
+//! The wheel, with the binary and the Python package. `pyproject.toml` describes it.
 
 use std::path::PathBuf;
-use std::process::Command;
 
 use anyhow::Result;
 
-use crate::shell;
+use crate::{setup, shell};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,7 +15,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let out = args.out.clone().unwrap_or_else(|| shell::target_dir().join("wheels"));
-    let mut python = Command::new("python3");
-    python.arg("xtask/build_wheel.py").arg(shell::logitdiff()?).arg(std::path::absolute(out)?);
-    shell::run(&mut python)
+    let mut uv = setup::uv()?;
+    uv.args(["tool", "run", "maturin", "build", "--release", "--out"]);
+    shell::run(uv.arg(std::path::absolute(out)?))
 }

@@ -64,7 +64,7 @@ pub fn connect(setup: &Setup) -> Result<Box<dyn Backend>> {
     facts.extend(host.instance_type.clone().map(|name| ("instance_type".into(), name)));
     facts.insert("neuron_devices".into(), host.devices.len().to_string());
 
-    let mut launch = Launch::python("neuron", "logitdiff_worker.neuron", &setup.options)?;
+    let mut launch = Launch::python("neuron", "logitdiff.neuron", &setup.options)?;
     launch.env.extend(environment(&python, &variables, plan.tp));
     let model = json!({
         "folder": setup.model_dir.canonicalize().unwrap_or_default().to_string_lossy(),

@@ -49,7 +49,7 @@ pub struct Package {
 
 impl Python {
     pub fn inspect(options: &Options) -> Result<Self> {
-        let launch = Launch::python("inventory", "logitdiff_worker.inventory", options)?;
+        let launch = Launch::python("inventory", "logitdiff.inventory", options)?;
         let wanted = PACKAGES.map(|(name, module)| format!("{name}={module}"));
         let output = probe::output(launch.command().args(wanted));
         interrupt::check()?;

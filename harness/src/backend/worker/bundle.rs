@@ -13,23 +13,35 @@ macro_rules! embed {
 
 const FILES: &[(&str, &str)] = embed![
     "launch.py",
-    "logitdiff_worker/__init__.py",
-    "logitdiff_worker/engine.py",
-    "logitdiff_worker/hf.py",
-    "logitdiff_worker/hf_cache.py",
-    "logitdiff_worker/hf_session.py",
-    "logitdiff_worker/inventory.py",
-    "logitdiff_worker/neuron/__init__.py",
-    "logitdiff_worker/neuron/__main__.py",
-    "logitdiff_worker/neuron/job.py",
-    "logitdiff_worker/neuron/model.py",
-    "logitdiff_worker/neuron/nxdi.py",
-    "logitdiff_worker/neuron/optimum_current.py",
-    "logitdiff_worker/neuron/optimum_legacy.py",
-    "logitdiff_worker/neuron/session.py",
-    "logitdiff_worker/neuron/tnx.py",
-    "logitdiff_worker/server.py",
-    "logitdiff_worker/wire.py",
+    "logitdiff/__init__.py",
+    "logitdiff/adapt.py",
+    "logitdiff/arrays.py",
+    "logitdiff/binary.py",
+    "logitdiff/capture.py",
+    "logitdiff/engine.py",
+    "logitdiff/errors.py",
+    "logitdiff/hf/__init__.py",
+    "logitdiff/hf/__main__.py",
+    "logitdiff/hf/cache.py",
+    "logitdiff/hf/engine.py",
+    "logitdiff/in_process.py",
+    "logitdiff/inventory.py",
+    "logitdiff/neuron/__init__.py",
+    "logitdiff/neuron/__main__.py",
+    "logitdiff/neuron/job.py",
+    "logitdiff/neuron/model.py",
+    "logitdiff/neuron/nxdi.py",
+    "logitdiff/neuron/optimum_current.py",
+    "logitdiff/neuron/optimum_legacy.py",
+    "logitdiff/neuron/session.py",
+    "logitdiff/neuron/tnx.py",
+    "logitdiff/pytest_plugin.py",
+    "logitdiff/relay.py",
+    "logitdiff/report.py",
+    "logitdiff/runs.py",
+    "logitdiff/server.py",
+    "logitdiff/wire.py",
+    "logitdiff/worker.py",
 ];
 
 /// The script that runs a module of the bundle.
@@ -61,7 +73,7 @@ mod tests {
     #[test]
     fn every_module_is_embedded() {
         let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("workers");
-        let mut pending = vec![root.join("logitdiff_worker")];
+        let mut pending = vec![root.join("logitdiff")];
         while let Some(path) = pending.pop() {
             if path.is_dir() {
                 pending.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));

@@ -20,7 +20,7 @@ use crate::progress::{Progress, Silent};
 
 pub fn transformers(setup: &Setup) -> Result<Box<dyn Backend>> {
     let options = &setup.options;
-    let mut launch = Launch::python("transformers", "logitdiff_worker.hf", options)?;
+    let mut launch = Launch::python("transformers", "logitdiff.hf", options)?;
     launch.options.extend([
         ("device".into(), json!(options.device)),
         ("attention".into(), json!(options.attention)),

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import Sampling
+from ..engine import Sampling
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 CAST_TYPES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Iterator
 
-from .. import Failure, Reporter, Setup, Shape
+from ..engine import Failure, Reporter, Setup, Shape
 
 
 @dataclass(frozen=True)

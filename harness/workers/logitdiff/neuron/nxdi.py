@@ -9,7 +9,7 @@ import torch
 from neuronx_distributed_inference.models import config as configs
 from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
 
-from .. import Failure
+from ..engine import Failure
 from .job import Job
 from .model import (
     DTYPES,

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from .. import Admission, Capabilities, Failure, Feed, Output, Padding, Sampling, Session
+from ..engine import Admission, Capabilities, Engine, Failure, Feed, Output, Padding, Sampling
 from .job import Job
 from .model import Model, Result, Row, widest
 
 
-class NeuronSession(Session):
+class NeuronEngine(Engine):
     def __init__(self, model: Model, job: Job) -> None:
         self.model = model
         self.batch = job.shape.batch
@@ -37,7 +37,7 @@ class NeuronSession(Session):
             hidden_states=self.model.gives_hidden_states,
         )
 
-    def admit(self, rows: list[Admission]) -> list[Output]:
+    def prefill(self, rows: list[Admission]) -> list[Output]:
         admitted = [Row(row.slot, list(row.prompt), self._for_device(row.sampling)) for row in rows]
         self.live.update((row.slot, row) for row in admitted)
         outputs: dict[int, Output] = {}
@@ -51,9 +51,9 @@ class NeuronSession(Session):
                 outputs[row.slot].padding = Padding(left, right, self.model.pad_token)
         return [outputs[row.slot] for row in rows]
 
-    def step(self, feeds: list[Feed]) -> list[Output]:
-        call = [self.live[feed.slot] for feed in feeds]
-        for row, feed in zip(call, feeds):
+    def decode(self, rows: list[Feed]) -> list[Output]:
+        call = [self.live[feed.slot] for feed in rows]
+        for row, feed in zip(call, rows):
             row.tokens.append(feed.token)
         if widest(call) > self.model.seq_len:
             raise Failure(
@@ -65,13 +65,12 @@ class NeuronSession(Session):
             call = self._filled(call)
         with torch.no_grad():
             outputs = self._split(self.model.decode(call), call)
-        return [outputs[feed.slot] for feed in feeds]
+        return [outputs[feed.slot] for feed in rows]
 
-    def release(self, slots: list[int]) -> list[str | None]:
+    def release(self, slots: list[int]) -> None:
         # The cache stays as it is, as in production, so that stale entries can show.
         for slot in slots:
             del self.live[slot]
-        return [None] * len(slots)
 
     def _prefill_calls(self, rows: list[Row]) -> list[list[Row]]:
         if not self.model.continuous:

@@ -1,15 +1,17 @@
-"""What an adapter implements, and the values that it is given and returns."""
+"""What an engine implements, and the values that it is given and returns."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Iterable, Protocol, Sequence
 
 
 @dataclass(frozen=True)
 class Setup:
+    """What the run asks for."""
+
     model: str
     """The Hub id or folder, as the user gave it."""
     revision: str | None
@@ -24,6 +26,8 @@ class Setup:
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of the rows to come, which fill slots 0 to `batch - 1`."""
+
     batch: int
     longest_prompt: int
     longest_row: int
@@ -33,22 +37,28 @@ class Shape:
 
 @dataclass
 class Description:
+    """What the report records of an engine."""
+
     versions: dict[str, str] = field(default_factory=dict)
     facts: dict[str, str] = field(default_factory=dict)
     """Whatever else changes numerics."""
     details: dict[str, Any] = field(default_factory=dict)
     """For the Rust side of the same backend; not reported."""
+    numerics: dict[str, Any] = field(default_factory=dict)
+    """How the engine rounds beyond its dtype, such as `{"weights": "fp8:tensor", "tp": 4}`."""
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    forcing: bool = False
+    """What an engine can do. Checks that need something else are reported as not run."""
+
+    forcing: bool = True
     """A step can be fed any token, through the real decode path."""
-    continuous: bool = False
+    continuous: bool = True
     """Rows can be admitted and released while others decode."""
-    partial_batch: bool = False
+    partial_batch: bool = True
     """Fewer rows than slots can be live."""
-    known_slots: bool = False
+    known_slots: bool = True
     """A row really runs in the slot that it was given."""
     sampler: bool = False
     """The device picks tokens itself, and honours each row's sampling settings."""
@@ -71,18 +81,25 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Admission:
+    """A row to prefill."""
+
     slot: int
     prompt: list[int]
     steps: int
     """The most outputs that will be asked of the row, step 0 included."""
     sampling: Sampling
     forced: bool
+    """The row will be fed given tokens, not its own picks."""
 
 
 @dataclass(frozen=True)
 class Feed:
+    """A token to append to a slot."""
+
     slot: int
     token: int
+    position: int
+    """How many tokens the slot holds before this one, padding aside."""
 
 
 @dataclass(frozen=True)
@@ -133,36 +150,46 @@ class Reporter(Protocol):
         """Adds to the run's versions and facts at once, so that they outlive a crash."""
 
 
-class Session(ABC):
-    """A loaded model. Slots are ascending in every call, and outputs keep that order."""
-
-    @abstractmethod
-    def capabilities(self) -> Capabilities: ...
-
-    @abstractmethod
-    def admit(self, rows: list[Admission]) -> list[Output]:
-        """Prefills rows into free slots and gives their step 0."""
-
-    @abstractmethod
-    def step(self, feeds: list[Feed]) -> list[Output]:
-        """Decodes one token in every live slot."""
-
-    def release(self, slots: list[int]) -> list[str | None]:
-        """Frees slots, and gives the text that the device made for each, if it makes any."""
-        return [None] * len(slots)
-
-
 class Engine(ABC):
-    """A process opens at most one session, and frees the device by exiting."""
+    """A loaded model with numbered cache slots. Any object with the three abstract methods serves.
+
+    `prefill` and `decode` give one entry for each row, in the order asked: the logits of its next
+    token, or an `Output`. An array of shape [rows, vocabulary] will do. Slots ascend in every call.
+    """
+
+    @abstractmethod
+    def prefill(self, rows: list[Admission]) -> Iterable[Any]:
+        """Runs each row's prompt in its slot, which is free."""
+
+    @abstractmethod
+    def decode(self, rows: list[Feed]) -> Iterable[Any]:
+        """Appends one token to every live slot, through the cache."""
+
+    @abstractmethod
+    def release(self, slots: list[int]) -> Sequence[str | None] | None:
+        """Frees slots. An engine that makes text may give each slot's."""
+
+    def prepare(self, shape: Shape) -> None:  # noqa: B027
+        """Called before each batch size, with every slot free."""
+
+    def capabilities(self) -> Capabilities:
+        return Capabilities()
+
+    def describe(self) -> Description:
+        return Description()
+
+
+class Loader(ABC):
+    """Makes an engine for each batch size. A worker loads one, and frees the device by exiting."""
 
     def __init__(self, setup: Setup, reporter: Reporter) -> None:
         self.setup = setup
         self.reporter = reporter
 
-    @abstractmethod
     def describe(self) -> Description:
         """Runs at every start, so it should be quick. Raises `Failure` if nothing can run."""
+        return Description()
 
     @abstractmethod
-    def open(self, shape: Shape) -> Session:
+    def load(self, shape: Shape) -> Engine:
         """Compiles and loads for one shape."""

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, Iterator
 
 import torch
 import transformers
 
-from . import (
+from ..engine import (
     Admission,
     Capabilities,
     Description,
+    Engine,
     Failure,
     Feed,
     Output,
     Padding,
     Reporter,
     Sampling,
-    Session,
     Setup,
     Shape,
 )
-from .hf_cache import SlotCache
+from .cache import SlotCache
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 PAD = 0
@@ -30,7 +31,7 @@ PAD = 0
 NORMS_BEFORE_MLP = ("pre_feedforward_layernorm", "post_attention_layernorm", "ln_2")
 
 
-def load(setup: Setup, reporter: Reporter) -> Any:
+def load(setup: Setup) -> Any:
     device = _device(setup.options.get("device") or "cpu")
     release = tuple(int(part) for part in transformers.__version__.split(".")[:2])
     arguments = {"dtype" if release >= (4, 56) else "torch_dtype": DTYPES[setup.dtype]}
@@ -38,11 +39,6 @@ def load(setup: Setup, reporter: Reporter) -> Any:
         arguments["attn_implementation"] = setup.options["attention"]
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(setup.model_dir, **arguments)
-    facts = {"device": str(device), "attention": model.config._attn_implementation}
-    if device.type == "cuda":
-        facts["device_name"] = torch.cuda.get_device_name(device)
-    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
-    reporter.describe(Description(versions, facts))
     return model.to(device).eval()
 
 
@@ -85,9 +81,10 @@ class Sampler:
         return int(logits.argmax())
 
 
-class TransformersSession(Session):
+class TransformersEngine(Engine):
     def __init__(self, model: Any, shape: Shape, reporter: Reporter, continuous: bool) -> None:
         self.model = model
+        self.reporter = reporter
         self.continuous = continuous
         self.slots = SlotCache(shape.batch)
         self.samplers: dict[int, Sampler] = {}
@@ -97,22 +94,44 @@ class TransformersSession(Session):
         self.cache_name = "cache" if "cache" in accepted else "past_key_values"
         self.last_only = {k: 1 for k in ("logits_to_keep", "num_logits_to_keep") if k in accepted}
 
-        blocks = getattr(model.base_model, "layers", None) or getattr(model.base_model, "h", [])
-        norms = [
+        base = model.base_model
+        self.blocks = getattr(base, "layers", None) or getattr(base, "h", [])
+        self.norms: list[Any] = [
             next((getattr(block, name) for name in NORMS_BEFORE_MLP if hasattr(block, name)), None)
-            for block in blocks
+            for block in self.blocks
         ]
-        self.has_hidden_states = bool(norms) and None not in norms
-        for block, norm in zip(blocks, norms):
-            # A long prefill that keeps finishing layers is slow, not hung.
-            block.register_forward_hook(lambda *_: reporter.heartbeat())
-            if shape.hidden_states and self.has_hidden_states and norm is not None:
-                norm.register_forward_pre_hook(lambda _, inputs: self._keep(inputs))
-                block.register_forward_hook(lambda _, __, output: self._keep(output))
+        self.has_hidden_states = bool(self.norms) and None not in self.norms
+        self.keeps_hidden_states = shape.hidden_states and self.has_hidden_states
+        self.in_training = [module for module in model.modules() if module.training]
+
+    @contextmanager
+    def _observed(self) -> Iterator[None]:
+        """Adds hooks and turns dropout off for one call, since the model may be the caller's."""
+        with ExitStack() as undo:
+            for module in self.in_training:
+                module.training = False
+                undo.callback(setattr, module, "training", True)
+            for block, norm in zip(self.blocks, self.norms):
+                # A long prefill that keeps finishing layers is slow, not hung.
+                hooks = [block.register_forward_hook(lambda *_: self.reporter.heartbeat())]
+                if self.keeps_hidden_states:
+                    hooks.append(norm.register_forward_pre_hook(lambda _, x: self._keep(x)))
+                    hooks.append(block.register_forward_hook(lambda _, __, y: self._keep(y)))
+                for hook in hooks:
+                    undo.callback(hook.remove)
+            yield
 
     def _keep(self, values: Any) -> None:
         stream = values if isinstance(values, torch.Tensor) else values[0]
         self.residuals.append(stream[:, -1].to("cpu", copy=True))
+
+    def describe(self) -> Description:
+        device = self.model.device
+        facts = {"device": str(device), "attention": self.model.config._attn_implementation}
+        if device.type == "cuda":
+            facts["device_name"] = torch.cuda.get_device_name(device)
+        versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+        return Description(versions, facts)
 
     def capabilities(self) -> Capabilities:
         return Capabilities(
@@ -125,7 +144,7 @@ class TransformersSession(Session):
         )
 
     @torch.no_grad()
-    def admit(self, rows: list[Admission]) -> list[Output]:
+    def prefill(self, rows: list[Admission]) -> list[Output]:
         lengths = {row.slot: len(row.prompt) for row in rows}
         width = max(lengths.values())
         tokens = [[PAD] * (width - len(row.prompt)) + row.prompt for row in rows]
@@ -141,8 +160,8 @@ class TransformersSession(Session):
         return outputs
 
     @torch.no_grad()
-    def step(self, feeds: list[Feed]) -> list[Output]:
-        fed = {feed.slot: feed.token for feed in feeds}
+    def decode(self, rows: list[Feed]) -> list[Output]:
+        fed = {feed.slot: feed.token for feed in rows}
         if fed.keys() != self.slots.lengths.keys():
             raise Failure("protocol", f"fed slots {list(fed)}, not {sorted(self.slots.lengths)}")
         # An idle slot decodes padding that sees only itself.
@@ -155,9 +174,8 @@ class TransformersSession(Session):
             outputs[slot].token = self.samplers[slot].pick(outputs[slot].logits)
         return [outputs[slot] for slot in fed]
 
-    def release(self, slots: list[int]) -> list[str | None]:
+    def release(self, slots: list[int]) -> None:
         self.slots.release(slots)
-        return super().release(slots)
 
     def _forward(
         self, tokens: list[list[int]], lengths: list[int], cache: Any
@@ -167,15 +185,16 @@ class TransformersSession(Session):
         positions = torch.arange(width) - (width - torch.tensor(lengths))[:, None]
         device = self.model.device
         self.residuals.clear()
-        result = self.model(
-            input_ids=torch.tensor(tokens, device=device),
-            attention_mask=(positions >= 0).long().to(device),
-            position_ids=positions[:, -len(tokens[0]) :].clamp(min=0).to(device),
-            use_cache=True,
-            return_dict=True,
-            **{self.cache_name: cache},
-            **self.last_only,
-        )
+        with self._observed():
+            result = self.model(
+                input_ids=torch.tensor(tokens, device=device),
+                attention_mask=(positions >= 0).long().to(device),
+                position_ids=positions[:, -len(tokens[0]) :].clamp(min=0).to(device),
+                use_cache=True,
+                return_dict=True,
+                **{self.cache_name: cache},
+                **self.last_only,
+            )
         outputs = [Output(logits) for logits in result.logits[:, -1].cpu()]
         if self.residuals:
             for output, states in zip(outputs, torch.stack(self.residuals, dim=1)):

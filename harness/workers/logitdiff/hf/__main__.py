@@ -1,4 +1,4 @@
-"""The transformers backend. Heavy imports wait until a session opens."""
+"""The `transformers` backend's worker. Heavy imports wait until the model loads."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import importlib.util
 import platform
 import sys
 
-from . import Description, Engine, Failure, Session, Shape, serve
+from ..engine import Description, Engine, Failure, Loader, Shape
+from ..worker import serve
 
 PACKAGES = ("torch", "transformers")
 
 
-class TransformersEngine(Engine):
+class TransformersLoader(Loader):
     def describe(self) -> Description:
         missing = [name for name in PACKAGES if importlib.util.find_spec(name) is None]
         if missing:
@@ -30,14 +31,14 @@ class TransformersEngine(Engine):
                 versions[name] = "unknown"
         return Description(versions)
 
-    def open(self, shape: Shape) -> Session:
+    def load(self, shape: Shape) -> Engine:
         with self.reporter.phase("load", f"Loading the model for batch {shape.batch}"):
-            from .hf_session import TransformersSession, load
+            from .engine import TransformersEngine, load
 
-            model = load(self.setup, self.reporter)
+            model = load(self.setup)
         static = self.setup.options.get("batching") == "static"
-        return TransformersSession(model, shape, self.reporter, continuous=not static)
+        return TransformersEngine(model, shape, self.reporter, continuous=not static)
 
 
 if __name__ == "__main__":
-    serve(TransformersEngine)
+    serve(TransformersLoader)

@@ -1,0 +1,1 @@
+"""transformers as an engine, and the `transformers` backend's worker."""

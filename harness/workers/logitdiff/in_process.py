@@ -1,0 +1,150 @@
+"""`run`: checks an engine that lives in the caller's process."""
+
+from __future__ import annotations
+
+import array
+import json
+import os
+import select
+import shlex
+import socket
+import subprocess
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO, Iterator
+
+from . import adapt, binary, relay, runs
+from .capture import model_name
+from .errors import EngineError, InputError
+from .report import Report
+from .server import Server
+from .wire import Channel
+
+SECONDS_BETWEEN_POLLS = 0.05
+# The command cannot stop code in this process, and a breakpoint is no hang.
+NO_TIMEOUT = 365 * 24 * 3600
+
+
+def run(
+    engine: Any,
+    scenario: str | os.PathLike[str] | None = None,
+    *,
+    model: str | os.PathLike[str] | None = None,
+    prompts: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+    **flags: Any,
+) -> Report:
+    """Drives `engine` at every batch size of a scenario, on this thread, and judges it.
+
+    Args:
+        engine: An `Engine`, a transformers model, or a function that makes one from a `Setup`.
+        scenario: A built-in scenario or a TOML file, by default `quick`.
+        model: The Hub id or the folder of the weights that the engine should be running. It may
+            be left out for a transformers model, or where `scenario` names it.
+        prompts: A list of texts or of token ids, or a file, in place of the scenario's.
+        out: The run's folder, by default a new one under logitdiff-runs.
+        quiet: Prints no progress.
+        flags: Any flag of `logitdiff run`, such as `batch=[1, 4]`, `steps=16` or `dtype="f16"`.
+
+    Raises:
+        InputError: The scenario, the model or the flags cannot be used.
+        EngineError: The engine broke at some batch size. `report` has the others' results.
+    """
+    __tracebackhide__ = True
+    sessions = _Sessions(adapt.loader_of(engine))
+    keywords = {"timeout": NO_TIMEOUT, **_about_model(engine, model, scenario), **flags}
+    worker = shlex.join([sys.executable, "-I", "-S", relay.__file__])
+    with runs.folder(out, "run") as folder, sessions.ours, sessions.theirs:
+        keywords["prompts"] = _prompt_file(prompts, folder)
+        command = ["run", "--backend=exec", f"--command={worker}", f"--out={folder}", "--json"]
+        command += [*binary.flags(keywords), "--", os.fspath(scenario or "quick")]
+        inherited = sessions.theirs.fileno()
+        env = {relay.VARIABLE: str(inherited)}
+        result = binary.call(
+            command, quiet=quiet, meanwhile=sessions.serve, env=env, pass_fds=[inherited]
+        )
+        report = runs.keep(Report(folder, binary.document(result)))
+    if report.errors:
+        cause = sessions.errors[0] if sessions.errors else None
+        raise EngineError(str(report), report=report) from cause
+    return report
+
+
+def _about_model(engine: Any, model: Any, scenario: Any) -> dict[str, Any]:
+    if not adapt.is_transformers_model(engine):
+        return {} if model is None and scenario else {"model": model_name(model)}
+    name = model_name(engine if model is None else model)
+    is_from_hub = model is None and not os.path.isdir(name)
+    revision = getattr(engine.config, "_commit_hash", None) if is_from_hub else None
+    return {"model": name, "revision": revision, "dtype": engine.dtype}
+
+
+def _prompt_file(prompts: Any, folder: Path) -> Any:
+    if prompts is None or isinstance(prompts, (str, os.PathLike)):
+        return prompts
+    try:
+        text = json.dumps(prompts, default=lambda tensor: tensor.tolist())
+    except AttributeError:
+        raise InputError("prompts is not a list", "give texts, or lists of token ids") from None
+    path = folder / "given-prompts.json"
+    path.write_text(text)
+    return path
+
+
+class _Sessions:
+    """Answers for each relay that the command starts."""
+
+    def __init__(self, make_loader: adapt.MakeLoader) -> None:
+        self.make_loader = make_loader
+        self.ours, self.theirs = socket.socketpair()
+        self.errors: list[Exception] = []
+
+    def serve(self, command: subprocess.Popen[bytes]) -> None:
+        for streams in self._relays(command):
+            requests, replies, log, done = streams
+            try:
+                self._answer(requests, replies, log)
+            finally:
+                # The command may have stopped the relay already, which breaks these pipes.
+                with suppress(BrokenPipeError):
+                    os.write(done.fileno(), b".")
+                for stream in streams:
+                    with suppress(BrokenPipeError):
+                        stream.close()
+
+    def _relays(self, command: subprocess.Popen[bytes]) -> Iterator[list[Any]]:
+        modes = ["rb", "wb", "wb", "wb"]
+        poller = select.poll()
+        poller.register(self.ours, select.POLLIN)
+        while command.poll() is None:
+            if poller.poll(SECONDS_BETWEEN_POLLS * 1000):
+                descriptors = array.array("i")
+                room = socket.CMSG_SPACE(len(modes) * descriptors.itemsize)
+                ((_, _, data),) = self.ours.recvmsg(1, room)[1]
+                descriptors.frombytes(data)
+                for descriptor in descriptors:
+                    os.set_inheritable(descriptor, False)
+                yield list(map(os.fdopen, descriptors, modes))
+
+    def _answer(self, requests: BinaryIO, replies: BinaryIO, log: BinaryIO) -> None:
+        server = Server(Channel(replies), self.make_loader)
+        try:
+            for line in requests:
+                if not server.answer(json.loads(line)):
+                    break
+        except Exception as error:
+            log.write(traceback.format_exc().encode(errors="replace"))
+            log.flush()
+            with suppress(BrokenPipeError):
+                server.fail(error)
+                # Only an error that could be sent is the engine's, and not that of the pipe.
+                self.errors.append(error)
+        finally:
+            # The next batch size, or the next test, gets the same object. If it cannot release
+            # what a failure left live, that failure is still the one to report.
+            if server.lengths:
+                with suppress(Exception):
+                    server.release(sorted(server.lengths))

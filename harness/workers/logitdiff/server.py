@@ -1,0 +1,159 @@
+"""Answers the harness's requests with an engine."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import asdict, fields
+from typing import Any, Iterator
+
+from .adapt import MakeLoader
+from .engine import (
+    Admission,
+    Description,
+    Engine,
+    Failure,
+    Feed,
+    Loader,
+    Output,
+    Sampling,
+    Setup,
+    Shape,
+)
+from .wire import PROTOCOL, Channel
+
+SECONDS_BETWEEN_HEARTBEATS = 0.5
+OUT_OF_MEMORY = re.compile(
+    r"out ?of ?memory|can(no|')t allocate memory|not enough memory|bad_alloc"
+    r"|failed to allocate|resource_exhausted",
+    re.IGNORECASE,
+)
+
+
+class Server:
+    """One session, from `start` to `close`. It is also its loader's `Reporter`."""
+
+    loader: Loader
+    engine: Engine
+
+    def __init__(self, channel: Channel, make_loader: MakeLoader) -> None:
+        self.channel = channel
+        self.make_loader = make_loader
+        self.lengths: dict[int, int] = {}
+        """The tokens in each live slot."""
+        self.current_phase = "run"
+        self.phase_message = ""
+        self.last_heartbeat = time.monotonic()
+
+    @contextmanager
+    def phase(self, name: str, message: str) -> Iterator[None]:
+        outer = self.current_phase, self.phase_message
+        self._enter(name, message)
+        # An exception leaves the phase set, so that the failure is put down to it.
+        yield
+        self._enter(*outer)
+
+    def _enter(self, name: str, message: str) -> None:
+        self.current_phase, self.phase_message = name, message
+        self.channel.send("phase", phase=name, message=message)
+
+    def heartbeat(self) -> None:
+        if time.monotonic() - self.last_heartbeat > SECONDS_BETWEEN_HEARTBEATS:
+            self.last_heartbeat = time.monotonic()
+            self.channel.send("phase", phase=self.current_phase)
+
+    def note(self, message: str) -> None:
+        self.channel.send("note", message=message)
+
+    def describe(self, description: Description) -> None:
+        self.channel.send(
+            "description",
+            versions={key: str(value) for key, value in description.versions.items()},
+            facts={key: str(value) for key, value in description.facts.items()},
+            details=description.details,
+            **({"numerics": description.numerics} if description.numerics else {}),
+        )
+
+    def answer(self, request: dict[str, Any]) -> bool:
+        """False once the harness has closed the session."""
+        kind = request["type"]
+        self.current_phase, self.phase_message = "run", ""
+        if kind == "start":
+            self._enter("run", "")
+            self.loader = self.make_loader(_build(Setup, request), self)
+            self.describe(self.loader.describe())
+            self.channel.send("started", protocol=PROTOCOL)
+        elif kind == "open":
+            self._open(_build(Shape, request))
+        elif kind == "admit":
+            self._prefill(request["rows"])
+        elif kind == "step":
+            self._decode(request["feeds"])
+        elif kind == "release":
+            self.channel.send("released", texts=self.release(request["slots"]))
+        elif kind != "close":
+            raise Failure("protocol", f"unknown request {kind!r}")
+        return kind != "close"
+
+    def fail(self, error: Exception) -> None:
+        """Replies with `error`, which ends the session."""
+        failure = _classify(error, self.current_phase)
+        self.channel.send("failure", kind=failure.kind, message=str(failure), remedy=failure.remedy)
+
+    def release(self, slots: list[int]) -> list[str | None] | None:
+        for slot in slots:
+            del self.lengths[slot]
+        texts = self.engine.release(slots)
+        # A one-line `release` may well return something else, such as the caches that it popped.
+        if isinstance(texts, (list, tuple)) and any(isinstance(text, str) for text in texts):
+            return list(texts)
+        return None
+
+    def _open(self, shape: Shape) -> None:
+        self.engine = self.loader.load(shape)
+        with self.phase("load", ""):
+            self.engine.prepare(shape)
+        self.describe(self.engine.describe())
+        self.channel.send("opened", capabilities=asdict(self.engine.capabilities()))
+
+    def _prefill(self, requested: list[dict[str, Any]]) -> None:
+        rows = [
+            _build(Admission, {**row, "sampling": _build(Sampling, row["sampling"])})
+            for row in requested
+        ]
+        self.lengths.update((row.slot, len(row.prompt)) for row in rows)
+        self.channel.send_outputs(_outputs("prefill", self.engine.prefill(rows), len(requested)))
+
+    def _decode(self, feeds: list[dict[str, Any]]) -> None:
+        rows = [Feed(feed["slot"], feed["token"], self.lengths[feed["slot"]]) for feed in feeds]
+        self.lengths.update((row.slot, row.position + 1) for row in rows)
+        self.channel.send_outputs(_outputs("decode", self.engine.decode(rows), len(feeds)))
+
+
+def _outputs(method: str, given: Any, rows: int) -> list[Output]:
+    entries = [] if given is None else list(given)
+    if len(entries) != rows:
+        raise Failure(
+            "protocol",
+            f"the engine's `{method}` was given {rows} rows, and returned {len(entries)}",
+            "return one entry of logits for each row, in the order given, and none for idle slots",
+        )
+    return [entry if isinstance(entry, Output) else Output(entry) for entry in entries]
+
+
+def _classify(error: Exception, phase: str) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    message = f"{type(error).__name__}: {error}"
+    if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(message):
+        return Failure("out-of-memory", message)
+    if isinstance(error, ImportError):
+        return Failure("missing", message, f"install it for {sys.executable}")
+    return Failure("compile" if phase == "compile" else "crash", message)
+
+
+def _build(cls: Any, values: dict[str, Any]) -> Any:
+    """Ignores unknown keys, which a later harness may add."""
+    return cls(**{field.name: values[field.name] for field in fields(cls)})
