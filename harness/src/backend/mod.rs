@@ -8,7 +8,7 @@ mod setup;
 mod sim;
 pub mod worker;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -55,6 +55,9 @@ pub struct Description {
     pub versions: BTreeMap<String, String>,
     /// Whatever else changes numerics, such as `instance_type`, `stack`, `tp` and `device`.
     pub facts: BTreeMap<String, String>,
+    /// The ways of serving that the backend left out or replaced.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub not_checked: BTreeSet<String>,
 }
 
 impl Description {
@@ -92,6 +95,8 @@ pub struct Shape {
     pub longest_row: usize,
     /// Rerun for `layers`: every output should carry hidden states.
     pub hidden_states: bool,
+    /// The session is for forced rows, even if it must then run otherwise than it is served.
+    pub forced: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -99,6 +104,8 @@ pub struct Shape {
 pub struct Capabilities {
     /// A step can be fed any token, through the real decode path.
     pub forcing: bool,
+    /// This session cannot force, but one that is opened for forced rows can.
+    pub forcing_apart: bool,
     /// Rows can be admitted and released while others decode. Without it, rows are admitted
     /// together into an empty batch and released together.
     pub continuous: bool,
@@ -120,6 +127,8 @@ pub struct Admission {
     pub sampling: Sampling,
     /// The driver will choose this row's tokens.
     pub forced: bool,
+    /// Those tokens, for an engine that commits to each as it samples. The last is never fed.
+    pub forced_tokens: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -140,6 +149,10 @@ pub struct Output {
     pub text_only: bool,
     /// With step 0: how the prompt was padded, if that is known.
     pub padding: Option<Padding>,
+    /// With step 0: the settings that the device's sampler uses, if they are not the row's own.
+    pub sampling: Option<Sampling>,
+    /// The row of the batch in which this step ran, from an engine that chooses that itself.
+    pub slot: Option<usize>,
     /// If the shape asked: the residual stream at this step's position, after each layer's
     /// attention and after its MLP, flattened from `[layers, 2, hidden]`.
     pub hidden_states: Option<Vec<f32>>,

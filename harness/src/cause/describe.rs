@@ -84,7 +84,7 @@ fn subject(
     };
     // Where the fault is faint, it is chance which of its rows stand out.
     let most_runs = if flags.iter().all(|flag| flag.pooled) { 1 } else { RUNS_LISTED };
-    let follows_slots = there().all(|row| row.row.slot_known)
+    let follows_slots = flags.iter().all(|flag| rows[flag.row].row.slot_known)
         && slots
             .iter()
             .all(|(&batch, own)| own.len() < batch && words::runs(own).len() <= most_runs);

@@ -34,8 +34,13 @@ pub struct Definition {
     pub run: fn(&mut Probe) -> Finding,
 }
 
-const ONE: &Shape =
-    &Shape { batch: 1, longest_prompt: 12, longest_row: 12 + STEPS, hidden_states: false };
+const ONE: &Shape = &Shape {
+    batch: 1,
+    longest_prompt: 12,
+    longest_row: 12 + STEPS,
+    hidden_states: false,
+    forced: true,
+};
 const FOUR: &Shape = &Shape { batch: 4, ..*ONE };
 const WITH_STATES: &Shape = &Shape { hidden_states: true, ..*ONE };
 const IN_ORDER: [(usize, usize); 4] = [(0, 0), (1, 1), (2, 2), (3, 3)];
@@ -100,8 +105,8 @@ fn forcing(probe: &mut Probe) -> Finding {
     need(probe.claims.forcing, "forcing")?;
     has_logits(probe)?;
     let mut after = |token| {
-        probe.admit(&[(0, 0)], Sampling::GREEDY)?;
-        probe.step_with(|probe, _| probe.token(token))?;
+        probe.admit_forcing(&[(0, 0)], Sampling::GREEDY, token)?;
+        probe.step()?;
         let output = probe.live[&0].output.clone();
         probe.release_all().map(|()| output)
     };
@@ -157,7 +162,7 @@ fn sampler(probe: &mut Probe) -> Finding {
     let mut ranks = Vec::new();
     for step in 0..STEPS {
         if step > 0 {
-            probe.step_with(|_, live| pick(&live.output))?;
+            probe.step()?;
         }
         ranks.extend(probe.live.values().map(|live| rank(&live.output)));
     }

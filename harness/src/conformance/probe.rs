@@ -10,6 +10,7 @@ use crate::trace::Scores;
 
 pub const PROMPT_LENGTHS: [usize; 4] = [9, 4, 12, 6];
 pub const STEPS: usize = 6;
+const FIRST_FORCED: usize = 60;
 
 /// A prompt's outputs at batch 1, each with the tokens fed before it.
 pub type Baseline = Vec<(Vec<u32>, Output)>;
@@ -24,6 +25,7 @@ pub struct Probe<'a> {
 
 pub struct Live {
     pub prompt: usize,
+    forced: Vec<u32>,
     pub fed: Vec<u32>,
     pub output: Output,
 }
@@ -54,33 +56,44 @@ impl<'a> Probe<'a> {
 
     /// Takes pairs of a slot and a prompt's number. Rows are forced if they can be, unless sampled.
     pub fn admit(&mut self, rows: &[(usize, usize)], sampling: Sampling) -> Finding {
+        self.admit_forcing(rows, sampling, FIRST_FORCED)
+    }
+
+    /// Every prompt is first fed the same tokens, from the `first`, so that only its cache sets it
+    /// apart, and then tokens of its own.
+    pub fn admit_forcing(
+        &mut self,
+        rows: &[(usize, usize)],
+        sampling: Sampling,
+        first: usize,
+    ) -> Finding {
+        let forced = self.claims.forcing && sampling.is_greedy();
+        let token = |prompt: usize, step: usize| {
+            self.token(first + step + if step < 3 { 0 } else { STEPS * prompt })
+        };
         let admission = |&(slot, prompt): &(usize, usize)| Admission {
             slot,
             prompt: (0..PROMPT_LENGTHS[prompt]).map(|i| self.token(13 * prompt + i)).collect(),
             steps: STEPS,
             sampling: Sampling { seed: slot as u64, ..sampling },
-            forced: self.claims.forcing && sampling.is_greedy(),
+            forced,
+            forced_tokens: (0..STEPS).filter(|_| forced).map(|step| token(prompt, step)).collect(),
         };
         let admissions: Vec<_> = rows.iter().map(admission).collect();
-        for (&(slot, prompt), output) in rows.iter().zip(self.session.admit(&admissions)?) {
+        let outputs = self.session.admit(&admissions)?;
+        for ((&(slot, prompt), admission), output) in rows.iter().zip(admissions).zip(outputs) {
             self.validate(&output)?;
-            self.live.insert(slot, Live { prompt, fed: Vec::new(), output });
+            let forced = admission.forced_tokens;
+            self.live.insert(slot, Live { prompt, forced, fed: Vec::new(), output });
         }
         Ok(())
     }
 
-    /// Every prompt is first fed the same tokens, so that only its cache sets it apart, and then
-    /// tokens of its own.
     pub fn step(&mut self) -> Finding {
-        self.step_with(|probe, live| match live.fed.len() {
-            _ if !probe.claims.forcing => pick(&live.output),
-            step @ 0..3 => probe.token(60 + step),
-            step => probe.token(60 + step + STEPS * live.prompt),
-        })
-    }
-
-    pub fn step_with(&mut self, token: impl Fn(&Self, &Live) -> u32) -> Finding {
-        let feed = |(&slot, live)| Feed { slot, token: token(self, live) };
+        let feed = |(&slot, live): (&usize, &Live)| {
+            let forced = live.forced.get(live.fed.len()).copied();
+            Feed { slot, token: forced.unwrap_or_else(|| pick(&live.output)) }
+        };
         let feeds: Vec<_> = self.live.iter().map(feed).collect();
         let outputs = self.session.step(&feeds)?;
         outputs.iter().try_for_each(|output| self.validate(output))?;

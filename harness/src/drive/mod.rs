@@ -2,14 +2,14 @@
 
 mod plan;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::backend::{Admission, Failure, FailureKind, Feed, Outcome, Output, Session};
 use crate::error::Result;
 use crate::progress::Progress;
 use crate::sampling::{Sampler, argmax};
 use crate::scenario::Schedule;
-use crate::trace::{Pass, Row, Scores};
+use crate::trace::{Row, Scores};
 
 pub use plan::{Cell, CellId, PlannedCell, Request, outline, plan, shape};
 
@@ -30,6 +30,8 @@ struct Live {
     row: usize,
     sampler: Sampler,
     done: bool,
+    /// Where the engine has said that the row ran.
+    places: BTreeSet<usize>,
 }
 
 /// One cell in progress.
@@ -51,6 +53,12 @@ impl<'s> Driver<'s> {
     /// Why the session cannot run `cell`, if it cannot.
     pub fn obstacle(&self, cell: &Cell) -> Option<&'static str> {
         cell.obstacle(&self.session.capabilities())
+    }
+
+    /// Whether `cell` has to wait for a session that is opened for forced rows.
+    pub fn defers(&self, cell: &Cell) -> bool {
+        let can = self.session.capabilities();
+        cell.is_forced() && can.forcing_apart && !can.forcing
     }
 
     pub fn run(
@@ -82,18 +90,21 @@ impl<'s> Driver<'s> {
     fn admit(&mut self, drive: &mut Drive) -> Outcome<()> {
         let cell = drive.cell;
         let free: Vec<usize> = (0..cell.width).filter(|s| !drive.live.contains_key(s)).collect();
-        let forced = cell.id.pass == Pass::Forced;
+        let forced = cell.is_forced();
         let mut admissions = Vec::new();
         for (slot, request) in free.into_iter().zip(&cell.requests[drive.rows.len()..]) {
             let Request { prompt, steps, sampling } = *request;
+            let forced_tokens = forced.then(|| prompt.forced[..steps].to_vec());
             admissions.push(Admission {
                 slot,
                 prompt: prompt.ids.clone(),
                 steps,
                 sampling,
                 forced,
+                forced_tokens: forced_tokens.clone().unwrap_or_default(),
             });
-            let live = Live { row: drive.rows.len(), sampler: Sampler::new(sampling), done: false };
+            let (row, sampler) = (drive.rows.len(), Sampler::new(sampling));
+            let live = Live { row, sampler, done: false, places: BTreeSet::new() };
             drive.live.insert(slot, live);
             drive.rows.push(Row {
                 workload: cell.id.workload.clone(),
@@ -104,7 +115,7 @@ impl<'s> Driver<'s> {
                 prompt: prompt.name.clone(),
                 prompt_tokens: prompt.ids.clone(),
                 tokens: Vec::new(),
-                forced: forced.then(|| prompt.forced[..steps].to_vec()),
+                forced: forced_tokens,
                 sampling,
                 padding: None,
                 admitted_at: drive.decode_calls,
@@ -136,7 +147,13 @@ impl<'s> Driver<'s> {
     fn release(&mut self, drive: &mut Drive, slots: &[usize]) -> Outcome<()> {
         let mut texts = self.session.release(slots)?.into_iter();
         for live in slots.iter().filter_map(|slot| drive.live.remove(slot)) {
-            drive.rows[live.row].text = texts.next().flatten();
+            let row = &mut drive.rows[live.row];
+            row.text = texts.next().flatten();
+            // A row that the engine moved about has no one slot, and keeps its number.
+            if let Some(&place) = live.places.first() {
+                row.slot_known = live.places.len() == 1 && place < row.batch;
+                row.slot = if row.slot_known { place } else { row.slot };
+            }
         }
         Ok(())
     }
@@ -164,6 +181,8 @@ impl Drive<'_, '_> {
             }
             row.padding = row.padding.or(output.padding);
             row.text_only_from = row.text_only_from.or(output.text_only.then(|| row.steps()));
+            row.sampling = output.sampling.unwrap_or(row.sampling);
+            live.places.extend(output.slot);
             row.tokens.push(pick(&output, &mut live.sampler)?);
             live.done = row.steps() == wanted;
             self.sink.push(live.row, &output)?;

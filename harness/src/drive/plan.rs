@@ -67,6 +67,10 @@ pub struct Request<'p> {
 }
 
 impl Cell<'_> {
+    pub fn is_forced(&self) -> bool {
+        self.id.pass == Pass::Forced
+    }
+
     pub fn steps(&self) -> u64 {
         self.requests.iter().map(|request| request.steps as u64).sum()
     }
@@ -74,7 +78,7 @@ impl Cell<'_> {
     /// What the backend lacks for this cell, if anything.
     pub fn obstacle(&self, can: &Capabilities) -> Option<&'static str> {
         let staggered = self.schedule == Schedule::Staggered;
-        if self.id.pass == Pass::Forced && !can.forcing {
+        if self.is_forced() && !can.forcing {
             Some("the backend cannot be fed forced tokens")
         } else if staggered && !can.continuous {
             Some("the backend cannot admit and release rows while others decode")
@@ -126,6 +130,7 @@ pub fn shape(batch: usize, cells: &[Cell]) -> Shape {
         longest_prompt: requests().map(|r| r.prompt.ids.len()).max().unwrap_or(1),
         longest_row: requests().map(|r| r.prompt.ids.len() + r.steps).max().unwrap_or(1),
         hidden_states: false,
+        forced: false,
     }
 }
 

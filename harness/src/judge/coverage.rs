@@ -100,13 +100,20 @@ fn stops_legitimately(row: &Measured) -> bool {
 /// What this kind of run or backend cannot show, however complete it is.
 fn limits(manifest: &Manifest, rows: &[Measured]) -> Vec<String> {
     let steps = || rows.iter().flat_map(|row| row.steps.iter().take(row.row.steps()));
+    let unplaced = rows.iter().filter(|row| !row.row.slot_known).count();
+    let moved = format!(
+        "Which slot {unplaced} of {} rows ran in: the backend moved them, so their slots here only \
+         number the requests",
+        rows.len()
+    );
     let limits = [
         (
             manifest.cells.is_empty(),
             "Everything: no workload runs at these batch sizes; see its min_batch and max_batch",
         ),
+        (0 < unplaced && unplaced < rows.len(), &moved),
         (
-            rows.iter().any(|row| !row.row.slot_known),
+            0 < unplaced && unplaced == rows.len(),
             "Which slot a row ran in: the backend chooses, so slots here only number the requests",
         ),
         (
@@ -120,5 +127,5 @@ fn limits(manifest: &Manifest, rows: &[Measured]) -> Vec<String> {
     ];
     let shard = manifest.shard.map(|shard| format!("Other shards: this is only {shard}"));
     let holding = limits.into_iter().filter(|(holds, _)| *holds).map(|(_, limit)| limit.to_owned());
-    shard.into_iter().chain(holding).collect()
+    shard.into_iter().chain(manifest.backend.not_checked.iter().cloned()).chain(holding).collect()
 }

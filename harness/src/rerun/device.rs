@@ -102,6 +102,7 @@ impl<'m> Device<'m> {
         watcher: Watcher,
         progress: &dyn Progress,
     ) -> Result<Outcome<Vec<PathBuf>>> {
+        let shape = &Shape { forced: cells.iter().any(Cell::is_forced), ..shape.clone() };
         let mut driver = match self.backend.open(shape, progress) {
             Ok(session) if shape.hidden_states && !session.capabilities().hidden_states => {
                 return Ok(Err(Failure::with_remedy(

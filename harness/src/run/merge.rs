@@ -129,6 +129,7 @@ pub fn join(parts: &[Part], merged: &Folder, id: String) -> Result<Manifest> {
         manifest.skipped.extend(own.skipped.iter().cloned());
         manifest.failures.extend(own.failures.iter().cloned());
         manifest.backend.versions.extend(own.backend.versions.clone());
+        manifest.backend.not_checked.extend(own.backend.not_checked.clone());
         manifest.started = manifest.started.min(own.started.clone());
     }
     manifest.failures.sort_by_key(|failed| failed.batch);

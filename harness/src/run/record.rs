@@ -81,13 +81,20 @@ pub fn record(
     if let Some(how) = now.difference(&manifest.backend).filter(|_| folder.has_rows(manifest)) {
         return Err(super::resume::refusal(folder.path(), how));
     }
-    manifest.backend = now;
+    let left_out = manifest.backend.not_checked.clone();
+    let describe = |backend: &dyn Backend| {
+        let mut description = backend.describe();
+        description.not_checked.extend(left_out.iter().cloned());
+        description
+    };
+    manifest.backend = describe(backend.as_ref());
     folder.save(manifest)?;
     for own in cells.chunk_by(|a, b| a.id.batch == b.id.batch) {
-        let shape = Shape { batch: own[0].id.batch, ..lengths.clone() };
-        let driver = (backend.open(&shape, progress))
-            .map(|session| Driver::new(session, shape.batch, model.config.vocabulary));
-        let failure = record_batch(driver, own, folder, manifest, progress)?;
+        let forced = own.iter().all(Cell::is_forced);
+        let shape = Shape { batch: own[0].id.batch, forced, ..lengths.clone() };
+        let (own, vocabulary) = (own.iter().collect(), model.config.vocabulary);
+        let failure =
+            record_batch(backend.as_mut(), &shape, vocabulary, own, folder, manifest, progress)?;
         progress.end();
         if failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::Interrupted) {
             return Err(Error::Interrupted);
@@ -95,7 +102,7 @@ pub fn record(
         crate::interrupt::check()?;
         let batch = Some(shape.batch);
         manifest.failures.extend(failure.map(|failure| BatchFailure { batch, failure }));
-        manifest.backend = backend.describe();
+        manifest.backend = describe(backend.as_ref());
         folder.save(manifest)?;
     }
     Ok(())
@@ -117,19 +124,22 @@ pub fn setup(scenario: &Scenario, model: &Model, folder: &Folder) -> Setup {
 
 /// A failure of the backend is a result. An error is ours, and ends the run.
 fn record_batch(
-    driver: Outcome<Driver>,
-    cells: &[Cell],
+    backend: &mut dyn Backend,
+    shape: &Shape,
+    vocabulary: usize,
+    cells: Vec<&Cell>,
     folder: &Folder,
     manifest: &mut Manifest,
     progress: &dyn Progress,
 ) -> Result<Option<Failure>> {
-    let mut driver = match driver {
-        Ok(driver) => driver,
+    let mut driver = match backend.open(shape, progress) {
+        Ok(session) => Driver::new(session, shape.batch, vocabulary),
         Err(failure) => return Ok(Some(failure)),
     };
-    let runnable = cells.iter().filter(|cell| driver.obstacle(cell).is_none());
-    progress
-        .begin(&format!("Running batch {}", cells[0].id.batch), runnable.map(Cell::steps).sum());
+    let (deferred, cells): (Vec<_>, Vec<_>) =
+        cells.into_iter().partition(|cell| !shape.forced && driver.defers(cell));
+    let runnable = cells.iter().copied().filter(|cell| driver.obstacle(cell).is_none());
+    progress.begin(&format!("Running batch {}", shape.batch), runnable.map(Cell::steps).sum());
     for cell in cells {
         if let Some(obstacle) = driver.obstacle(cell) {
             manifest.skipped.push((cell.id.clone(), obstacle.to_owned()));
@@ -141,5 +151,11 @@ fn record_batch(
             Err(failure) => return sink.error.map_or(Ok(Some(failure)), Err),
         }
     }
-    Ok(None)
+    if deferred.is_empty() {
+        return Ok(None);
+    }
+    drop(driver);
+    progress.end();
+    let shape = Shape { forced: true, ..shape.clone() };
+    record_batch(backend, &shape, vocabulary, deferred, folder, manifest, progress)
 }

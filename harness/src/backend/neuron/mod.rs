@@ -75,7 +75,7 @@ pub fn connect(setup: &Setup) -> Result<Box<dyn Backend>> {
     });
     Ok(Box::new(Neuron {
         worker: Worker::start(launch, setup)?,
-        description: Description { name: "neuron".into(), versions, facts },
+        description: Description { name: "neuron".into(), versions, facts, ..<_>::default() },
         setup: setup.clone(),
         plan,
         python,
@@ -111,6 +111,9 @@ struct Neuron {
 impl Backend for Neuron {
     fn describe(&self) -> Description {
         let mut description = self.description.clone();
+        let Description { facts, not_checked, .. } = self.worker.describe();
+        description.facts.extend(facts);
+        description.not_checked = not_checked;
         if !self.lengths.is_empty() {
             let lengths: Vec<_> = self.lengths.iter().map(usize::to_string).collect();
             description.facts.insert("seq_len".into(), lengths.join(","));

@@ -254,8 +254,13 @@ mod tests {
     use super::*;
     use crate::precision::Recipe;
 
-    const SHAPE: Shape =
-        Shape { batch: 4, longest_prompt: 40, longest_row: 65, hidden_states: false };
+    const SHAPE: Shape = Shape {
+        batch: 4,
+        longest_prompt: 40,
+        longest_row: 65,
+        hidden_states: false,
+        forced: false,
+    };
 
     fn plan(package: (&str, &str), model_type: &str, options: Options) -> Result<Plan> {
         let setup = Setup {

@@ -113,7 +113,13 @@ pub mod tests {
 
     #[test]
     fn the_length_covers_padding_and_buckets() {
-        let shape = Shape { batch: 4, longest_prompt: 100, longest_row: 200, hidden_states: false };
+        let shape = Shape {
+            batch: 4,
+            longest_prompt: 100,
+            longest_row: 200,
+            hidden_states: false,
+            forced: false,
+        };
         assert_eq!(default_seq_len(&shape, &[], false, 8192), 256);
         assert_eq!(default_seq_len(&shape, &[], true, 8192), 512);
         assert_eq!(default_seq_len(&shape, &[], true, 300), 300);

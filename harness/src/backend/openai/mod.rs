@@ -91,6 +91,7 @@ impl OpenAi {
             name: "openai".into(),
             versions: version(&server.client, owner).into_iter().collect(),
             facts: facts.map(|(name, value)| (name.into(), value)).into(),
+            ..Description::default()
         };
         let context = card["max_model_len"].as_u64().or(card["meta"]["n_ctx"].as_u64());
         Ok(Self { server, description, context })

@@ -14,7 +14,8 @@ use crate::sampling::Sampling;
 use crate::trace::Scores;
 
 const KEY: &str = "sk-hunter2";
-const SHAPE: Shape = Shape { batch: 4, longest_prompt: 1, longest_row: 9, hidden_states: false };
+const SHAPE: Shape =
+    Shape { batch: 4, longest_prompt: 1, longest_row: 9, hidden_states: false, forced: false };
 
 fn connect_to(mock: &Mock, options: Options) -> Result<OpenAi> {
     let options = Options { url: Some(mock.url.clone()), ..options };
@@ -40,7 +41,7 @@ fn always(choice: Value) -> Mock {
 }
 
 fn admission(slot: usize, steps: usize, sampling: Sampling) -> Admission {
-    Admission { slot, prompt: vec![C], steps, sampling, forced: false }
+    Admission { slot, prompt: vec![C], steps, sampling, forced: false, forced_tokens: Vec::new() }
 }
 
 fn sampled_row(mock: &Mock, steps: usize, sampling: Sampling) -> (Vec<Output>, Option<String>) {

@@ -89,6 +89,7 @@ impl Backend for Simulator<'_> {
                 ("device".into(), "simulated on the CPU".into()),
                 ("batching".into(), batching),
             ]),
+            ..Description::default()
         }
     }
 

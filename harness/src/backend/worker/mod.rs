@@ -93,32 +93,40 @@ impl Worker {
 
 impl Backend for Worker {
     fn describe(&self) -> Description {
-        let Described { versions, facts, .. } = self.described.clone();
-        Description { name: self.launch.name.clone(), versions, facts }
+        let Described { versions, facts, not_checked, .. } = self.described.clone();
+        Description { name: self.launch.name.clone(), versions, facts, not_checked }
     }
 
     fn open(&mut self, shape: &Shape, progress: &dyn Progress) -> Outcome<Box<dyn Session + '_>> {
         let mut process = self.spawn(&format!("batch-{}", shape.batch))?;
         let reply = process.call(&Request::Open(shape), progress);
-        self.described = process.described.clone();
+        self.described.extend(std::mem::take(&mut process.described));
         let Message::Opened { capabilities } = reply?.message else {
             return Err(process.violation("did not answer `open` with `opened`"));
         };
         let Setup { vocabulary, context, .. } = self.setup;
         // A compiled length may be rounded up past the model's context.
         let most_padding = (2 * context).max(self.setup.options.seq_len.unwrap_or(0));
-        Ok(Box::new(WorkerSession { process, capabilities, vocabulary, most_padding }))
+        let described = &mut self.described;
+        Ok(Box::new(WorkerSession { process, described, capabilities, vocabulary, most_padding }))
     }
 }
 
-struct WorkerSession {
+struct WorkerSession<'w> {
     process: Process,
+    described: &'w mut Described,
     capabilities: Capabilities,
     vocabulary: usize,
     most_padding: usize,
 }
 
-impl WorkerSession {
+impl Drop for WorkerSession<'_> {
+    fn drop(&mut self) {
+        self.described.extend(std::mem::take(&mut self.process.described));
+    }
+}
+
+impl WorkerSession<'_> {
     fn outputs(&mut self, request: &Request, count: usize) -> Outcome<Vec<Output>> {
         let frame = self.process.call(request, &Silent)?;
         let outputs = match frame.message {
@@ -140,7 +148,7 @@ impl WorkerSession {
     }
 }
 
-impl Session for WorkerSession {
+impl Session for WorkerSession<'_> {
     fn capabilities(&self) -> Capabilities {
         self.capabilities
     }

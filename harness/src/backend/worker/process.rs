@@ -99,14 +99,13 @@ impl Process {
                     self.phase = phase;
                 }
                 Message::Note { message } => progress.note(&message),
-                Message::Description(more) => {
-                    let hide = |(name, value): (String, String)| {
-                        let value = secrets::redact_value(&name, &value);
-                        (name, value)
-                    };
-                    self.described.versions.extend(more.versions.into_iter().map(hide));
-                    self.described.facts.extend(more.facts.into_iter().map(hide));
-                    self.described.details.extend(more.details);
+                Message::Description(mut more) => {
+                    for (name, value) in more.versions.iter_mut().chain(&mut more.facts) {
+                        *value = secrets::redact_value(name, value);
+                    }
+                    more.not_checked =
+                        more.not_checked.iter().map(|gap| secrets::redact(gap)).collect();
+                    self.described.extend(more);
                 }
                 Message::Failure { kind, message, remedy } => {
                     // Only the user interrupts, and such a failure is never stored.

@@ -1,6 +1,6 @@
 //! The messages of the worker protocol, and their framing. `docs/protocol.md` is the specification.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufRead, Read, Write};
 use std::path::Path;
 
@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 
 use crate::backend::{Admission, Capabilities, FailureKind, Feed, Output, Shape};
 use crate::precision::Dtype;
+use crate::sampling::Sampling;
 use crate::trace::{Padding, Scores};
 
 pub const PROTOCOL: u32 = 1;
@@ -92,7 +93,17 @@ pub enum Message {
 pub struct Described {
     pub versions: BTreeMap<String, String>,
     pub facts: BTreeMap<String, String>,
+    pub not_checked: BTreeSet<String>,
     pub details: Map<String, Value>,
+}
+
+impl Described {
+    pub fn extend(&mut self, more: Self) {
+        self.versions.extend(more.versions);
+        self.facts.extend(more.facts);
+        self.not_checked.extend(more.not_checked);
+        self.details.extend(more.details);
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -114,6 +125,8 @@ pub struct Row {
     token: Option<u32>,
     ended: bool,
     padding: Option<Padding>,
+    sampling: Option<Sampling>,
+    slot: Option<usize>,
     hidden_states: Option<Array>,
 }
 
@@ -210,8 +223,8 @@ fn output(row: Row, payload: &mut &[u8], vocabulary: usize) -> Result<Output, St
             return Err(format!("sent {} ids with {count} logits", ids.len()));
         }
     };
-    let Row { token, ended, padding, .. } = row;
-    Ok(Output { scores, token, ended, padding, hidden_states, text_only: false })
+    let Row { token, ended, padding, sampling, slot, .. } = row;
+    Ok(Output { scores, token, ended, padding, sampling, slot, hidden_states, text_only: false })
 }
 
 fn take(array: &Array, payload: &mut &[u8]) -> Result<Vec<f32>, String> {
