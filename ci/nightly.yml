@@ -27,8 +27,10 @@ jobs:
       - uses: actions/checkout@v4
       # Its own environment, so that python3 stays the one that has the Neuron SDK.
       - run: python3 -m venv --clear .logitdiff && .logitdiff/bin/pip install "$WHEEL"
-      - run: >-
-          .logitdiff/bin/logitdiff record ci/suite.toml --backend neuron
+      # The job's own limit would cancel it and lose the shard, so these two come first.
+      - timeout-minutes: 330
+        run: >-
+          .logitdiff/bin/logitdiff record ci/suite.toml --backend neuron --compile-timeout 5400
           --shard ${{ matrix.shard }}/${{ strategy.job-total }} --out shard
       # A shard whose backend broke still has results, and its logs.
       - if: ${{ !cancelled() }}

@@ -14,10 +14,12 @@ read -ra record_sbatch <<<"${RECORD_SBATCH:-}"
 read -ra merge_sbatch <<<"${MERGE_SBATCH:-}"
 read -ra merge_flags <<<"${MERGE_FLAGS:-}"
 
-# With --resume, a task that is pre-empted and requeued keeps its finished work.
+# With --resume, a task that is pre-empted and requeued keeps its finished work, and adds to
+# its log. Slurm does not know of Neuron cores, so two tasks on one node would compete for them.
 array=$(
-    sbatch --parsable --job-name logitdiff --array "1-$shards" --requeue \
-        --output "$out/shard-%a.log" "${record_sbatch[@]}" /dev/stdin "$out" "$shards" "$@" <<'JOB'
+    sbatch --parsable --job-name logitdiff --array "1-$shards" --requeue --exclusive \
+        --open-mode append --output "$out/shard-%a.log" "${record_sbatch[@]}" \
+        /dev/stdin "$out" "$shards" "$@" <<'JOB'
 #!/usr/bin/env bash
 exec logitdiff record "${@:3}" --resume \
     --shard "$SLURM_ARRAY_TASK_ID/$2" --out "$1/shards/$SLURM_ARRAY_TASK_ID"

@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
 import slurm
 import tools
+import yaml
 
 CI = tools.ROOT / "ci"
 
@@ -15,6 +17,13 @@ def test_the_workflow_passes_actionlint():
     subprocess.run(
         [tools.conda_program("actionlint", "actionlint"), CI / "nightly.yml"], check=True
     )
+
+
+def test_a_compile_that_hangs_ends_before_the_job_is_cancelled():
+    job = yaml.safe_load((CI / "nightly.yml").read_text())["jobs"]["record"]
+    [step] = [step for step in job["steps"] if "logitdiff record" in step.get("run", "")]
+    seconds = int(re.search(r"--compile-timeout (\d+)", step["run"])[1])
+    assert seconds / 60 < step["timeout-minutes"] < job["timeout-minutes"]
 
 
 def test_the_example_suite_and_known_failures_run(logitdiff, tiny_model):
@@ -44,11 +53,17 @@ def test_a_slurm_array_job_finds_what_the_whole_suite_does(logitdiff, tiny_model
     whole = logitdiff("run", *flags, "--json").expect(1).json
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin" / "logitdiff").symlink_to(logitdiff.binary)
+    # A requeued task finds the log of its first attempt.
+    (tmp_path / "night").mkdir()
+    (tmp_path / "night/shard-1.log").write_text("first attempt\n")
     with slurm.cluster() as env:
         env["PATH"] = os.pathsep.join([str(tmp_path / "bin"), env["PATH"]])
         env["XDG_CACHE_HOME"] = str(tmp_path / "cache")
         command = [CI / "slurm.sh", tmp_path / "night", "4", *flags]
         assert subprocess.run(command, env=env, cwd=tmp_path, timeout=600).returncode == 1
+        listing = ["squeue", "--states=all", "--name=logitdiff", "--noheader", "--format=%C"]
+        assert set(subprocess.check_output(listing, env=env, text=True).split()) == {"2"}
+    assert (tmp_path / "night/shard-1.log").read_text().startswith("first attempt\n")
     merged = json.loads((tmp_path / "night/merged/report.json").read_text())
     findings = [[run["report"]["findings"] for run in suite["runs"]] for suite in (merged, whole)]
     assert findings[0] == findings[1] and all(findings[0])
