@@ -1,7 +1,7 @@
 //! The device's half of a run: drive every cell, and save its trace.
 
 use super::{BatchFailure, Folder, Manifest};
-use crate::backend::{self, Failure, FailureKind, Kind, Outcome, Output, Setup, Shape};
+use crate::backend::{self, Backend, Failure, FailureKind, Kind, Output, Setup, Shape};
 use crate::decoder::memory;
 use crate::drive::{self, Cell, Driver, Sink};
 use crate::error::{Error, Result};
