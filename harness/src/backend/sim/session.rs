@@ -228,6 +228,7 @@ impl Session for Slots<'_, '_> {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             forcing: true,
+            forcing_apart: false,
             continuous: self.sim.batching == Batching::Continuous,
             partial_batch: true,
             known_slots: true,
