@@ -1,16 +1,6 @@
 //! What the targets for capture files share.
 
-#[path = "../../harness/src/capture/container/mod.rs"]
-mod container;
-#[path = "../../harness/src/error.rs"]
-pub mod error;
-
-pub mod interrupt {
-    pub fn check() -> crate::error::Result<()> {
-        Ok(())
-    }
-}
-
+use crate::support::container;
 use container::{Bytes, Contents, Node, Tensor};
 
 /// Parses a file, then reads from both ends of each tensor in it.

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use crate::shell;
 
-const TABLE: &str = "harness/src/releases/table.txt";
+const TABLE: &str = "harness/src/device/releases/table.txt";
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,7 +3,8 @@
 
 #[path = "../captures.rs"]
 mod captures;
-use captures::{error, interrupt};
+#[path = "../support.rs"]
+mod support;
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     if file.starts_with(b"_logits_") {

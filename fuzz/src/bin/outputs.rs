@@ -1,12 +1,10 @@
 //! Every reader of `scan`: JSON and Python values, CSV, labels, logs and plain text.
 #![no_main]
 
-#[path = "../../../harness/src/error.rs"]
-mod error;
-#[path = "../../../harness/src/scan/read/mod.rs"]
+#[path = "../../../harness/src/tools/scan/read/mod.rs"]
 mod read;
-#[path = "../../../harness/src/input/table.rs"]
-mod input;
+#[path = "../support.rs"]
+mod support;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = read::read(&String::from_utf8_lossy(bytes), None);

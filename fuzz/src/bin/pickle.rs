@@ -3,7 +3,8 @@
 
 #[path = "../captures.rs"]
 mod captures;
-use captures::{error, interrupt};
+#[path = "../support.rs"]
+mod support;
 
 use std::io::{Cursor, Write};
 

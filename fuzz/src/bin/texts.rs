@@ -1,7 +1,7 @@
 //! Every detector of `scan`.
 #![no_main]
 
-#[path = "../../../harness/src/scan/detect/mod.rs"]
+#[path = "../../../harness/src/tools/scan/detect/mod.rs"]
 mod detect;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

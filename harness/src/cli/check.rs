@@ -2,20 +2,13 @@
 
 use std::path::PathBuf;
 
-use super::Exit;
 use super::console::Console;
+use super::exit::Exit;
 use super::judging::{self, Judging, Precision, SamplingFlags};
-use crate::capture::{self, Axes, Vocabulary};
-use crate::decoder::{Decoder, Scored, Sequence};
-use crate::drive::{CellId, PlannedCell};
-use crate::error::Result;
-use crate::measure::Reference;
-use crate::model::Model;
-use crate::precision::Recipe;
-use crate::progress::{Progress, Silent};
-use crate::run::{self, Folder, Manifest, ModelId};
-use crate::sampling::Sampling;
-use crate::scenario::{self, Scenario};
+use crate::data::Sampling;
+use crate::pipeline::capture::Axes;
+use crate::pipeline::{CheckOptions, Run};
+use crate::support::{Result, escape};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -64,70 +57,26 @@ pub struct Args {
     judging: Judging,
 }
 
-pub fn run(args: &Args) -> Result<Exit> {
+pub fn run(args: Args) -> Result<Exit> {
+    let Args {
+        revision, stop_tokens, out, axes, logits, prompts, prompt_length, precision, ..
+    } = args;
+    let options = CheckOptions {
+        revision,
+        dtype: precision.dtype,
+        sampling: args.sampling.over(Sampling::GREEDY),
+        stop_tokens,
+        out,
+        weights: precision.weights,
+        kv_cache: precision.kv_cache,
+        axes,
+        logits,
+        prompts,
+        prompt_length,
+        max_memory: args.judging.max_memory,
+        command: escape::shell_command(&judging::repeat_words("check")),
+    };
     let progress = Console::default();
-    let sampling = args.sampling.over(Sampling::GREEDY);
-    sampling.validate()?;
-    capture::inspect(&args.capture)?;
-    let model = Model::load(&args.model, args.revision.as_deref(), &progress)?;
-    let options = capture::Options {
-        sampling,
-        dtype: args.precision.dtype,
-        axes: args.axes,
-        logits: args.logits.clone(),
-        prompts: args.prompts.as_ref().map(|path| prompt_ids(path, &model)).transpose()?,
-        prompt_length: args.prompt_length,
-        stop_tokens: args.stop_tokens.clone(),
-    };
-    let exact = Decoder::new(&model, Recipe::EXACT).with_memory(args.judging.max_memory);
-    let logits_of = |rows: &[Sequence]| {
-        let steps = |row: &Scored| {
-            Ok(exact.logits(row.hidden.view())?.outer_iter().map(|step| step.to_vec()).collect())
-        };
-        exact.score(rows, &Silent)?.iter().map(steps).collect()
-    };
-    progress.begin("Reading the capture", 0);
-    let capture = capture::open(&args.capture, &vocabulary(&model), &options, &logits_of)?;
-    drop(exact);
-    capture.notes.iter().for_each(|note| progress.note(&format!("note: {note}")));
-
-    let recipe =
-        Recipe { dtype: capture.dtype, ..args.precision.over(Recipe::plain(capture.dtype)) };
-    let name = args.capture.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    let rate = args.judging.false_alarm_rate.unwrap_or(Scenario::default().false_alarm_rate);
-    let command = judging::repeat_command("check");
-    let mut manifest = Manifest::new(command, name, ModelId::of(&model)?, recipe, rate);
-    manifest.backend.name = "capture".into();
-    manifest.notes = capture.notes;
-    let cell = capture.trace.rows.first().map(CellId::of);
-    manifest.label = args.judging.label.clone();
-    let planned = cell.clone().map(|cell| PlannedCell::new(cell, capture.planned_steps));
-    manifest.set_plan(planned.into_iter().collect());
-    let reference = Reference::new(&model, recipe, args.judging.max_memory)?;
-    let folder = Folder::create(args.out.as_deref(), "check")?;
-    folder.save(&manifest)?;
-    let traces = cell.map(|cell| (cell, capture.trace)).into_iter().collect();
-    run::reduce_traces(&reference, &folder, &manifest, traces, &progress)?;
-    let report = run::conclude(Some(&reference), &folder, &manifest, &progress)?;
-    judging::show(&report, &folder, args.judging.json)
-}
-
-fn prompt_ids(path: &std::path::Path, model: &Model) -> Result<Vec<Vec<u32>>> {
-    let prompts = scenario::read_prompts(path)?;
-    let scenario = Scenario { prompts, steps: 1, ..Scenario::default() };
-    scenario.validate()?;
-    Ok(scenario.tokenise(model)?.into_iter().map(|prompt| prompt.ids).collect())
-}
-
-fn vocabulary(model: &Model) -> Vocabulary {
-    let encode = |text, marks| model.tokenizer.as_ref()?.encode(text, marks).ok();
-    let mut usual_stops = model.tokenizer.as_ref().map(|t| t.special_ids()).unwrap_or_default();
-    usual_stops.extend([".", "\n"].iter().filter_map(|text| encode(text, false)?.pop()));
-    Vocabulary {
-        size: model.config.vocabulary,
-        end_of_text: model.config.eos.clone(),
-        padding: model.config.pad,
-        start_of_text: encode("", true).and_then(|marks| marks.first().copied()),
-        usual_stops,
-    }
+    let mut run = Run::check(&args.capture, &args.model, &options, &progress)?;
+    judging::show(&run.judge(&args.judging.options(), &progress)?, run.path(), args.judging.json)
 }

@@ -6,14 +6,11 @@ use serde_json::json;
 
 use super::Exit;
 use super::console::{self, Console};
-use crate::backend::{self, Job, Kind, Options, Setup};
-use crate::conformance::{self, Check, Sizes, Status};
-use crate::error::Result;
+use crate::data::{Dtype, Scenario, Setup};
+use crate::device::conformance::{self, Check, Sizes, Status};
+use crate::device::{BackendFlags, Kind};
 use crate::model::Model;
-use crate::precision::{Dtype, Recipe};
-use crate::progress::Progress;
-use crate::scenario::Scenario;
-use crate::{escape, files};
+use crate::support::{Progress, Result, escape, files};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,28 +29,17 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    options: Options,
+    options: BackendFlags,
 }
 
 pub fn run(args: Args) -> Result<Exit> {
     let console = Console::default();
-    backend::precheck(args.backend, &args.options)?;
+    args.backend.ignored(&args.options).iter().for_each(|warning| console.note(warning));
+    args.backend.precheck(&args.options.0)?;
     let model = Model::load(&args.model, None, &console)?;
-    let config = &model.config;
-    let setup = Setup {
-        model: args.model,
-        revision: model.revision.clone(),
-        model_dir: model.dir.clone(),
-        vocabulary: config.vocabulary,
-        context: config.context,
-        weight_bytes: model.weight_bytes(),
-        recipe: Recipe::plain(args.dtype),
-        run_dir: args.out,
-        options: args.options,
-    };
-    let scenario = Scenario::default();
-    let job = Job { kind: args.backend, scenario: &scenario, model: &model, memory: None };
-    let mut backend = backend::build(&job, &setup)?;
+    let scenario = Scenario { dtype: args.dtype, backend: args.options.0, ..Scenario::default() };
+    let (config, setup) = (&model.config, model.setup(&scenario, &args.out, None));
+    let mut backend = args.backend.connect(setup.clone(), &model)?;
     let hidden_states = config.layers * 2 * config.hidden;
     let sizes = Sizes { vocabulary: config.vocabulary, hidden_states };
     let checks = conformance::run(backend.as_mut(), sizes, &console)?;

@@ -7,9 +7,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
-use crate::error::Error;
-use crate::progress::Progress;
-use crate::{escape, secrets};
+use crate::support::{Error, Progress, Result, escape, secrets};
 
 const PLAIN_LINE_EVERY: Duration = Duration::from_secs(15);
 

@@ -5,10 +5,9 @@ use std::path::PathBuf;
 use indicatif::HumanBytes;
 
 use super::{Exit, console};
-use crate::backend::Options;
-use crate::doctor::{self, Diagnosis, Status};
-use crate::error::Result;
-use crate::{escape, files};
+use crate::data::Options;
+use crate::device::doctor::{self, Diagnosis, Status};
+use crate::support::{Result, escape, files};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,7 +21,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<Exit> {
-    let found = doctor::examine(&Options { python: args.python.clone(), ..Options::default() })?;
+    let found = doctor::examine(&Options::of(
+        serde_json::json!({"python": args.python.as_ref().map(|it| it.to_string_lossy())}),
+    ))?;
     console::print(&if args.json { files::to_json(&found)? } else { render(&found) });
     Ok(Exit::Pass)
 }

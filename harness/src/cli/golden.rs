@@ -1,6 +1,5 @@
 //! `golden`: builds, lists, shows, verifies and prunes goldens, and accepts baselines.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -8,19 +7,12 @@ use serde_json::{Value, json};
 
 use super::Exit;
 use super::console::{self, Console};
-use super::members::Members;
-use crate::decoder::memory;
-use crate::error::{Error, Result};
-use crate::golden::baseline::{self, Baseline};
-use crate::golden::{self, Store, Unusable, audit};
-use crate::measure::Reference;
+use crate::data::{Shard, baseline};
 use crate::model::Model;
-use crate::progress::Progress;
-use crate::report::{self, words};
-use crate::run::{Folder, Shard};
-use crate::trace::Pass;
-use crate::verdict::Verdict;
-use crate::{drive, escape, files};
+use crate::pipeline::{Members, goldens};
+use crate::reference::decoder::memory;
+use crate::reference::golden::{self, audit};
+use crate::support::{Error, Progress, Result, escape, files, words};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -114,28 +106,8 @@ impl Args {
         flags: &super::scenario::Flags,
         progress: &dyn Progress,
     ) -> Result<Exit> {
-        let (mut count, mut replaced) = (0, Vec::new());
-        for member in Members::new(flags, None, Shard::WHOLE, |scenario| flags.over(scenario))?.all
-        {
-            let scenario = &member.scenario;
-            let model = Model::load(&scenario.model, scenario.revision.as_deref(), progress)?;
-            let prompts = scenario.tokenise(&model)?;
-            let cells = drive::plan(scenario, &prompts);
-            let forced = cells.iter().filter(|cell| cell.id.pass == Pass::Forced);
-            let rows: BTreeSet<_> = (forced.flat_map(|cell| &cell.requests))
-                .map(|drive::Request { prompt, steps, .. }| {
-                    ([&prompt.ids[..], &prompt.forced[..steps - 1]].concat(), prompt.ids.len())
-                })
-                .collect();
-            count += rows.len();
-            let mut store = Store::open(Some(dir), &model, scenario.recipe())?;
-            store.unusable = Unusable::Replace;
-            let reference =
-                Reference::new(&model, scenario.recipe(), self.max_memory)?.with_goldens(store);
-            reference.build_goldens(rows.into_iter().collect(), progress)?;
-            replaced.extend(reference.goldens.iter().flat_map(Store::problems));
-        }
-        progress.end();
+        let members = Members::new(flags.source(), &[], None, Shard::WHOLE, |it| flags.over(it))?;
+        let (count, replaced) = goldens::build(&members, dir, self.max_memory, progress)?;
         let mut lines: Vec<String> =
             replaced.iter().map(|why| format!("Replaced: {why}")).collect();
         lines.push(format!("{} ready in {}", words::count(count, "golden"), dir.display()));
@@ -159,53 +131,8 @@ impl Args {
     }
 
     fn accept(&self, dir: &Path, run: &Path, replace: bool) -> Result<Exit> {
-        let folders = match report::suite::folder(run) {
-            Some(suite) => {
-                let members = report::suite::load(suite)?.members.into_iter();
-                members.map(|member| crate::run::suite::member(suite, &member.name)).collect()
-            }
-            None => vec![run.to_owned()],
-        };
-        let (mut accepted, mut lines) = (Vec::new(), Vec::new());
-        for folder in &folders {
-            let new = reviewed(&Folder::open(folder)?)?;
-            let old = new.owner.find(dir).or_else(|e| if replace { Ok(None) } else { Err(e) })?;
-            let was =
-                old.as_ref().map(|old| format!(" (it was {:.2} on {})", old.level, old.started));
-            let change = format!("{:.2} times rounding{}", new.level, was.unwrap_or_default());
-            if old.is_some_and(|old| old != new) && !replace {
-                return Err(Error::input(
-                    format!("{} would change an accepted baseline to {change}", folder.display()),
-                    "add --replace if that is intended",
-                ));
-            }
-            lines.push(format!("Accepted {}: {change}", folder.display()));
-            accepted.push(new);
-        }
-        accepted.iter().try_for_each(|baseline| baseline.save(dir))?;
+        let (accepted, lines) = goldens::accept(run, dir, replace)?;
         self.say(&lines.join("\n"), json!({"accepted": accepted}))
-    }
-}
-
-/// A run that failed only by being held to the old baseline is judged again without it first.
-fn reviewed(folder: &Folder) -> Result<Baseline> {
-    let report = report::load(folder)?;
-    let manifest = crate::run::Manifest { label: report.label.clone(), ..folder.manifest()? };
-    let (rows, _) = folder.rows(&manifest)?;
-    let settings =
-        crate::judge::Settings { false_alarm_rate: report.false_alarm_rate, accepted_level: None };
-    let only_drifted = report.verdict == Verdict::Fail
-        && report.errors.is_empty()
-        && report.baseline.is_some()
-        && report.findings.iter().all(|finding| finding.cause.is_none())
-        && crate::judge::judge(&rows, &settings).flags.is_empty();
-    let is_clean = report.verdict == Verdict::Pass && report.findings.is_empty() || only_drifted;
-    match crate::judge::level(&rows) {
-        Some(level) if is_clean && manifest.shard.is_none() => Ok(Baseline::new(&manifest, level)),
-        _ => Err(Error::input(
-            format!("{} cannot be a baseline", folder.path().display()),
-            "accept a whole run that compared logits and passed without findings",
-        )),
     }
 }
 

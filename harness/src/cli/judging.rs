@@ -1,14 +1,11 @@
 //! Flags and output that every judging command shares.
 
 use super::{Exit, console};
-use crate::decoder::memory;
-use crate::error::Result;
-use crate::precision::{Dtype, Quant, Recipe};
-use crate::report::{Report, terminal};
-use crate::run::Folder;
-use crate::sampling::Sampling;
-use crate::verdict::Verdict;
-use crate::{escape, files};
+use crate::data::{Dtype, Quant, Recipe, Report, Sampling, check_false_alarm_rate};
+use crate::pipeline::JudgeOptions;
+use crate::reference::decoder::memory;
+use crate::report::terminal;
+use crate::support::{Error, Result, escape, files, http, secrets};
 
 #[derive(clap::Args)]
 pub struct Precision {
@@ -58,6 +55,18 @@ pub struct Judging {
     pub json: bool,
 }
 
+impl Judging {
+    pub fn options(&self) -> JudgeOptions {
+        let Self { false_alarm_rate, max_memory, ref label, .. } = *self;
+        JudgeOptions {
+            false_alarm_rate,
+            max_memory,
+            label: label.clone(),
+            ..JudgeOptions::default()
+        }
+    }
+}
+
 impl Precision {
     pub fn over(&self, base: Recipe) -> Recipe {
         Recipe {
@@ -84,15 +93,11 @@ impl SamplingFlags {
 fn false_alarm_rate(text: &str) -> Result<f64, String> {
     let (number, scale) = text.strip_suffix('%').map_or((text, 1.0), |percent| (percent, 0.01));
     let rate = number.trim().parse::<f64>().map_or(f64::NAN, |number| number * scale);
-    let remedy = |error: crate::error::Error| error.remedy().unwrap_or_default().to_owned();
-    crate::judge::check_false_alarm_rate(rate).map(|()| rate).map_err(remedy)
+    let remedy = |error: Error| error.remedy().unwrap_or_default().to_owned();
+    check_false_alarm_rate(rate).map(|()| rate).map_err(remedy)
 }
 
 /// This process's command as `subcommand`, without its output flags or any credentials.
-pub fn repeat_command(subcommand: &str) -> String {
-    escape::shell_command(&repeat_words(subcommand))
-}
-
 pub fn repeat_words(subcommand: &str) -> Vec<String> {
     let mut words = vec!["logitdiff".to_owned(), subcommand.to_owned()];
     let mut given = std::env::args_os().skip(2).map(|word| word.to_string_lossy().into_owned());
@@ -102,9 +107,8 @@ pub fn repeat_words(subcommand: &str) -> Vec<String> {
         match flag {
             "--json" | "--resume" => {}
             "--out" | "--shard" | "--history" => drop(value()),
-            "--url" => words
-                .extend([flag.to_owned(), crate::backend::openai::without_credentials(&value())]),
-            _ => words.push(crate::secrets::redact_given(&word)),
+            "--url" => words.extend([flag.to_owned(), http::without_credentials(&value())]),
+            _ => words.push(secrets::redact_given(&word)),
         }
     }
     words
@@ -121,24 +125,13 @@ pub fn saved_in(dir: &std::path::Path) -> String {
     escape::terminal_line(&format!("{}; open {}", dir.display(), page.display()))
 }
 
-pub fn show(report: &Report, folder: &Folder, json: bool) -> Result<Exit> {
+pub fn show(report: &Report, dir: &std::path::Path, json: bool) -> Result<Exit> {
     if json {
         console::print(&files::to_json(report)?);
     } else {
         let (width, colour) = screen();
         console::print(&terminal::render(report, width, colour));
-        console::print(&format!("Saved in     {}\n", saved_in(folder.path())));
+        console::print(&format!("Saved in     {}\n", saved_in(dir)));
     }
     Ok(report.verdict.into())
-}
-
-impl From<Verdict> for Exit {
-    fn from(verdict: Verdict) -> Self {
-        match verdict {
-            Verdict::Pass => Self::Pass,
-            Verdict::Fail => Self::Fail,
-            Verdict::Error => Self::Error,
-            Verdict::Inconclusive => Self::Inconclusive,
-        }
-    }
 }

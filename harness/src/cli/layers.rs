@@ -2,12 +2,13 @@
 
 use super::console::{self, Console};
 use super::{Exit, rerun};
-use crate::error::Result;
-use crate::layers::{self, Outcome};
-use crate::measure::Reference;
-use crate::progress::Progress;
-use crate::rerun::Device;
-use crate::{escape, files, report};
+use crate::data::layers::Outcome;
+use crate::model::Model;
+use crate::pipeline;
+use crate::reference::measure::Reference;
+use crate::support::{Progress, Result, escape, files};
+use crate::tools::layers;
+use crate::tools::rerun::Device;
 
 pub const EXIT_CODES: &str = "Exit codes: 0 the fault is placed, 2 bad usage or input, \
     3 the backend is missing or broke, 4 the fault is gone or in no one block";
@@ -16,19 +17,16 @@ pub fn run(args: &rerun::Args) -> Result<Exit> {
     let progress = Console::default();
     let failed = args.open()?;
     layers::precheck(&failed)?;
-    let model = failed.manifest.model.load(args.model.as_deref(), &progress)?;
+    let model = Model::recorded(&failed.manifest.model, args.model.as_deref(), &progress)?;
     let reference = Reference::new(&model, failed.manifest.precision, args.max_memory)?;
     let logs = failed.folder.path().join("logs/layers");
     let mut device = Device::start(&failed, &model, args.max_memory, &logs, &progress)?;
     let found = layers::find(&failed, &reference, &mut device, &progress)?;
     progress.end();
 
-    let mut report = failed.report.clone();
-    report.layers.retain(|earlier| earlier.finding != found.finding);
-    report.layers.push(found.clone());
     let saved = escape::terminal_line(&failed.folder.path().to_string_lossy());
     console::print(&if args.json { files::to_json(&found)? } else { found.to_text() });
-    report::save(&report, &failed.folder)?;
+    pipeline::add_layers(&failed.folder, failed.report.clone(), found.clone())?;
     progress.note(&format!("Added to the reports in {saved}"));
     let is_placed = matches!(found.outcome, Outcome::Found | Outcome::AfterLayers);
     Ok(if is_placed { Exit::Pass } else { Exit::Inconclusive })

@@ -3,10 +3,9 @@
 use std::fmt::Write;
 
 use super::{Exit, console};
-use crate::error::{Error, Result};
-use crate::fault::KINDS;
-use crate::files;
-use crate::scenario::Scenario;
+use crate::data::Scenario;
+use crate::reference::fault::{KINDS, Kind, Settings};
+use crate::support::{Error, Result, files};
 
 #[derive(clap::Args)]
 pub struct FaultsArgs {
@@ -19,14 +18,10 @@ pub struct FaultsArgs {
 }
 
 pub fn faults(args: &FaultsArgs) -> Result<Exit> {
-    let is_asked = |name: String| args.kind.as_ref().is_none_or(|kind| *kind == name);
-    let kinds: Vec<_> = KINDS.iter().filter(|about| is_asked(about.name.to_string())).collect();
-    if let (Some(kind), true) = (&args.kind, kinds.is_empty()) {
-        return Err(Error::input(
-            format!("there is no fault named {kind:?}"),
-            "`logitdiff faults` lists them",
-        ));
-    }
+    let kinds = args
+        .kind
+        .as_ref()
+        .map_or(Ok(KINDS.clone()), |name| Kind::named(name).map(|it| vec![it]))?;
     if args.json {
         console::print(&files::to_json(&kinds)?);
         return Ok(Exit::Pass);
@@ -36,13 +31,14 @@ pub fn faults(args: &FaultsArgs) -> Result<Exit> {
         let _ =
             writeln!(text, "{}\n  {}\n  Signature: {}", about.name, about.what, about.signature);
         if args.kind.is_some() {
-            let variants = (!about.variants.is_empty()).then(|| about.variants.join(", "));
+            let Settings { variants, strength, at, slot, .. } = about.settings;
+            let variants = (!variants.is_empty()).then(|| variants.join(", "));
             let _ = writeln!(
                 text,
                 "  Try: {}\n\n--inject {}[:key=value,...]",
                 about.advice, about.name
             );
-            let settings = [&variants, &about.strength, &about.at, &about.slot];
+            let settings = [variants.as_deref(), strength, at, slot];
             for (key, meaning) in ["variant", "strength", "at", "slot"].iter().zip(settings) {
                 meaning.iter().for_each(|meaning| _ = writeln!(text, "  {key:9} {meaning}"));
             }

@@ -9,12 +9,10 @@ use serde_json::{Map, json};
 
 use super::Exit;
 use super::console::Console;
-use crate::decoder::{Decoder, Scored, Sequence, memory};
-use crate::error::{Error, Result};
-use crate::model::{Message, Model};
-use crate::precision::{Dtype, Recipe};
-use crate::progress::Progress;
-use crate::{files, input, interrupt};
+use crate::data::{Dtype, Message, Recipe};
+use crate::model::Model;
+use crate::reference::decoder::{Decoder, Scored, Sequence, memory};
+use crate::support::{Error, Progress, Result, files, input, interrupt};
 
 /// Logits that are in memory at one time.
 const BLOCK_VALUES: usize = 8 << 20;

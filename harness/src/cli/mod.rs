@@ -5,13 +5,13 @@ mod check;
 mod conformance;
 mod console;
 mod doctor;
+mod exit;
 mod golden;
 mod judge;
 mod judging;
 mod layers;
 mod lists;
 mod logits;
-mod members;
 mod merge;
 mod releases;
 mod report;
@@ -27,7 +27,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::error::{Error, Result};
+use self::exit::Exit;
+use crate::support::{Error, Result, interrupt, secrets};
 
 #[derive(Parser)]
 #[command(name = "logitdiff", version, about, after_help = EXIT_CODES)]
@@ -91,16 +92,6 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Exit {
-    Pass = 0,
-    Fail = 1,
-    Usage = 2,
-    Error = 3,
-    Inconclusive = 4,
-    Interrupted = 130,
-}
-
 /// Runs the `logitdiff` command with this process's arguments.
 pub fn main() -> ExitCode {
     let cli = Cli::try_parse().unwrap_or_else(|error| {
@@ -111,9 +102,9 @@ pub fn main() -> ExitCode {
         }
         error.exit()
     });
-    crate::interrupt::install();
+    interrupt::install();
     // From here on, a secret in any argument is hidden wherever a child prints it.
-    std::env::args_os().for_each(|word| _ = crate::secrets::redact_given(&word.to_string_lossy()));
+    std::env::args_os().for_each(|word| _ = secrets::redact_given(&word.to_string_lossy()));
     let exit = dispatch(cli.command).unwrap_or_else(|error| {
         console::print_error(&error);
         console::print_error_as_json(&error);
@@ -127,14 +118,6 @@ pub fn main() -> ExitCode {
     ExitCode::from(exit.despite(console::check_printed().err().as_slice()) as u8)
 }
 
-impl Exit {
-    /// Prints errors that did not keep the verdict from being reached. Only a failure outranks them.
-    fn despite(self, errors: &[Error]) -> Self {
-        errors.iter().for_each(console::print_error);
-        if errors.is_empty() || self == Self::Fail { self } else { Self::Usage }
-    }
-}
-
 fn dispatch(command: Command) -> Result<Exit> {
     match command {
         Command::Run(args) => run::run(&args),
@@ -142,7 +125,7 @@ fn dispatch(command: Command) -> Result<Exit> {
         Command::Judge(args) => judge::run(&args),
         Command::Merge(args) => merge::run(&args),
         Command::Golden(args) => golden::run(&args),
-        Command::Check(args) => check::run(&args),
+        Command::Check(args) => check::run(*args),
         Command::Report(args) => report::report(&args),
         Command::Diff(args) => report::diff(&args),
         Command::Schema(args) => report::schema(&args),

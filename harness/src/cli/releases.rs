@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use super::{Exit, console};
-use crate::error::Result;
-use crate::releases;
+use crate::device::releases;
+use crate::support::Result;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use super::{Exit, console, judging};
-use crate::error::{Error, Result};
-use crate::report::{self, Report, diff, history, suite};
-use crate::run::Folder;
-use crate::{escape, files};
+use crate::data::Report;
+use crate::pipeline::{self, Folder, reports};
+use crate::report::{self, diff, history, suite};
+use crate::support::{Error, Result, escape, files};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,8 +52,17 @@ enum Document {
 
 /// Exits 0 once the files are written, whatever the run's verdict.
 pub fn report(args: &Args) -> Result<Exit> {
-    if let Some(dir) = suite::folder(&args.run) {
-        args.suite(dir)?;
+    let render = |folder: &Folder| reports::render_again(folder, args.history.as_deref());
+    if let Some(dir) = pipeline::suite::folder(&args.run) {
+        let summary = reports::of_suite(dir, |_, folder| render(folder))?;
+        reports::save_suite(dir, &summary)?;
+        if args.json {
+            console::print(&files::to_json(&suite::as_json(&summary))?);
+        } else {
+            let (width, colour) = judging::screen();
+            console::print(&suite::as_terminal(&summary, width, colour));
+            print_saved(&dir.join(report::HTML));
+        }
     } else if history::is_history(&args.run) && Folder::open(&args.run).is_err() {
         if args.json || args.history.is_some() {
             return Err(Error::input(
@@ -64,38 +73,13 @@ pub fn report(args: &Args) -> Result<Exit> {
         print_saved(&history::write_page(&args.run)?);
     } else {
         let folder = Folder::open(&args.run)?;
-        let report = report::load(&folder)?;
-        args.render(&report, &folder)?;
-        judging::show(&report, &folder, args.json)?;
+        judging::show(&render(&folder)?, folder.path(), args.json)?;
     }
     Ok(Exit::Pass)
 }
 
-impl Args {
-    fn render(&self, report: &Report, folder: &Folder) -> Result<()> {
-        report::render_again(report, folder)?;
-        self.history.iter().try_for_each(|dir| history::add(dir, report, folder))
-    }
-
-    fn suite(&self, dir: &Path) -> Result<()> {
-        let members = suite::load(dir)?;
-        for (folder, report) in members.members.iter().filter_map(|member| member.judged.as_ref()) {
-            self.render(report, folder)?;
-        }
-        suite::save(dir, &members)?;
-        if self.json {
-            console::print(&files::to_json(&suite::as_json(&members))?);
-        } else {
-            let (width, colour) = judging::screen();
-            console::print(&suite::as_terminal(&members, width, colour));
-            print_saved(&dir.join(report::HTML));
-        }
-        Ok(())
-    }
-}
-
 pub fn diff(args: &DiffArgs) -> Result<Exit> {
-    let diff = diff::between(&args.old, &args.new)?;
+    let diff = reports::diff(&args.old, &args.new)?;
     let (width, colour) = judging::screen();
     console::print(&match args.json {
         true => files::to_json(&diff)?,

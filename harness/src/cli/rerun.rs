@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use crate::backend::Options;
-use crate::decoder::memory;
-use crate::error::Result;
-use crate::rerun::Failed;
+use crate::device::BackendFlags;
+use crate::reference::decoder::memory;
+use crate::support::Result;
+use crate::tools::rerun::Failed;
 
 #[derive(clap::Args)]
 #[group(id = "rerun")]
@@ -30,12 +30,12 @@ pub struct Args {
     pub json: bool,
 
     #[command(flatten)]
-    options: Options,
+    options: BackendFlags,
 }
 
 impl Args {
     pub fn open(&self) -> Result<Failed> {
         let index = self.finding.map(|number| usize::from(number) - 1);
-        Failed::open(&self.run, index, self.options.clone())
+        Failed::open(&self.run, index, &self.options)
     }
 }

@@ -4,12 +4,11 @@ use std::path::PathBuf;
 
 use super::Exit;
 use super::console::{self, Console};
-use crate::decoder::memory;
-use crate::error::Result;
-use crate::files;
+use crate::data::Sampling;
 use crate::model::Model;
-use crate::sampling::Sampling;
-use crate::scan::{self, Scanned, Split};
+use crate::reference::decoder::memory;
+use crate::support::{Result, files};
+use crate::tools::scan::{self, Scanned, Split};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use super::judging::{Precision, SamplingFlags};
-use crate::error::Result;
-use crate::scenario::{self, Scenario};
+use crate::data::{Scenario, read_prompts};
+use crate::support::Result;
 
 #[derive(clap::Args)]
 #[group(id = "scenario-flags")]
@@ -69,7 +69,7 @@ impl Flags {
             scenario.replace_steps(steps);
         }
         if let Some(path) = &self.prompts {
-            scenario.replace_prompts(scenario::read_prompts(path)?);
+            scenario.replace_prompts(read_prompts(path)?);
         }
         scenario.validate()?;
         Ok(scenario)

@@ -5,12 +5,10 @@ use std::path::PathBuf;
 use ndarray::{ArrayView2, Axis, concatenate};
 
 use super::{Exit, console};
-use crate::decoder::{Decoder, Sequence};
-use crate::error::{Error, Result};
+use crate::data::{Recipe, argmax};
 use crate::model::Model;
-use crate::precision::Recipe;
-use crate::progress::Silent;
-use crate::sampling::argmax;
+use crate::reference::decoder::{Decoder, Sequence};
+use crate::support::{Error, Result, Silent, input};
 
 const STEPS_A_BLOCK: usize = 128;
 
@@ -25,7 +23,7 @@ pub struct Args {
 /// Prints the best token at each step.
 pub fn run(args: &Args) -> Result<Exit> {
     let unusable = |e: &dyn std::fmt::Display| Error::input(e, "give a list of [ids, steps]");
-    let text = crate::input::read_text(&args.rows, 1 << 30)?;
+    let text = input::read_text(&args.rows, 1 << 30)?;
     let rows: Vec<(Vec<u32>, usize)> = serde_json::from_str(&text).map_err(|e| unusable(&e))?;
     let rows: Vec<Sequence> = (rows.iter())
         .map(|(tokens, steps)| Sequence {

@@ -4,10 +4,9 @@ use std::path::PathBuf;
 
 use super::console::{self, Console};
 use super::{Exit, rerun};
-use crate::error::Result;
-use crate::files;
-use crate::progress::Progress;
-use crate::shrink::{self, Limits};
+use crate::model::Model;
+use crate::support::{Progress, Result, files};
+use crate::tools::shrink::{self, Limits};
 
 pub const EXIT_CODES: &str = "Exit codes: 0 a case is written, 2 bad usage or input, \
     3 the backend is missing or broke, 4 the finding did not show again";
@@ -34,7 +33,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<Exit> {
     let progress = Console::default();
     let failed = args.rerun.open()?;
-    let model = failed.manifest.model.load(args.rerun.model.as_deref(), &progress)?;
+    let model = Model::recorded(&failed.manifest.model, args.rerun.model.as_deref(), &progress)?;
     let out = args.out.clone().unwrap_or_else(|| failed.folder.path().join("shrunk"));
     let limits = Limits {
         compiles: args.max_compiles.into(),

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use serde_json::{Map, Value};
 
 use super::Exit;
-use crate::error::Result;
 use crate::model::tiny;
+use crate::support::Result;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::band::{critical_value, median};
-use crate::stats::Measured;
+use super::band::critical_value;
+use crate::data::{Alignment, Direction, Measured};
+use crate::support::median;
 
 /// The standard deviation of a healthy step's cosine with a fault's direction,
 const STEP_SCATTER: f32 = 0.2;
@@ -13,15 +14,6 @@ const PROMPT_SCATTER: f32 = 0.15;
 const ALLOWED: f32 = 0.1;
 /// The scatter above weighs as much as this many prompts of the run itself.
 const PRIOR_GROUPS: f64 = 5.0;
-
-/// How one row's error lines up with a replayed fault, step by step.
-#[derive(Clone, Debug)]
-pub struct Alignment {
-    pub row: usize,
-    pub cosines: Vec<f32>,
-    /// The multiple of the replayed fault that each step's error holds.
-    pub shares: Vec<f32>,
-}
 
 impl Alignment {
     fn mean(&self) -> f32 {
@@ -38,7 +30,7 @@ impl Alignment {
     }
 }
 
-/// The mean cosine and its standard deviation. The rows of one group share their luck.
+/// The mean cosine and its standard deviation. The rows of one group are correlated.
 fn together<'a>(groups: impl IntoIterator<Item = Vec<&'a Alignment>>) -> (f32, f32) {
     let summary = |group: Vec<&Alignment>| {
         let rows: Vec<&Alignment> =
@@ -69,14 +61,10 @@ pub fn nomination(rows: &[Alignment], least_share: f32) -> Option<f32> {
 }
 
 /// The mean cosine, if it is more than a healthy device shows.
-pub fn shown(
-    rows: &[Measured],
-    alignments: &[Alignment],
-    least_share: f32,
-    budget: f64,
-) -> Option<f32> {
+pub fn shown(rows: &[Measured], direction: &Direction, budget: f64) -> Option<f32> {
+    let Direction { sample: alignments, least_share, candidates, .. } = direction;
     let sets: [fn(&Measured) -> bool; 2] = [|_| true, |row| row.row.slot > 0];
-    let critical = critical_value(budget, 2 * sets.len());
+    let critical = critical_value(budget, 2 * sets.len() * candidates);
     let shown_by = |is_in: fn(&Measured) -> bool| {
         let members = || alignments.iter().filter(|alignment| is_in(&rows[alignment.row]));
         let mut by_prompt: BTreeMap<&[u32], Vec<&Alignment>> = BTreeMap::new();
@@ -85,7 +73,7 @@ pub fn shown(
         }
         let (mean, deviation) = together(by_prompt.into_values());
         let is_wrong =
-            mean.abs() > ALLOWED + critical * deviation && share(members()).abs() > least_share;
+            mean.abs() > ALLOWED + critical * deviation && share(members()).abs() > *least_share;
         is_wrong.then_some(mean)
     };
     sets.into_iter().filter_map(shown_by).max_by(|a, b| a.abs().total_cmp(&b.abs()))
@@ -109,7 +97,7 @@ mod tests {
     use rand_distr::StandardNormal;
 
     use super::*;
-    use crate::trace::Row;
+    use crate::data::Row;
 
     /// Eight rows that scatter as a real model's do, about `cosine(slot)`.
     fn judged(seed: u64, cosine: impl Fn(usize) -> f32) -> Option<Vec<usize>> {
@@ -128,7 +116,9 @@ mod tests {
             residuals: Default::default(),
         };
         let rows: Vec<Measured> = (0..8).map(row).collect();
-        shown(&rows, &alignments, 0.0, 2e-4).map(|cosine| carriers(&alignments, cosine).0)
+        let direction =
+            Direction { sample: alignments.clone(), candidates: 1, ..Direction::default() };
+        shown(&rows, &direction, 2e-4).map(|cosine| carriers(&alignments, cosine).0)
     }
 
     #[test]

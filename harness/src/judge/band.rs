@@ -2,10 +2,9 @@
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
-use crate::stats::{Errors, Gauge, Measured};
+use crate::data::{ALLOWANCE, Errors, Gauge, Measured};
+use crate::support::median;
 
-/// A healthy device may round in a few more places than the twin, or less carefully.
-pub const ALLOWANCE: f32 = 1.3;
 /// A control can tighten the band, but never below the twin itself by more than chance.
 const TIGHTEST_ALLOWANCE: f32 = 1.1;
 /// A row's steps share the rounding of its cache. This is the scatter that they share, as a
@@ -29,19 +28,7 @@ pub struct Band {
     pub ceilings: Vec<f32>,
 }
 
-pub fn median(values: impl IntoIterator<Item = f32>) -> Option<f32> {
-    let mut values: Vec<f32> = values.into_iter().collect();
-    let middle = values.len() / 2;
-    (!values.is_empty()).then(|| *values.select_nth_unstable_by(middle, f32::total_cmp).1)
-}
-
-/// The typical error of `rows`, as a multiple of the twin's.
-pub fn level<'a>(rows: impl IntoIterator<Item = &'a Measured>) -> Option<f32> {
-    let steps = rows.into_iter().flat_map(|row| &row.steps);
-    median(steps.filter_map(|step| Some(step.errors?.head.ratio())))
-}
-
-/// How many standard deviations a test may reach by chance, if `tests` of them share `budget`.
+/// How many standard deviations a test may reach by chance, if `tests` share `budget` (Bonferroni).
 pub fn critical_value(budget: f64, tests: usize) -> f32 {
     let each = (budget / tests.max(1) as f64).clamp(1e-15, 0.25);
     StudentsT::new(0.0, 1.0, TAIL_FREEDOM).map_or(f32::MAX, |t| -t.inverse_cdf(each) as f32)

@@ -3,10 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::drive::CellId;
-use crate::report::words;
-use crate::run::Manifest;
-use crate::stats::{Measured, Step};
+use crate::data::{CellId, Manifest, Measured, Step};
+use crate::support::words;
 
 /// A cell that lacks more than one step in this many is too thin to pass.
 const TOLERATED_ONE_IN: usize = 10;

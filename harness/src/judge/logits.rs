@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use super::band::{Band, CHANNELS, critical_value, median};
+use super::band::{Band, CHANNELS, critical_value};
 use super::onset::{self, Profile};
 use super::pooled::Pool;
-use super::{Flag, Sensitivity, Sign, segments};
-use crate::stats::Measured;
+use super::segments;
+use crate::data::{Flag, Measured, Sensitivity, Sign};
+use crate::support::median;
 
 /// A row whose later steps are typically below this level has recovered from its fault.
 const RECOVERED: f32 = 2.0;
@@ -73,14 +74,7 @@ pub fn judge(
     for (row, flag) in flags.iter_mut().enumerate() {
         let onset = rows[row].steps.iter().position(|step| step.non_finite);
         if let Some(onset) = onset.filter(|&onset| flag.is_none_or(|flag| onset <= flag.onset)) {
-            *flag = Some(Flag {
-                row,
-                sign: Sign::NonFinite,
-                onset,
-                ratio: None,
-                level: None,
-                pooled: false,
-            });
+            *flag = Some(Flag::new(row, Sign::NonFinite, onset));
         }
     }
     (flags.into_iter().flatten().collect(), sensitivity(rows, &bands[0], &pools[0], critical))

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::band::{Band, median};
-use crate::stats::Measured;
+use super::band::Band;
+use crate::data::Measured;
+use crate::support::median;
 
 /// A row gives up its own best onset for a shared one that fits this much worse, in
 /// log-likelihood. Abrupt faults never do; faint ones cannot tell the two apart.
@@ -46,7 +47,7 @@ impl Profile {
         Self { row, fit, onset }
     }
 
-    /// Never worse than [`INDIFFERENCE`], so that a row with its own story does not decide.
+    /// Clamped, so that outlier rows cannot dominate.
     fn fit(&self, step: usize) -> f32 {
         self.fit.get(step).map_or(-INDIFFERENCE, |fit| fit.max(-INDIFFERENCE))
     }

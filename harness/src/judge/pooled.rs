@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::band::{Band, critical_value, median};
-use crate::stats::Measured;
+use super::band::{Band, critical_value};
+use crate::data::Measured;
+use crate::support::median;
 
 /// No step counts for more than this above the ceiling, so spikes cannot carry a group.
 const MOST_FROM_ONE_STEP: f32 = 1.2;
@@ -70,7 +71,7 @@ impl<'a> Pool<'a> {
             .then(|| Height { mean: sum / count as f32, deviation: self.band.deviation(count) })
     }
 
-    /// The height of rows together. Rows of one prompt share their luck, and count as one.
+    /// The height of rows together. The errors of one prompt's rows are correlated, so they count as one.
     fn together(&self, members: &[usize], heights: &[Option<Height>]) -> Option<Height> {
         let mut by_prompt: BTreeMap<&[u32], Vec<Height>> = BTreeMap::new();
         for (&row, height) in members.iter().filter_map(|row| Some((row, heights[*row]?))) {

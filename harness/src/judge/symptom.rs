@@ -1,9 +1,6 @@
 //! What a reader of a flagged row's text would see. A symptom is never a finding by itself.
 
-use super::{Flag, Sign};
-use crate::stats::{Measured, Step};
-use crate::trace::Pass;
-use crate::verdict::Symptom;
+use crate::data::{Flag, Measured, Pass, Sign, Step, Symptom};
 
 const LONGEST_PERIOD: usize = 16;
 const FEWEST_COPIES: usize = 3;

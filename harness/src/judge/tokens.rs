@@ -1,18 +1,18 @@
 //! Flags rows by their tokens: picks that the logits forbid, and runs of unlikely ones.
 //!
 //! A product of likelihood ratios passes `1 / p` by chance with probability at most `p`,
-//! however long it runs, which gives these tests their budget.
+//! however long it runs (Ville's inequality), which gives these tests their budget.
 
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::{Flag, Sign};
-use crate::stats::{Measured, RIVALS, Step};
+use super::picks::evidence;
+use crate::data::{ALLOWANCE, Flag, Measured, RIVALS, Sign, Step};
 
 /// In a pool that is wrong as a whole, the evidence that a row needs of its own.
 const OWN_SHARE: f32 = 3.0;
 
-/// The stretch of a row that favours one rival most.
+/// The window of a row with the highest log-likelihood ratio.
 struct Case {
     evidence: f32,
     onset: usize,
@@ -32,14 +32,7 @@ pub fn judge(rows: &[Measured], budget: f64) -> Vec<Flag> {
     };
 
     let flag = |(index, (row, case)): (usize, (&Measured, &Case))| {
-        let flag = |sign, onset, pooled| Flag {
-            row: index,
-            sign,
-            onset,
-            ratio: None,
-            level: None,
-            pooled,
-        };
+        let flag = |sign, onset, pooled| Flag { pooled, ..Flag::new(index, sign, onset) };
         if row.row.tokens.is_empty() && row.steps.is_empty() {
             return Some(flag(Sign::Tokens, 0, false));
         }
@@ -56,12 +49,12 @@ pub fn judge(rows: &[Measured], budget: f64) -> Vec<Flag> {
     rows.iter().zip(&cases).enumerate().filter_map(flag).collect()
 }
 
-/// Stops at the first stretch to pass `bar`, so that the onset is the first fault's.
+/// CUSUM. Stops at the first stretch to pass `bar`, so that the onset is the first fault's.
 fn strongest_case(row: &Measured, bar: f32) -> Case {
     let (mut best, mut end) = (Case { evidence: 0.0, onset: 0 }, 0);
     let mut running = [(0f32, 0); RIVALS];
     for (index, step) in row.steps.iter().enumerate() {
-        for ((sum, start), evidence) in running.iter_mut().zip(step.evidence) {
+        for ((sum, start), evidence) in running.iter_mut().zip(evidence(step, ALLOWANCE)) {
             if *sum <= 0.0 {
                 (*sum, *start) = (0.0, index);
             }
@@ -75,13 +68,13 @@ fn strongest_case(row: &Measured, bar: f32) -> Case {
         }
     }
     // A harmless flip can open the stretch, so the onset is its first token of real weight.
-    let weight = |step: &Step| step.evidence.iter().copied().fold(0.0, f32::max);
+    let weight = |step: &Step| evidence(step, ALLOWANCE).into_iter().fold(0.0, f32::max);
     let heaviest = row.steps[best.onset..end].iter().map(weight).fold(0.0, f32::max);
     let weighty = row.steps[best.onset..end].iter().position(|step| weight(step) >= heaviest / 3.0);
     Case { onset: best.onset + weighty.unwrap_or(0), ..best }
 }
 
-/// A token after the same prefix counts once: rows that repeat each other share their luck,
+/// A token after the same prefix counts once: rows that repeat each other are correlated,
 /// and an engine may give them one seed.
 fn pooled_evidence(rows: &[Measured]) -> f32 {
     let mut seen = HashSet::new();
@@ -92,7 +85,10 @@ fn pooled_evidence(rows: &[Measured]) -> f32 {
         for (index, step) in steps.iter().enumerate() {
             row.tokens.get(index).hash(&mut prefix);
             if seen.insert(prefix.finish()) {
-                totals.iter_mut().zip(step.evidence).for_each(|(total, e)| *total += f64::from(e));
+                totals
+                    .iter_mut()
+                    .zip(evidence(step, ALLOWANCE))
+                    .for_each(|(total, e)| *total += f64::from(e));
             }
         }
     }

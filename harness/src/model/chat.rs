@@ -5,21 +5,14 @@ use std::path::Path;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, ErrorKind};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::fields::Fields;
-use crate::error::{Error, Result};
+use crate::data::Message;
+use crate::support::{Error, Result};
 
 /// What templates are told today is, so that a prompt has the same tokens every night.
 const TODAY: jiff::civil::DateTime = jiff::civil::datetime(2025, 1, 1, 0, 0, 0, 0);
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Message {
-    pub role: String,
-    pub content: String,
-}
 
 pub struct Template {
     source: String,

@@ -10,9 +10,11 @@ use safetensors::SafeTensors;
 
 use super::fields::Fields;
 use super::matrix::Matrix;
-use super::pytorch;
-use crate::error::{Error, Result};
-use crate::precision::Dtype;
+use crate::data::Dtype;
+use crate::support::{
+    Error, Result, container, container::Bytes, container::Contents, container::Element,
+    container::Node,
+};
 
 /// In order of preference.
 pub const ENTRY_FILES: [&str; 4] = [
@@ -50,7 +52,7 @@ impl Checkpoint {
             let path = dir.join(name);
             let map = map(&path)?;
             let is_pytorch = entry.starts_with("pytorch");
-            let entries = if is_pytorch { pytorch::entries(&map) } else { safetensors(&map) };
+            let entries = if is_pytorch { pytorch(&path) } else { safetensors(&map) };
             for (name, entry) in entries.map_err(|why| damaged(&path, why))? {
                 if !entry.lies_within(map.len()) {
                     return Err(damaged(&path, format!("{name} ends past the end of the file")));
@@ -144,6 +146,30 @@ fn damaged(path: &Path, why: impl Display) -> Error {
         format!("the weights file {} is cut short or damaged: {why}", path.display()),
         "delete it, and download or copy it again",
     )
+}
+
+/// The pickle is parsed as data and never run.
+fn pytorch(path: &Path) -> Result<Vec<(String, Entry)>, String> {
+    let bytes = std::fs::File::open(path).and_then(Bytes::from_file).map_err(|e| e.to_string())?;
+    let Contents::Tree(Node::Dict(items)) = container::read(&bytes).map_err(|e| e.to_string())?
+    else {
+        return Err("it does not hold a state dict".into());
+    };
+    let entry = |(name, node)| {
+        let Node::Tensor(tensor) = node else { return None };
+        let dtype = match tensor.element {
+            Element::F32 => Ok(Dtype::F32),
+            Element::F16 => Ok(Dtype::F16),
+            Element::Bf16 => Ok(Dtype::Bf16),
+            other => Err(format!("{other:?}")),
+        };
+        let shape = tensor.shape().to_vec();
+        let entry = tensor
+            .layout()
+            .map(|(offset, strides)| (name, Entry { dtype, offset, shape, strides }));
+        Some(entry.ok_or_else(|| "its tensors are compressed".into()))
+    };
+    items.into_iter().filter_map(entry).collect()
 }
 
 fn safetensors(bytes: &[u8]) -> Result<Vec<(String, Entry)>, String> {

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+use super::family::{Family, defaults};
 use super::fields::Fields;
 use super::rope::Rope;
-use crate::error::{Error, Result};
+use crate::support::{Error, Result};
 
 const FAMILIES: &str =
     "llama, gpt2, mistral, qwen2, qwen3, gemma3, phi3, granite, mixtral or qwen3_moe";
@@ -26,20 +27,6 @@ const UNIMPLEMENTED: [&str; 10] = [
 ];
 
 const MOST_LAYERS: usize = 4096;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
-    Llama,
-    Gpt2,
-    Mistral,
-    Qwen2,
-    Qwen3,
-    Gemma3,
-    Phi3,
-    Granite,
-    Mixtral,
-    Qwen3Moe,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NormKind {
@@ -129,6 +116,15 @@ impl Config {
 
     pub fn rope(&self, layer: usize) -> Option<&Rope> {
         self.window(layer).and(self.local_rope.as_ref()).or(self.rope.as_ref())
+    }
+
+    /// Of the last layer that has one.
+    pub fn any_rope(&self) -> Option<&Rope> {
+        (0..self.layers).rev().find_map(|layer| self.rope(layer))
+    }
+
+    pub fn any_window(&self) -> Option<usize> {
+        self.windows.iter().find_map(|window| *window)
     }
 
     pub fn scale(&self, layer: usize) -> f32 {
@@ -256,25 +252,6 @@ fn standardise(outer: Fields) -> Result<(Family, Fields)> {
     }
     fields.fill(defaults(family));
     Ok((family, fields))
-}
-
-/// Published files leave out some values that equal transformers' defaults.
-fn defaults(family: Family) -> Value {
-    match family {
-        Family::Llama | Family::Granite => json!({"max_position_embeddings": 2048}),
-        Family::Gpt2 => json!({"max_position_embeddings": 1024, "vocab_size": 50257}),
-        Family::Mistral => json!({"sliding_window": 4096, "num_key_value_heads": 8}),
-        Family::Qwen2 => json!({"sliding_window": 4096}),
-        Family::Qwen3 => json!({"sliding_window": 4096, "head_dim": 128}),
-        Family::Gemma3 => json!({
-            "vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4,
-            "head_dim": 256, "max_position_embeddings": 131_072, "query_pre_attn_scalar": 256,
-            "sliding_window": 4096, "rope_theta": 1e6, "eos_token_id": 1, "pad_token_id": 0,
-        }),
-        Family::Phi3 => json!({"original_max_position_embeddings": 4096}),
-        Family::Mixtral => json!({"rope_theta": 1e6, "num_key_value_heads": 8}),
-        Family::Qwen3Moe => json!({"sliding_window": 4096, "num_key_value_heads": 4}),
-    }
 }
 
 /// One id or a list. Some files say -1 for none.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::error::{Error, Result};
+use crate::support::{Error, Result};
 
 /// No dimension of a real model comes near this, and products of two cannot overflow.
 const LARGEST_SIZE: usize = 1 << 26;

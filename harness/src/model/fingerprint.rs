@@ -8,8 +8,7 @@ use rayon::prelude::*;
 
 use super::checkpoint::Checkpoint;
 use super::fields::Fields;
-use crate::error::Result;
-use crate::{files, interrupt};
+use crate::support::{Result, files, interrupt};
 
 /// Pieces are hashed in parallel. Changing their size changes every fingerprint.
 const PIECE: usize = 16 << 20;

@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::precision::Dtype;
+use crate::data::Dtype;
+use crate::support::simd;
 
 pub type Bytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
@@ -103,7 +104,7 @@ impl Matrix {
 
     pub fn row(&self, row: usize) -> Vec<f32> {
         let mut values = vec![0.0; self.columns];
-        crate::simd::widest(
+        simd::widest(
             #[inline(always)]
             || self.widen(row, 0, &mut values),
         );

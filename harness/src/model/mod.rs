@@ -3,11 +3,12 @@
 mod chat;
 mod checkpoint;
 mod config;
+mod family;
 mod fields;
 mod fingerprint;
 mod hub;
 mod matrix;
-mod pytorch;
+mod prompts;
 mod rope;
 #[cfg(test)]
 mod tests;
@@ -18,14 +19,13 @@ pub mod weights;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-pub use chat::Message;
 pub use config::{Activation, Config, Experts, NormKind};
 pub use matrix::Matrix;
 pub use rope::{Frequencies, Rope, Scaling};
 pub use tokenizer::{LOSE_THEIR_SPACE, Tokenizer};
 
-use crate::error::{Error, Result};
-use crate::progress::Progress;
+use crate::data::{ModelId, Scenario, Setup, Tokenised};
+use crate::support::{Error, Progress, Result};
 use checkpoint::Checkpoint;
 use weights::Weights;
 
@@ -63,6 +63,68 @@ impl Model {
             checkpoint,
             fingerprint: OnceLock::new(),
         })
+    }
+
+    /// The model of a saved run, from `elsewhere` if it has moved.
+    pub fn recorded(
+        id: &ModelId,
+        elsewhere: Option<&str>,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let source = elsewhere.unwrap_or(&id.name);
+        let is_folder = Path::new(source).is_dir();
+        if elsewhere.is_none() && id.fingerprint.is_some() && !is_folder {
+            return Err(Error::input(
+                format!("the run's model was in {source}, which is not a folder here"),
+                "give --model the folder that holds it now",
+            ));
+        }
+        let model = Self::load(source, id.revision.as_deref().filter(|_| !is_folder), progress)?;
+        // Judging against other weights would blame the device for the difference.
+        let differs = match (&id.fingerprint, &id.revision, &model.revision) {
+            (Some(fingerprint), ..) => *fingerprint != model.fingerprint()?,
+            (None, Some(recorded), Some(loaded)) => recorded != loaded,
+            _ => false,
+        };
+        if differs {
+            return Err(Error::input(
+                format!(
+                    "{source} does not hold the weights and config that the run was recorded with"
+                ),
+                format!("give --model a copy of {} as it was then", id.name),
+            ));
+        }
+        Ok(model)
+    }
+
+    pub fn id(&self) -> Result<ModelId> {
+        let revision = self.revision.clone();
+        if revision.is_some() {
+            return Ok(ModelId { name: self.name.clone(), revision, fingerprint: None });
+        }
+        let folder = std::path::absolute(&self.dir).unwrap_or_else(|_| self.dir.clone());
+        let name = folder.to_string_lossy().into_owned();
+        Ok(ModelId { name, revision, fingerprint: Some(self.fingerprint()?) })
+    }
+
+    /// What a backend needs to run `scenario` on this model, with its logs under `run_dir`.
+    pub fn setup(&self, scenario: &Scenario, run_dir: &Path, memory: Option<u64>) -> Setup {
+        Setup {
+            model: self.name.clone(),
+            revision: self.revision.clone(),
+            model_dir: self.dir.clone(),
+            vocabulary: self.config.vocabulary,
+            context: self.config.context,
+            weight_bytes: self.weight_bytes(),
+            recipe: scenario.recipe(),
+            run_dir: run_dir.to_owned(),
+            memory,
+            options: scenario.backend.clone(),
+        }
+    }
+
+    pub fn tokenise(&self, scenario: &Scenario) -> Result<Vec<Tokenised>> {
+        prompts::tokenise(scenario, &self.name, &self.config, self.tokenizer.as_ref())
     }
 
     pub fn weight_bytes(&self) -> u64 {

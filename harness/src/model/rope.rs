@@ -4,10 +4,10 @@ use std::f64::consts::TAU;
 
 use serde_json::{Map, Value, json};
 
-use super::config::Family;
+use super::family::Family;
 use super::fields::Fields;
-use crate::error::Result;
-use crate::precision::Dtype;
+use crate::data::Dtype;
+use crate::support::Result;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {

@@ -9,7 +9,8 @@ use tempfile::TempDir;
 
 use super::fields::Fields;
 use super::*;
-use crate::progress::Silent;
+use crate::data::Message;
+use crate::support::Silent;
 
 fn folder(family: &str) -> TempDir {
     let dir = tempfile::tempdir().unwrap();

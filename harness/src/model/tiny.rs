@@ -9,11 +9,11 @@ use safetensors::tensor::TensorView;
 use serde_json::{Map, Value, json};
 
 use super::checkpoint::ENTRY_FILES;
-use super::config::{Config, Family, NormKind};
+use super::config::{Config, NormKind};
+use super::family::Family;
 use super::fields::Fields;
-use crate::error::{Error, Result};
-use crate::files;
-use crate::precision::Dtype;
+use crate::data::Dtype;
+use crate::support::{Error, Result, files};
 
 pub const FAMILIES: [&str; 10] = [
     "llama",

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use super::chat::{Message, Template};
-use crate::error::{Error, Result};
+use super::chat::Template;
+use crate::data::Message;
+use crate::support::{Error, Result};
 
 /// transformers can drop the space before these when it decodes.
 pub const LOSE_THEIR_SPACE: [&str; 10] = [".", ",", "?", "!", "'", "n't", "'m", "'s", "'ve", "'re"];

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::checkpoint::Checkpoint;
-use super::config::{Config, Experts, Family};
+use super::config::{Config, Experts};
+use super::family::Family;
 use super::matrix::Matrix;
-use crate::error::Result;
+use crate::support::Result;
 
 pub struct Weights {
     pub embedding: Matrix,

@@ -3,12 +3,11 @@
 use serde_json::{Value, json};
 
 use super::setup::Setup;
-use super::{Report, packing, page, phrases, words};
-use crate::escape::terminal_line;
-use crate::layers::{self, Block, BlockError, Layers};
-use crate::measure::store::Pieces;
-use crate::stats::Measured;
-use crate::verdict::Finding;
+use super::{packing, page, phrases};
+use crate::data::{
+    Finding, Layers, Measured, Pieces, Report, layers, layers::Block, layers::BlockError,
+};
+use crate::support::{escape::terminal_line, words};
 
 const COLUMNS_BEFORE_ONSET: usize = 64;
 const LOG_LINES_SHOWN: usize = 40;
@@ -59,7 +58,7 @@ fn finding(report: &Report, index: usize, finding: &Finding) -> Value {
     });
     json!({
         "finding": finding,
-        "meaning": phrases::cause_meaning(finding),
+        "meaning": finding.meaning.as_deref(),
         "row": example.map(|(_, row)| row).or_else(earliest),
         "example": texts,
         "layers": report.layers_of(index).map(layers),

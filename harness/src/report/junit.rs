@@ -4,10 +4,9 @@
 
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
-use super::{BatchSummary, Report, setup};
-use crate::escape::{terminal_block, terminal_line};
-use crate::run::BatchFailure;
-use crate::verdict::{Finding, Verdict};
+use super::setup;
+use crate::data::{BatchFailure, BatchSummary, Finding, Report, Verdict};
+use crate::support::{escape::terminal_block, escape::terminal_line};
 
 const ROWS_LISTED: usize = 40;
 

@@ -4,9 +4,9 @@
 //! a link or a mention.
 
 use super::phrases::{self, ONSET_MARK};
-use super::{Report, setup, words};
-use crate::escape::terminal_line;
-use crate::verdict::Finding;
+use super::setup;
+use crate::data::{Finding, Report};
+use crate::support::{escape::terminal_line, words};
 
 const FINDINGS_SHOWN: usize = 5;
 const ERRORS_SHOWN: usize = 3;
@@ -56,7 +56,7 @@ fn more(all: usize, shown: usize, noun: &str) -> Option<String> {
 fn finding(report: &Report, index: usize, finding: &Finding) -> Vec<String> {
     let known = if finding.known.is_some() { "Known failure: " } else { "" };
     let cause = finding.cause.as_deref().map_or_else(|| "not confirmed".into(), code);
-    let meaning = text(phrases::cause_meaning(finding).unwrap_or_default());
+    let meaning = text(finding.meaning.as_deref().unwrap_or_default());
     let mut points = vec![format!("- **Cause:** {cause}. {meaning}").trim_end().to_owned()];
     points.extend(finding.known.iter().map(|why| format!("- **Known:** {}", text(why))));
     if !finding.evidence.is_empty() {

@@ -4,11 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Value, json};
 
-use super::{Report, words};
-use crate::escape::terminal_line;
-use crate::measure::store::Pieces;
-use crate::stats::{Errors, Gauge, Measured};
-use crate::verdict::FlaggedRow;
+use crate::data::{ALLOWANCE, Errors, FlaggedRow, Gauge, Measured, Pieces, Report};
+use crate::support::{escape::terminal_line, words};
 
 /// Past this size, the remaining rows go without their lists of top tokens.
 const BYTES_FOR_STEPS: usize = 4_600_000;
@@ -114,7 +111,7 @@ pub fn pack(report: &Report, rows: &[Measured], pieces: &Pieces) -> Value {
         "prompts": prompts,
         "ids": vocabulary.ids.0,
         "pieces": vocabulary.texts,
-        "allowance": crate::judge::ALLOWANCE,
+        "allowance": ALLOWANCE,
     })
 }
 

@@ -4,7 +4,13 @@ use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment};
 use serde_json::Value;
 
-use crate::escape::terminal_block;
+use crate::support::escape::terminal_block;
+
+pub const HTML: &str = "report.html";
+pub const MARKDOWN: &str = "report.md";
+pub const JUNIT: &str = "junit.xml";
+/// The folder of a suite's members.
+pub const RUNS: &str = "runs";
 
 macro_rules! templates {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../templates/", $name)))),*] };

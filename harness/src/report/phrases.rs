@@ -2,12 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::{BatchSummary, Example, Report, words};
-use crate::backend::Failure;
-use crate::fault::KINDS;
-use crate::precision::Recipe;
-use crate::trace::Pass;
-use crate::verdict::{Finding, FlaggedRow, Verdict};
+use crate::data::{
+    BatchSummary, Example, Failure, Finding, FlaggedRow, Pass, Recipe, Report, Verdict,
+};
+use crate::support::words;
 
 pub const ONSET_MARK: &str = ">>";
 
@@ -69,12 +67,6 @@ pub fn tagged(summary: &str, cause: Option<&str>, known: Option<&str>) -> String
     let cause = cause.map_or_else(String::new, |cause| format!(" ({cause})"));
     let known = known.map_or_else(String::new, |reason| format!(". Known failure: {reason}"));
     format!("{summary}{cause}{known}")
-}
-
-/// What the finding's kind of fault is, in a sentence.
-pub fn cause_meaning(finding: &Finding) -> Option<&'static str> {
-    let cause = finding.cause.as_deref()?;
-    KINDS.iter().find(|about| about.name.to_string() == cause).map(|about| about.what.as_str())
 }
 
 pub fn example(report: &Report, finding: usize) -> Option<(&Example, &FlaggedRow)> {

@@ -2,11 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::Report;
-use crate::run::BatchFailure;
-use crate::stats::{Errors, Gauge, Measured, Step};
-use crate::trace::Row;
-use crate::verdict::{Finding, Verdict};
+use crate::data::{BatchFailure, Errors, Finding, Gauge, Measured, Report, Row, Step, Verdict};
 
 fn parsed<T: serde::de::DeserializeOwned>(value: Value) -> T {
     serde_json::from_value(value).unwrap()
@@ -41,7 +37,8 @@ pub fn finding(cause: Option<&str>, batch: usize, slots: &[usize], step: usize) 
     };
     parsed(json!({
         "summary": "Slots 1-3 go wrong from the first decode step at batch 4; batch 1 is clean",
-        "cause": cause, "rows": slots.iter().map(row).collect::<Vec<_>>(),
+        "cause": cause, "meaning": cause.and_then(meaning),
+        "rows": slots.iter().map(row).collect::<Vec<_>>(),
         "evidence": ["The error is 40 times what rounding costs, against 1.0 in the other rows."],
         "advice": "Run `logitdiff layers` on it, then turn off the fused kernel.",
     }))
@@ -100,4 +97,9 @@ pub fn row(slot: usize, steps: usize, mut next_id: impl FnMut() -> u32) -> Measu
     let tokens = steps.iter().map(|step| step.device_top[0].0).collect();
     let row = Row { tokens, ..Row::example(slot, 0) };
     Measured { row, steps, text_damage: None, residuals: Default::default() }
+}
+
+fn meaning(cause: &str) -> Option<&'static str> {
+    (cause == "row-stride")
+        .then_some("A kernel handles the first rows of a batch and botches the rest.")
 }

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Report, phrases, words};
-use crate::run::Folder;
+use super::phrases;
+use crate::data::Report;
+use crate::support::{escape, words};
 
 /// Scenario keys that change no number, or that the report states itself.
 const LEFT_OUT: [&str; 10] = [
@@ -22,7 +23,6 @@ const LEFT_OUT: [&str; 10] = [
     "false_alarm_rate",
 ];
 pub const FINGERPRINT: &str = "model fingerprint";
-const LARGEST_SCENARIO: u64 = 256 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
@@ -57,7 +57,7 @@ pub fn versions(report: &Report) -> BTreeMap<String, String> {
     versions
 }
 
-pub fn read(report: &Report, folder: Option<&Folder>) -> Setup {
+pub fn read(report: &Report, toml: Option<&str>) -> Setup {
     let mut settings = report.backend.facts.clone();
     let stated = [
         ("model", report.model.name.clone()),
@@ -69,13 +69,12 @@ pub fn read(report: &Report, folder: Option<&Folder>) -> Setup {
     settings.extend(stated.map(|(name, value)| (name.to_owned(), value)));
     settings.extend(report.label.clone().map(|label| ("label".into(), label)));
     settings.extend(report.baseline.map(|level| ("baseline".into(), words::level(level))));
-    Setup { versions: versions(report), settings, scenario: folder.and_then(scenario) }
+    Setup { versions: versions(report), settings, scenario: toml.and_then(scenario) }
 }
 
 /// Read as plain TOML, so that a key which this version does not know still shows.
-fn scenario(folder: &Folder) -> Option<BTreeMap<String, String>> {
-    let text = crate::input::read_text(&folder.scenario(), LARGEST_SCENARIO).ok()?;
-    let table: toml::Table = toml::from_str(&text).ok()?;
+fn scenario(text: &str) -> Option<BTreeMap<String, String>> {
+    let table: toml::Table = toml::from_str(text).ok()?;
     let mut keys = BTreeMap::new();
     for (key, value) in table.iter().filter(|(key, _)| !LEFT_OUT.contains(&key.as_str())) {
         flatten(key.clone(), value, &mut keys);
@@ -128,7 +127,7 @@ pub fn changes(old: &Setup, new: &Setup) -> Vec<Change> {
 impl std::fmt::Display for Change {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let side = |value: &Option<String>| {
-            let value = value.as_deref().map(crate::escape::terminal_line);
+            let value = value.as_deref().map(escape::terminal_line);
             value.map_or_else(|| "(none)".into(), |value| words::beginning(&value, 200))
         };
         write!(f, "{}: {} -> {}", self.name, side(&self.old), side(&self.new))

@@ -1,16 +1,12 @@
-//! A suite's folder: its members' reports, and one summary of them in each format.
-
-use std::path::Path;
+//! One summary of a suite's reports, in each format.
 
 use serde_json::json;
 
+use super::page::{self, HTML, JUNIT, MARKDOWN, RUNS};
 use super::terminal::Screen;
-use super::{HTML, JUNIT, MARKDOWN, Report, junit, markdown, page, phrases, words};
-use crate::error::Result;
-use crate::files;
-use crate::run::Folder;
-use crate::run::suite::{MANIFEST, RUNS, SuiteManifest};
-use crate::verdict::Verdict;
+use super::{junit, markdown, phrases};
+use crate::data::{Report, Verdict};
+use crate::support::words;
 
 /// Keeps the summary within the size of a comment.
 const MEMBERS_LISTED: usize = 40;
@@ -19,7 +15,7 @@ const LINES_A_MEMBER: usize = 3;
 pub struct Member {
     pub name: String,
     /// None where the member was not judged.
-    pub judged: Option<(Folder, Report)>,
+    pub report: Option<Report>,
 }
 
 /// What became of every member that a suite's job was to run.
@@ -35,7 +31,7 @@ impl Member {
     }
 
     fn report(&self) -> Option<&Report> {
-        self.judged.as_ref().map(|(_, report)| report)
+        self.report.as_ref()
     }
 
     pub fn verdict(&self) -> Verdict {
@@ -56,23 +52,6 @@ impl Member {
             .map(|(_, failure)| words::capitalised(failure.message.lines().next().unwrap_or("")));
         findings.chain(errors).chain(report.notes.iter().cloned()).collect()
     }
-}
-
-/// The folder, if `path` is a suite's folder or a file in it.
-pub fn folder(path: &Path) -> Option<&Path> {
-    let folder = if path.is_file() { path.parent()? } else { path };
-    folder.join(MANIFEST).is_file().then_some(folder)
-}
-
-/// From the reports that were saved.
-pub fn load(suite: &Path) -> Result<Summary> {
-    let manifest = SuiteManifest::read(suite)?;
-    let member = |name: &String| {
-        let folder = manifest.open(suite, name)?.filter(|run| run.report().exists());
-        let judged = folder.map(|run| super::load(&run).map(|report| (run, report)));
-        Ok(Member { name: name.clone(), judged: judged.transpose()? })
-    };
-    Ok(Summary::new(manifest.own_members.iter().map(member).collect::<Result<_>>()?, Vec::new()))
 }
 
 impl Summary {
@@ -109,20 +88,17 @@ fn worst_first(members: &[Member]) -> Vec<&Member> {
     members
 }
 
-/// Writes the suite's own `report.html`, `report.md` and `junit.xml`.
-pub fn save(suite: &Path, summary: &Summary) -> Result<()> {
-    let members = &summary.members;
-    let runs: Vec<_> = members.iter().map(|m| (m.name.as_str(), m.report())).collect();
+/// Each with the name of its file.
+pub fn renderings(summary: &Summary) -> [(&'static str, String); 3] {
+    let runs: Vec<_> = summary.members.iter().map(|m| (m.name.as_str(), m.report())).collect();
     let runs = if runs.is_empty() { vec![("suite", None)] } else { runs };
-    files::write(&suite.join(JUNIT), junit::render(&runs).as_bytes())?;
-    files::write(&suite.join(MARKDOWN), as_markdown(summary).as_bytes())?;
-    files::write(&suite.join(HTML), as_html(summary).as_bytes())
+    [(JUNIT, junit::render(&runs)), (MARKDOWN, as_markdown(summary)), (HTML, as_html(summary))]
 }
 
 pub fn as_json(summary: &Summary) -> serde_json::Value {
     let run = |member: &Member| json!({"member": member.name, "report": member.report()});
     let runs: Vec<_> = summary.members.iter().map(run).collect();
-    json!({"schema": super::SCHEMA, "verdict": summary.verdict(), "notes": summary.notes, "runs": runs})
+    json!({"schema": Report::SCHEMA, "verdict": summary.verdict(), "notes": summary.notes, "runs": runs})
 }
 
 pub fn as_terminal(summary: &Summary, width: usize, colour: bool) -> String {

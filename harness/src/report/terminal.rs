@@ -2,11 +2,11 @@
 
 use console::{Style, measure_text_width, truncate_str};
 
-use super::phrases::ONSET_MARK;
-use super::{BatchSummary, Example, Report, phrases, words};
-use crate::escape::terminal_line;
-use crate::layers::Layers;
-use crate::verdict::{Finding, FlaggedRow, Verdict};
+use super::phrases::{self, ONSET_MARK};
+use crate::data::{
+    BatchSummary, Example, Finding, FlaggedRow, Layers, Report, SlotSummary, Verdict,
+};
+use crate::support::{escape::terminal_line, words};
 
 const FINDINGS_SHOWN: usize = 3;
 const LOG_LINES_SHOWN: usize = 6;
@@ -97,7 +97,7 @@ impl Screen {
         self.lines.push(format!("batch  {legend:column$}  error / rounding noise"));
         for batch in batches {
             for (line, slots) in batch.slots.chunks(SLOTS_A_LINE).enumerate() {
-                let mark = |slot: &super::SlotSummary| match slot.flagged {
+                let mark = |slot: &SlotSummary| match slot.flagged {
                     _ if slot.rows == 0 => "-".to_owned(),
                     0 => ".".to_owned(),
                     flagged => {

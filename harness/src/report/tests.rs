@@ -2,6 +2,7 @@ use rand::{Rng, SeedableRng};
 use serde_json::Value;
 
 use super::*;
+use crate::data::{Measured, Pieces, Report, Verdict};
 
 const HOSTILE: &str = "</script><script>x()</script> ]]> ``` | \x1b[2J \u{202e} \u{ffff} @all";
 

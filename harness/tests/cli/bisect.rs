@@ -21,8 +21,9 @@ impl Search {
         let mut command = Command::new(env!("CARGO_BIN_EXE_logitdiff"));
         command.current_dir(&self.0).env("XDG_CACHE_HOME", self.0.path().join("cache"));
         let output = command.args(["bisect", "--json"]).args(arguments).output().unwrap();
+        let answer: Value = serde_json::from_slice(&output.stdout).unwrap();
         let error = || String::from_utf8_lossy(&output.stderr).into();
-        let answer = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| error());
+        let answer = if answer["error"].is_object() { error() } else { answer };
         (output.status.code().unwrap(), answer)
     }
 

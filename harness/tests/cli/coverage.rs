@@ -216,6 +216,18 @@ fn whatever_befalls_the_files_of_a_failing_run_it_never_passes() {
             };
             let [dir, healthy] = ["case", "healthy"].map(|name| bench.path(name).join(part));
             (0..rng.random_range(1..4)).for_each(|_| damage(&dir, &healthy, &mut rng));
+            // With the healthy run's manifest too, enough leftovers simply are that run.
+            let is_healthy = |file: &PathBuf| {
+                std::fs::read(healthy.join(file.strip_prefix(&dir).unwrap())).ok()
+                    == std::fs::read(file).ok()
+            };
+            let own = files_in(&dir);
+            let mut traces = own.iter().filter(|it| it.extension().is_some_and(|it| it == "trace"));
+            if own.iter().any(|it| it.ends_with("run.json") && is_healthy(it))
+                && traces.all(is_healthy)
+            {
+                continue;
+            }
             let outcome = bench.run(&command);
             assert!([1, 2, 4].contains(&outcome.code), "{job}, {half}, {case}: {}", outcome.stderr);
         }

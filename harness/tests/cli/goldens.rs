@@ -96,7 +96,11 @@ fn goldens_runs_and_suites_of_format_1_open_whole() {
     let listed = bench.run("golden list --goldens old/goldens --json").expect(0).json();
     let kinds: Vec<_> = listed["entries"].as_array().unwrap().iter().map(|e| &e["kind"]).collect();
     assert_eq!(kinds, ["golden", "golden", "baseline"]);
-    bench.run("golden verify --goldens old/goldens --model model").expect(0);
+    // A later reference outdates these goldens, and must then say just that of them.
+    let verified = bench.run("golden verify --goldens old/goldens --model model --json");
+    let problems = verified.json()["entries"].as_array().unwrap().clone();
+    assert!(problems.iter().all(|it| it["problem"].to_string().contains("an earlier reference")));
+    verified.expect(if problems.is_empty() { 0 } else { 4 });
 
     let saved: serde_json::Value =
         serde_json::from_str(&bench.read("old/run/report.json")).unwrap();

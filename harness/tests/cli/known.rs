@@ -122,3 +122,14 @@ fn labels_keep_series_and_baselines_apart_and_a_moved_model_keeps_its_own() {
     assert_eq!(series(), 3);
     assert!(bench.read("h/index.html").contains("2 of 3 series passed"));
 }
+
+#[test]
+fn a_known_failure_leaves_the_test_of_direction_on_for_the_other_rows() {
+    let bench = Bench::new("llama");
+    let outcome =
+        with(&bench, &entry("row-stride", ""), "--batch 1,4 --inject row-stride").expect(0);
+    assert!(outcome.stderr.contains("Looking for faults below the noise"));
+    assert!(
+        outcome.json()["not_checked"].to_string().contains("Faults smaller than a known failure")
+    );
+}

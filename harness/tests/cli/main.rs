@@ -1,5 +1,6 @@
 //! Runs the real binary, on seeded tiny models. One test binary keeps link time down.
 
+mod api;
 mod bench;
 mod bisect;
 mod coverage;

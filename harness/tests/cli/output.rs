@@ -42,3 +42,26 @@ fn a_history_that_cannot_be_written_does_not_hide_the_verdict() {
         assert!(outcome.stderr.contains("h/series"));
     }
 }
+
+#[test]
+fn a_flag_that_is_ignored_gets_a_warning_and_changes_nothing() {
+    let bench = Bench::new("llama");
+    let warned =
+        bench.simulate("--batch 1 --steps 2 --device cuda --batching static").expect(0).stderr;
+    assert!(
+        warned.contains("warning: the sim backend ignores --device")
+            && !warned.contains("--batching")
+    );
+    let record =
+        "record --backend sim --model model --batch 1 --steps 2 --known-failures none.toml";
+    assert!(bench.run(record).expect(0).stderr.contains("`record` ignores --known-failures"));
+}
+
+#[test]
+fn a_mistyped_backend_option_is_named() {
+    let bench = Bench::new("llama");
+    for (line, named) in [("injekt = 'pad-leak'", "`injekt`"), ("tp = 'two'", "`tp`")] {
+        bench.write("s.toml", format!("prompts = [{{ids = [5]}}]\n[backend]\n{line}"));
+        assert!(bench.simulate("s.toml").expect(2).stderr.contains(named));
+    }
+}

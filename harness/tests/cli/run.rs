@@ -102,7 +102,7 @@ fn bad_input_exits_2_with_its_cause_and_a_remedy() {
             "{}",
             outcome.stderr
         );
-        assert_eq!(outcome.stdout, "");
+        assert!(outcome.json()["error"]["message"].as_str().unwrap().contains(cause));
     }
 }
 

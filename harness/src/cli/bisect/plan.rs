@@ -4,15 +4,16 @@ use std::collections::HashSet;
 
 use super::Args;
 use super::subject::Subject;
-use crate::backend::Kind;
-use crate::bisect::{self, Candidate, Find, Follow, Indexes, Plan, Spec, Test, published, sdk};
-use crate::error::{Error, Result};
-use crate::progress::Progress;
-use crate::releases::{self, version};
+use crate::device::releases::{self, version};
+use crate::device::{neuron, sim, transformers};
+use crate::support::{Error, Progress, Result};
+use crate::tools::bisect::{
+    self, Candidate, Find, Follow, Indexes, Plan, Spec, Test, published, sdk,
+};
 
 pub fn plan(args: &Args, progress: &dyn Progress) -> Result<Plan> {
     let mut subject = Subject::new(args)?;
-    let is_neuron = subject.kind() == Some(Kind::Neuron);
+    let is_neuron = subject.kind() == Some(neuron::KIND);
     let given = &args.environments;
     let (listed, find) = listed(args)?;
     let mut indexes = Indexes {
@@ -30,7 +31,7 @@ pub fn plan(args: &Args, progress: &dyn Progress) -> Result<Plan> {
     if wants_aws && indexes.default.is_none() && indexes.extra.is_empty() {
         indexes.extra.push(sdk::INDEX.into());
     }
-    let python = args.options.python.as_ref().map(|path| path.to_string_lossy().into_owned());
+    let python = args.options.0.get::<String>("python");
     let mut candidates = if let Some(package) = &args.package {
         let needs = subject.needs(args, &bisect::requirement_name(package));
         let python = python.as_deref().unwrap_or("python3");
@@ -169,7 +170,7 @@ fn listed(args: &Args) -> Result<(Listed, Find)> {
 }
 
 fn sdk_candidates(args: &Args, listed: Listed, subject: &mut Subject) -> Result<Vec<Candidate>> {
-    if let Some(kind) = subject.kind().filter(|kind| matches!(kind, Kind::Sim | Kind::Transformers))
+    if let Some(kind) = subject.kind().filter(|kind| [sim::KIND, transformers::KIND].contains(kind))
     {
         return Err(Error::input(
             format!("the {kind} backend does not depend on the Neuron SDK's releases"),

@@ -17,9 +17,7 @@ use ureq::typestate::AgentScope;
 
 use super::checkpoint::{ENTRY_FILES, weight_files};
 use super::config::Config;
-use crate::error::{Error, Result};
-use crate::progress::Progress;
-use crate::{files, http, interrupt};
+use crate::support::{Error, Progress, Result, files, http, interrupt, secrets};
 
 const CONFIG: &str = "config.json";
 const OPTIONAL_FILES: [&str; 5] = [
@@ -113,7 +111,7 @@ impl Hub {
         let token_path = path_variable(&["HF_TOKEN_PATH"]).unwrap_or_else(|| home.join("token"));
         let token = variable(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"])
             .or_else(|| std::fs::read_to_string(token_path).ok());
-        token.iter().for_each(|token| _ = crate::secrets::remember("HF_TOKEN", token.trim()));
+        token.iter().for_each(|token| _ = secrets::remember("HF_TOKEN", token.trim()));
         let endpoint = variable(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co".into());
         let patience = variable(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|text| text.parse().ok());
         let patience = Duration::from_secs(patience.unwrap_or(30u64).clamp(1, 3600));

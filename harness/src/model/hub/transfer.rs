@@ -7,8 +7,7 @@ use std::path::Path;
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::{Failure, Remote, Repo, header, unreachable};
-use crate::error::{Error, Result};
-use crate::{files, interrupt};
+use crate::support::{Error, Result, files, interrupt};
 
 /// Smaller files come too quickly to deserve a progress bar.
 const SHOWN_SIZE: u64 = 8 << 20;

@@ -2,13 +2,26 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Side;
-use crate::drive::CellId;
-use crate::report::{phrases, words};
-use crate::stats::{Measured, Step};
-use crate::verdict::Verdict;
+use crate::data::{CellId, Measured, Report, Step, Verdict};
+use crate::report::setup::Setup;
+use crate::report::{Loaded, phrases};
+use crate::support::words;
 
 const PROMPTS_NAMED: usize = 3;
+
+/// One run, as far as a comparison needs it.
+pub struct Side {
+    pub report: Report,
+    pub setup: Setup,
+    /// None for a report without its run's statistics.
+    pub coverage: Option<Coverage>,
+}
+
+impl From<Loaded> for Side {
+    fn from(Loaded { report, setup, measured }: Loaded) -> Self {
+        Self { report, setup, coverage: measured.map(|(rows, _)| Coverage::of(&rows)) }
+    }
+}
 
 pub struct Coverage(BTreeMap<CellId, Cell>);
 

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use crate::report::{phrases, words};
-use crate::verdict::{Finding, FlaggedRow};
+use crate::data::{Finding, FlaggedRow};
+use crate::report::phrases;
+use crate::support::words;
 
 /// Without causes to go by, errors that differ by more than this factor are different faults.
 const SAME_SIZE: f32 = 4.0;

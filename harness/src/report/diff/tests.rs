@@ -1,9 +1,14 @@
+use super::coverage::Coverage;
 use super::*;
+use crate::data::Measured;
+use crate::report::Loaded;
 use crate::report::samples::{self, broken, failing, finding, known, passing};
-use crate::stats::Measured;
 
 fn diff(old: Report, new: Report) -> Diff {
-    between_runs(&Side::new(old, None).unwrap(), &Side::new(new, None).unwrap())
+    between_runs(
+        &Side::from(Loaded::new(old, None, None)),
+        &Side::from(Loaded::new(new, None, None)),
+    )
 }
 
 /// Whether it is worse, and how many troubles broke, were fixed and remain.
@@ -75,7 +80,7 @@ fn less_of_anything_is_lost_coverage() {
         let mut rows: Vec<Measured> = (0..4).map(|slot| samples::row(slot, 8, || 0)).collect();
         let side = |rows: &[Measured]| Side {
             coverage: Some(Coverage::of(rows)),
-            ..Side::new(passing(), None).unwrap()
+            ..Side::from(Loaded::new(passing(), None, None))
         };
         let old = side(&rows);
         change(&mut rows);

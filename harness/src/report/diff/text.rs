@@ -1,9 +1,10 @@
 //! A diff on the terminal.
 
 use super::{Diff, Drift, RunDiff, Trouble};
+use crate::data::Verdict;
+use crate::report::phrases;
 use crate::report::terminal::Screen;
-use crate::report::{phrases, words};
-use crate::verdict::Verdict;
+use crate::support::words;
 
 pub fn render(diff: &Diff, width: usize, colour: bool) -> String {
     let mut screen = Screen::new(width, colour);

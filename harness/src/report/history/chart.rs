@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::Entry;
-use crate::judge::ALLOWANCE;
+use crate::data::ALLOWANCE;
 
 /// The plot's edges, inside the view box of `trend.html`.
 const LEFT: f32 = 48.0;

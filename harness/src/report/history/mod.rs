@@ -3,66 +3,25 @@
 //! No file is shared between runs but the page, so jobs that add at once lose nothing.
 
 mod chart;
+mod entry;
 mod trend;
 
-use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::setup::{self, Setup};
-use super::{Report, phrases};
-use crate::error::{Error, Result};
-use crate::files;
-use crate::run::Folder;
-use crate::verdict::Verdict;
+use self::entry::{Entry, SCHEMA, Series};
+use super::Loaded;
+use crate::support::{Error, Result, files};
 
-const SCHEMA: u32 = 1;
 const SERIES: &str = "series";
 const PAGE: &str = "index.html";
 const LOCK: &str = ".lock";
 
-/// Runs are compared only within a series.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-struct Series {
-    model: String,
-    dtype: String,
-    scenario: String,
-    backend: String,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    label: Option<String>,
-}
-
-/// One run. Fields are only ever added.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Entry {
-    schema: u32,
-    series: Series,
-    started: String,
-    /// Orders runs that started within one second.
-    added: String,
-    verdict: Verdict,
-    summary: String,
-    /// By batch size: the typical error, as a multiple of what rounding alone costs.
-    levels: BTreeMap<usize, f32>,
-    findings: Vec<Found>,
-    setup: Setup,
-    /// The path from the history's folder to the run's.
-    run: Vec<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Found {
-    summary: String,
-    cause: Option<String>,
-    known: Option<String>,
-}
-
 /// Adds a judged run and writes the trend page again. Adding a run twice replaces its entry.
-pub fn add(dir: &Path, report: &Report, folder: &Folder) -> Result<()> {
+pub fn add(dir: &Path, run: &Loaded, run_dir: &Path) -> Result<()> {
     files::create_dir(&dir.join(SERIES))?;
-    let mut entry =
-        Entry::new(report, setup::read(report, Some(folder)), route(dir, folder.path()));
+    let mut entry = Entry::new(&run.report, run.setup.clone(), route(dir, run_dir));
     if let Some(earlier) = read(dir)?.0.into_iter().rfind(|earlier| entry.has_moved_from(earlier)) {
         entry.series = earlier.series;
     }
@@ -83,42 +42,6 @@ pub fn write_page(dir: &Path) -> Result<PathBuf> {
     let (entries, unreadable) = read(dir)?;
     files::write(&dir.join(PAGE), trend::render(dir, &entries, &unreadable).as_bytes())?;
     Ok(dir.join(PAGE))
-}
-
-impl Entry {
-    /// Whether the two have the same set-up and local weights, whichever folder held those.
-    fn has_moved_from(&self, earlier: &Self) -> bool {
-        let [own, theirs] = [self, earlier].map(|it| it.setup.versions.get(setup::FINGERPRINT));
-        let moved = Series { model: earlier.series.model.clone(), ..self.series.clone() };
-        own.is_some() && own == theirs && moved == earlier.series
-    }
-
-    fn new(report: &Report, setup: Setup, run: Vec<String>) -> Self {
-        let found = report.findings.iter().map(|finding| Found {
-            summary: finding.summary.clone(),
-            cause: finding.cause.clone(),
-            known: finding.known.clone(),
-        });
-        let levels = report.batches.iter().filter_map(|batch| Some((batch.batch, batch.level?)));
-        Self {
-            schema: SCHEMA,
-            series: Series {
-                model: report.model.name.clone(),
-                dtype: phrases::precision(report.precision),
-                scenario: report.scenario.clone(),
-                backend: report.backend.name.clone(),
-                label: report.label.clone(),
-            },
-            started: report.started.clone(),
-            added: format!("{:.6}", jiff::Timestamp::now()),
-            verdict: report.verdict,
-            summary: report.summary.clone(),
-            levels: levels.filter(|(_, level)| level.is_finite()).collect(),
-            findings: found.collect(),
-            setup,
-            run,
-        }
-    }
 }
 
 fn store(dir: &Path, entry: &Entry) -> Result<()> {

@@ -1,5 +1,6 @@
 use super::*;
-use crate::report::samples;
+use crate::data::Report;
+use crate::report::{samples, setup};
 
 fn night(day: usize, report: &Report) -> Entry {
     let started = format!("2026-03-{day:02}T02:00:00Z");

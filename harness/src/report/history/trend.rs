@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{Entry, Found, chart};
+use super::chart;
+use super::entry::{Entry, Found};
+use crate::data::{Manifest, Verdict};
 use crate::report::diff::has_moved;
-use crate::report::{HTML, page, phrases, setup, words};
-use crate::run::Folder;
-use crate::verdict::Verdict;
+use crate::report::{HTML, page, phrases, setup};
+use crate::support::{files, words};
 
 const RUNS_SHOWN: usize = 120;
 const MARKS_SHOWN: usize = 5;
@@ -118,7 +119,7 @@ fn series(dir: &Path, runs: &[Entry]) -> Value {
 
 /// To the run's report, unless its folder is gone or now holds a later run.
 fn link(dir: &Path, entry: &Entry) -> Option<String> {
-    let folder = Folder::open(&dir.join(entry.run.iter().collect::<PathBuf>())).ok()?;
-    (folder.manifest().ok()?.started == entry.started)
+    let manifest = dir.join(entry.run.iter().collect::<PathBuf>()).join(Manifest::FILE);
+    (files::read_versioned::<Manifest>(&manifest, Manifest::SCHEMA).ok()?.started == entry.started)
         .then(|| page::link(entry.run.iter().map(String::as_str).chain([HTML])))
 }

@@ -1,0 +1,89 @@
+//! What the judge asks of replays, and what they answer.
+
+use std::collections::BTreeMap;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Sign {
+    /// Logits are too far from the reference's.
+    Logits,
+    NonFinite,
+    /// Without logits to compare, the tokens are not what the reference would give.
+    Tokens,
+    /// The tokens are not fair picks from the device's own logits.
+    Picks,
+    Text,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Flag {
+    /// An index into the judged rows.
+    pub row: usize,
+    pub sign: Sign,
+    pub onset: usize,
+    /// The error in the first steps that show it, as a multiple of the twin's.
+    pub ratio: Option<f32>,
+    /// The same, from the onset for as long as it lasts.
+    pub level: Option<f32>,
+    /// The row shows the fault only together with others.
+    pub pooled: bool,
+}
+
+impl Flag {
+    pub fn new(row: usize, sign: Sign, onset: usize) -> Self {
+        Self { row, sign, onset, ratio: None, level: None, pooled: false }
+    }
+}
+
+pub enum Question {
+    /// What is wrong with these rows?
+    Cause(Vec<Flag>),
+    /// Does the error of these rows point the way of a known fault?
+    Direction { rows: Vec<usize>, budget: f64 },
+}
+
+/// The answers so far.
+#[derive(Default)]
+pub struct Evidence {
+    pub diagnoses: Vec<(Vec<Flag>, Diagnosis)>,
+    pub direction: Option<Direction>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Diagnosis {
+    /// The kind of fault that was confirmed.
+    pub cause: Option<&'static str>,
+    /// What confirms it, in a sentence.
+    pub reason: Option<String>,
+    pub advice: Option<String>,
+    /// How many kinds were replayed in vain.
+    pub tried: usize,
+    /// By row: where the confirmed mechanism says that the fault begins.
+    pub onsets: BTreeMap<usize, usize>,
+    /// Of rows that were not flagged, with the confirmed fault.
+    pub alignments: Vec<Alignment>,
+}
+
+/// How rows line up with the one fault that a few of them suggested. Empty if they suggested none.
+#[derive(Default)]
+pub struct Direction {
+    /// Completes "the effect of ...".
+    pub fault: String,
+    /// How many faults it was chosen from.
+    pub candidates: usize,
+    /// The least share of its effect that rounding cannot account for.
+    pub least_share: f32,
+    /// The rows that test it.
+    pub sample: Vec<Alignment>,
+    /// All rows that may carry it, once the sample shows it.
+    pub all: Vec<Alignment>,
+    pub onsets: BTreeMap<usize, usize>,
+}
+
+/// How one row's error lines up with a replayed fault, step by step.
+#[derive(Clone, Debug)]
+pub struct Alignment {
+    pub row: usize,
+    pub cosines: Vec<f32>,
+    /// The multiple of the replayed fault that each step's error holds.
+    pub shares: Vec<f32>,
+}

@@ -1,0 +1,126 @@
+//! What `layers` found, as JSON and in words. Add fields; never rename one.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::support::words;
+
+/// Stands for infinity, which JSON lacks.
+pub const LARGEST: f32 = 1e9;
+
+/// Where in the model one finding begins.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Layers {
+    pub schema: u32,
+    /// An index into the report's `findings`.
+    pub finding: usize,
+    pub outcome: Outcome,
+    pub summary: String,
+    /// The first block whose own error is above `limit`.
+    pub first_bad: Option<BlockError>,
+    /// The batch size that was run again, and how many of its rows and steps were compared.
+    pub batch: usize,
+    pub rows: usize,
+    pub steps: usize,
+    pub over: Over,
+    /// The edge of the twin's band, as a multiple of what rounding alone costs.
+    pub limit: f32,
+    /// In the order in which they run. Empty where the fault did not show.
+    pub blocks: Vec<BlockError>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[schemars(rename = "LayersOutcome")]
+pub enum Outcome {
+    Found,
+    /// The logits are wrong, and what leaves the last layer is right.
+    AfterLayers,
+    /// The error grows over the layers, with no one block outside the band.
+    Spread,
+    /// The fault shows without the capture, and not with it.
+    HiddenByCapture,
+    NotReproduced,
+}
+
+/// A block's error on the device, as multiples of what rounding alone costs there.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct BlockError {
+    /// From 0.
+    pub layer: usize,
+    pub block: Block,
+    /// What this block adds, given the device's own input to it.
+    pub own: f32,
+    /// With all that earlier blocks passed on.
+    pub total: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Block {
+    Attention,
+    Mlp,
+}
+
+/// Which of the rows' steps a measurement is over.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Over {
+    /// Those whose logits are wrong.
+    #[default]
+    Wrong,
+    Prefill,
+    Onset,
+}
+
+impl Block {
+    pub fn name(self) -> &'static str {
+        if self == Self::Mlp { "MLP" } else { "attention" }
+    }
+}
+
+impl Layers {
+    /// How the blocks were measured, in a sentence.
+    pub fn method(&self) -> String {
+        let kind = match self.over {
+            Over::Wrong => "wrong step",
+            Over::Prefill => "prefill",
+            Over::Onset => "first wrong step",
+        };
+        format!(
+            "Medians over {} of {} at batch {}, which still showed the fault under capture. \
+             The band ends at {}x.",
+            words::count(self.steps, kind),
+            words::count(self.rows, "row"),
+            self.batch,
+            words::times(self.limit)
+        )
+    }
+
+    pub fn to_text(&self) -> String {
+        let mut lines = vec![self.summary.clone()];
+        if !self.blocks.is_empty() {
+            lines
+                .push("\nError / rounding noise: the block's own, and (with all before it)".into());
+            lines.push(format!("layer  {:24}{}", Block::Attention.name(), Block::Mlp.name()));
+            for layer in self.blocks.chunks(2) {
+                let cell = |block: &BlockError| {
+                    let mark = if Some(*block) == self.first_bad { " <- first" } else { "" };
+                    format!(
+                        "{:23} ",
+                        format!("{} ({}){mark}", times(block.own), times(block.total))
+                    )
+                };
+                let cells: String = layer.iter().map(cell).collect();
+                lines.push(format!("{:>5}  {}", layer[0].layer, cells.trim_end()));
+            }
+            lines.push(self.method());
+        }
+        lines.join("\n") + "\n"
+    }
+}
+
+/// "1.4x", or "NaN" for values that are not finite.
+pub fn times(ratio: f32) -> String {
+    if ratio < LARGEST { words::times(ratio) + "x" } else { "NaN".into() }
+}

@@ -1,0 +1,49 @@
+//! The types that pass between the stages of a run.
+
+mod backend;
+pub mod baseline;
+mod evidence;
+mod false_alarms;
+mod known;
+pub mod layers;
+mod manifest;
+mod options;
+pub mod plan;
+mod precision;
+mod report;
+pub mod sampling;
+mod scenario;
+mod setup;
+mod shard;
+mod stats;
+pub mod stats_file;
+pub mod timeline;
+mod trace;
+pub mod trace_file;
+mod verdict;
+
+pub use backend::{
+    Admission, Backend, Capabilities, Description, Failure, FailureKind, Feed, Outcome, Output,
+    Session, Shape,
+};
+pub use baseline::{Baseline, Owner};
+pub use evidence::{Alignment, Diagnosis, Direction, Evidence, Flag, Question, Sign};
+pub use false_alarms::{check_false_alarm_rate, share_of_rate};
+pub use known::{Known, NO_CAUSE};
+pub use layers::Layers;
+pub use manifest::{BatchFailure, Manifest, ModelId, new_id};
+pub use options::{Batching, Options};
+pub use plan::{Cell, CellId, PlannedCell, Request};
+pub use precision::{Dtype, Quant, Recipe};
+pub use report::{BatchSummary, Example, Report, Sensitivity, SlotSummary};
+pub use sampling::{Sampler, Sampling, argmax, regret};
+pub use scenario::{
+    Message, PASSAGE, Prompt, Scenario, Schedule, Suite, Tokenised, Workload, read_prompts,
+};
+pub use setup::Setup;
+pub use shard::Shard;
+pub use stats::{ALLOWANCE, Errors, Gauge, Measured, Pick, RIVALS, Step, TextDamage, level};
+pub use stats_file::{Pieces, Statistics};
+pub use timeline::Timeline;
+pub use trace::{Origin, Padding, Pass, REFERENCE_VERSION, Row, ScoreSource, Scores, Trace};
+pub use verdict::{Finding, FlaggedRow, Symptom, Verdict};

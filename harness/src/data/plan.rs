@@ -1,0 +1,221 @@
+//! Turns a scenario into cells: the requests of one workload, in one pass, at one batch size.
+
+use serde::{Deserialize, Serialize};
+
+use crate::data::{
+    Capabilities, Pass, Prompt, Row, Sampling, Scenario, Schedule, Shape, Tokenised, Workload,
+};
+
+/// The lengths of staggered rows. Even at batch 4, a low slot empties while higher ones decode.
+const EIGHTHS: [usize; 6] = [3, 5, 8, 7, 3, 6];
+
+/// The unit that is recorded, measured, resumed and sharded.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct CellId {
+    pub batch: usize,
+    pub workload: String,
+    pub pass: Pass,
+}
+
+impl CellId {
+    pub fn of(row: &Row) -> Self {
+        Self { batch: row.batch, workload: row.workload.clone(), pass: row.pass }
+    }
+
+    pub fn file_stem(&self) -> String {
+        format!("batch{}-{}-{}", self.batch, self.workload, self.pass)
+    }
+}
+
+/// What a cell is to hold once it has run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PlannedCell {
+    #[serde(flatten)]
+    pub id: CellId,
+    pub rows: usize,
+    /// The steps of each row in turn; the list repeats.
+    steps: Vec<usize>,
+}
+
+impl PlannedCell {
+    pub fn new(id: CellId, mut steps: Vec<usize>) -> Self {
+        let rows = steps.len();
+        let repeats = |&period: &usize| (period..rows).all(|row| steps[row] == steps[row - period]);
+        steps.truncate((1..=EIGHTHS.len()).find(repeats).unwrap_or(rows));
+        Self { id, rows, steps }
+    }
+
+    pub fn steps(&self) -> impl Iterator<Item = usize> {
+        self.steps.iter().copied().cycle().take(self.rows)
+    }
+}
+
+pub struct Cell<'p> {
+    pub id: CellId,
+    pub schedule: Schedule,
+    /// The most rows that are live at once.
+    pub width: usize,
+    /// In order of admission.
+    pub requests: Vec<Request<'p>>,
+}
+
+pub struct Request<'p> {
+    pub prompt: &'p Tokenised,
+    pub steps: usize,
+    pub sampling: Sampling,
+}
+
+impl Cell<'_> {
+    pub fn is_forced(&self) -> bool {
+        self.id.pass == Pass::Forced
+    }
+
+    pub fn steps(&self) -> u64 {
+        self.requests.iter().map(|request| request.steps as u64).sum()
+    }
+
+    /// What the backend lacks for this cell, if anything.
+    pub fn obstacle(&self, can: &Capabilities) -> Option<&'static str> {
+        let staggered = self.schedule == Schedule::Staggered;
+        if self.is_forced() && !can.forcing {
+            Some("the backend cannot be fed forced tokens")
+        } else if staggered && !can.continuous {
+            Some("the backend cannot admit and release rows while others decode")
+        } else if (staggered || self.width < self.id.batch) && !can.partial_batch {
+            Some("the backend cannot run a partly filled batch")
+        } else {
+            None
+        }
+    }
+}
+
+/// Ordered by batch size, as the scenario lists them.
+fn layout(scenario: &Scenario) -> Vec<(CellId, Workload)> {
+    let workloads = scenario.workloads();
+    let mut cells = Vec::new();
+    for &batch in &scenario.batch {
+        for workload in workloads.iter().filter(|w| w.batches(&scenario.batch).contains(&batch)) {
+            for &pass in &workload.passes {
+                cells.push((
+                    CellId { batch, workload: workload.name.clone(), pass },
+                    workload.clone(),
+                ));
+            }
+        }
+    }
+    cells
+}
+
+/// Needs no model, since rows and steps do not depend on what the prompts say.
+pub fn outline(scenario: &Scenario) -> Vec<PlannedCell> {
+    let blank = |prompt: &Prompt| Tokenised { name: prompt.name.clone(), ..Tokenised::default() };
+    let prompts: Vec<Tokenised> = scenario.prompts.iter().map(blank).collect();
+    let planned = |cell: Cell| {
+        PlannedCell::new(cell.id, cell.requests.iter().map(|request| request.steps).collect())
+    };
+    cells(scenario, &prompts).into_iter().map(planned).collect()
+}
+
+pub fn cells<'p>(scenario: &Scenario, prompts: &'p [Tokenised]) -> Vec<Cell<'p>> {
+    let cells = layout(scenario).into_iter();
+    cells.map(|(id, workload)| cell(id, scenario, &workload, prompts)).collect()
+}
+
+/// Lengths cover every batch size, so that batch sizes differ in nothing else.
+pub fn shape(batch: usize, cells: &[Cell]) -> Shape {
+    let requests = || cells.iter().flat_map(|cell| &cell.requests);
+    Shape {
+        batch,
+        longest_prompt: requests().map(|r| r.prompt.ids.len()).max().unwrap_or(1),
+        longest_row: requests().map(|r| r.prompt.ids.len() + r.steps).max().unwrap_or(1),
+        hidden_states: false,
+        forced: false,
+    }
+}
+
+fn cell<'p>(
+    id: CellId,
+    scenario: &Scenario,
+    workload: &Workload,
+    all: &'p [Tokenised],
+) -> Cell<'p> {
+    let prompts: Vec<&Tokenised> = match &workload.prompts[..] {
+        [] => all.iter().collect(),
+        names => names.iter().filter_map(|name| all.iter().find(|p| &p.name == name)).collect(),
+    };
+    let (batch, count) = (id.batch, prompts.len());
+    let steps = workload.steps.unwrap_or(scenario.steps);
+    let width = match workload.schedule {
+        Schedule::Partial => (batch / 2 + 1).min(batch - 1).max(1),
+        _ => batch,
+    };
+    let rows = match workload.schedule {
+        Schedule::Same => count * batch,
+        Schedule::Staggered => count.max(batch + batch.div_ceil(2)),
+        _ => count.next_multiple_of(width),
+    };
+    let turn = (scenario.seed % 1024) as usize + batch / 2 + usize::from(id.pass == Pass::Free);
+    let request = |row: usize| {
+        let index = match workload.schedule {
+            Schedule::Same => row / batch,
+            Schedule::Ordered => row,
+            _ if batch == 1 => row,
+            // Each lap starts one prompt later, so a prompt's neighbours change too.
+            _ if count > 2 => row + row / count + turn,
+            _ => row + turn,
+        };
+        let steps = match workload.schedule {
+            Schedule::Staggered => (steps * EIGHTHS[row % EIGHTHS.len()]).div_ceil(8),
+            _ => steps,
+        };
+        let settings = match (id.pass, &workload.sampling[..]) {
+            (Pass::Forced, _) => Sampling::GREEDY,
+            (Pass::Free, []) => scenario.sampling,
+            (Pass::Free, turns) => turns[row % turns.len()],
+        };
+        let seed = row_seed(&id, row, scenario.seed, settings.seed);
+        Request { prompt: prompts[index % count], steps, sampling: Sampling { seed, ..settings } }
+    };
+    let requests = (0..rows).map(request).collect();
+    Cell { id, schedule: workload.schedule, width, requests }
+}
+
+/// Rows must draw independently, or the judge would count one unlucky draw many times.
+/// 31 bits suit every server.
+fn row_seed(id: &CellId, row: usize, scenario_seed: u64, sampling_seed: u64) -> u64 {
+    let key = format!("{} {row} {scenario_seed} {sampling_seed}", id.file_stem());
+    let [a, b, c, d, ..] = *blake3::hash(key.as_bytes()).as_bytes();
+    u64::from(u32::from_le_bytes([a, b, c, d]) >> 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    fn prompts(count: u32) -> Vec<Tokenised> {
+        let prompt =
+            |id: u32| Tokenised { name: id.to_string(), ids: vec![id], forced: vec![0; 32] };
+        (0..count).map(prompt).collect()
+    }
+
+    #[test]
+    fn every_prompt_runs_in_full_batches_at_every_size() {
+        for count in [1, 3, 8, 40] {
+            let prompts = prompts(count);
+            for cell in cells(&Scenario::default(), &prompts) {
+                let seen: BTreeSet<_> = cell.requests.iter().map(|r| &r.prompt.name).collect();
+                assert_eq!(seen.len(), count as usize);
+                assert_eq!(cell.requests.len() % cell.id.batch, 0);
+            }
+        }
+    }
+
+    #[test]
+    fn a_prompt_changes_slot_between_the_passes() {
+        let prompts = prompts(8);
+        let cells = cells(&Scenario { batch: vec![4], ..Scenario::default() }, &prompts);
+        assert_ne!(cells[0].requests[0].prompt.name, cells[1].requests[0].prompt.name);
+    }
+}

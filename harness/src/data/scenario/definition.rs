@@ -1,0 +1,194 @@
+//! A scenario, and its TOML.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::{builtin, prompt};
+use crate::data::{Dtype, Options, Pass, Prompt, Quant, Recipe, Sampling};
+use crate::support::{Error, Result, files, input};
+
+const SCHEMA: u32 = 1;
+pub const LARGEST_FILE: u64 = 64 << 20;
+pub const MOST_PROMPTS: usize = 100_000;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Scenario {
+    pub(crate) schema: u32,
+    pub name: String,
+    pub(crate) description: String,
+    /// Names the set-up, for baselines, history and known failures.
+    pub label: Option<String>,
+    /// A Hub id or a folder.
+    pub model: String,
+    pub revision: Option<String>,
+    /// The precision that the device claims.
+    pub dtype: Dtype,
+    /// Quantisation that the device declares.
+    pub(crate) weights: Option<Quant>,
+    pub(crate) kv_cache: Option<Quant>,
+    pub batch: Vec<usize>,
+    pub steps: usize,
+    /// Moves prompts between slots, and picks the forced text and sampling seeds.
+    pub seed: u64,
+    /// The chance that a whole healthy run fails.
+    pub false_alarm_rate: f64,
+    /// For the free pass.
+    pub sampling: Sampling,
+    pub(crate) backend: Options,
+    /// With none, every prompt runs in one `ragged` workload.
+    pub(crate) workloads: Vec<Workload>,
+    pub(crate) prompts: Vec<Prompt>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Workload {
+    pub name: String,
+    pub schedule: Schedule,
+    /// Names of prompts; with none, all of them.
+    pub prompts: Vec<String>,
+    pub steps: Option<usize>,
+    pub passes: Vec<Pass>,
+    /// The workload runs at the scenario's batch sizes within these bounds, or else at the nearest.
+    pub min_batch: Option<usize>,
+    pub max_batch: Option<usize>,
+    /// Settings that the free pass's rows take in turn.
+    pub sampling: Vec<Sampling>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Schedule {
+    /// Full batches of different prompts, rotated between batch sizes and passes.
+    #[default]
+    Ragged,
+    /// Full batches with the prompts in the order given, the first in slot 0.
+    Ordered,
+    /// Each prompt in every slot at once.
+    Same,
+    /// Just over half of the slots are used.
+    Partial,
+    /// Rows stop at different steps, and waiting rows take their slots.
+    Staggered,
+}
+
+impl Default for Scenario {
+    fn default() -> Self {
+        Self {
+            schema: SCHEMA,
+            name: String::new(),
+            description: String::new(),
+            label: None,
+            model: "HuggingFaceTB/SmolLM2-135M".into(),
+            revision: None,
+            dtype: Dtype::Bf16,
+            weights: None,
+            kv_cache: None,
+            batch: vec![1, 4, 32],
+            steps: 32,
+            seed: 0,
+            false_alarm_rate: 0.01,
+            sampling: Sampling::GREEDY,
+            backend: Options::default(),
+            workloads: Vec::new(),
+            prompts: Vec::new(),
+        }
+    }
+}
+
+impl Default for Workload {
+    fn default() -> Self {
+        Self {
+            name: "ragged".into(),
+            schedule: Schedule::Ragged,
+            prompts: Vec::new(),
+            steps: None,
+            passes: vec![Pass::Forced, Pass::Free],
+            min_batch: None,
+            max_batch: None,
+            sampling: Vec::new(),
+        }
+    }
+}
+
+impl Scenario {
+    /// A built-in name or the path of a TOML file.
+    pub fn load(source: &str) -> Result<Self> {
+        if let Some(toml) = builtin::find(source) {
+            return Self::parse(toml, source);
+        }
+        let path = Path::new(source);
+        if !path.exists() {
+            return Err(Error::input(
+                format!("there is no scenario or file named {source:?}"),
+                format!("give the path of a TOML file, or one of: {}", builtin::names().join(", ")),
+            ));
+        }
+        let mut scenario = Self::parse(&input::read_text(path, LARGEST_FILE)?, source)?;
+        if scenario.name.is_empty() {
+            scenario.name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        }
+        let beside = path.with_file_name("").join(&scenario.model);
+        if beside.is_dir() {
+            scenario.model = beside.to_string_lossy().into_owned();
+        }
+        Ok(scenario)
+    }
+
+    /// `source` names the text in errors.
+    pub fn parse(toml: &str, source: &str) -> Result<Self> {
+        let remedy = "correct that line; `logitdiff scenarios quick` prints a scenario to copy";
+        let name = format!("the scenario {source}");
+        let mut scenario: Self = files::parse_toml(toml, SCHEMA, &name, remedy)?;
+        prompt::name_the_unnamed(&mut scenario.prompts);
+        Ok(scenario)
+    }
+
+    /// With placeholders for secrets.
+    pub(crate) fn to_toml(&self) -> Result<String> {
+        toml::to_string(&Self { backend: self.backend.without_secrets(), ..self.clone() }).map_err(
+            |error| {
+                Error::input(
+                    format!("the scenario cannot be written as TOML: {error}"),
+                    "use UTF-8 paths, and seeds below 2^63",
+                )
+            },
+        )
+    }
+
+    pub(crate) fn built_in() -> &'static [(&'static str, &'static str)] {
+        builtin::ALL
+    }
+
+    pub(crate) fn recipe(&self) -> Recipe {
+        Recipe { dtype: self.dtype, weights: self.weights, cache: self.kv_cache }
+    }
+
+    pub(crate) fn workloads(&self) -> Vec<Workload> {
+        if self.workloads.is_empty() { vec![Workload::default()] } else { self.workloads.clone() }
+    }
+
+    /// Puts `prompts` in every workload, in place of the scenario's own.
+    pub(crate) fn replace_prompts(&mut self, prompts: Vec<Prompt>) {
+        self.prompts = prompts;
+        self.workloads.iter_mut().for_each(|workload| workload.prompts.clear());
+    }
+
+    pub(crate) fn replace_steps(&mut self, steps: usize) {
+        self.steps = steps;
+        self.workloads.iter_mut().for_each(|workload| workload.steps = None);
+    }
+}
+
+impl Workload {
+    /// Which of the scenario's batch sizes this workload runs at.
+    pub(crate) fn batches(&self, all: &[usize]) -> Vec<usize> {
+        let large_enough = all.iter().copied().filter(|&b| b >= self.min_batch.unwrap_or(1));
+        let smallest = large_enough.clone().min();
+        let largest = self.max_batch.unwrap_or(usize::MAX);
+        large_enough.filter(|&batch| batch <= largest || Some(batch) == smallest).collect()
+    }
+}

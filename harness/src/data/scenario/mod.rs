@@ -1,0 +1,15 @@
+//! What to run: a model, prompts, batch sizes and workloads, as TOML that users copy.
+
+mod builtin;
+mod definition;
+mod difference;
+mod prompt;
+mod prompt_file;
+mod suite;
+mod validate;
+
+pub use builtin::PASSAGE;
+pub use definition::{Scenario, Schedule, Workload};
+pub use prompt::{Message, Prompt, Tokenised};
+pub use prompt_file::read as read_prompts;
+pub use suite::Suite;

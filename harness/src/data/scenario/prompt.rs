@@ -1,0 +1,64 @@
+//! Prompts, as users give them and as token ids.
+
+use serde::{Deserialize, Serialize};
+
+use crate::support::{Error, Result};
+
+/// Exactly one of `text`, `ids` and `messages` is set.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Prompt {
+    pub name: String,
+    pub text: Option<String>,
+    /// Sends `text` as a user's message, if the model has a chat template.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub chat: bool,
+    pub ids: Option<Vec<u32>>,
+    pub messages: Option<Vec<Message>>,
+    /// Cuts the prompt to this many tokens, or puts prose before it to reach that many.
+    pub length: Option<usize>,
+    /// What the forced pass feeds after the prompt, before going on with built-in prose.
+    pub forced_ids: Option<Vec<u32>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tokenised {
+    pub name: String,
+    pub ids: Vec<u32>,
+    /// As long as the longest workload that uses the prompt.
+    pub forced: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Message {
+    pub role: String,
+    pub content: String,
+}
+
+pub fn name_the_unnamed(prompts: &mut [Prompt]) {
+    for (index, prompt) in prompts.iter_mut().enumerate().filter(|(_, p)| p.name.is_empty()) {
+        prompt.name = format!("prompt-{index}");
+    }
+}
+
+impl Prompt {
+    pub(super) fn validate(&self) -> Result<()> {
+        let sizes = [
+            self.text.as_ref().map(String::len),
+            self.ids.as_ref().map(Vec::len),
+            self.messages.as_ref().map(Vec::len),
+        ];
+        match sizes.into_iter().flatten().collect::<Vec<_>>()[..] {
+            [size] if size > 0 && self.length != Some(0) => Ok(()),
+            [_] => Err(self.refusal("is empty", "give it at least one token, or remove it")),
+            _ => Err(self.refusal(
+                "does not have exactly one of `text`, `ids` and `messages`",
+                "give it one of the three",
+            )),
+        }
+    }
+
+    pub fn refusal(&self, problem: &str, remedy: &str) -> Error {
+        Error::input(format!("the prompt {:?} {problem}", self.name), remedy)
+    }
+}

@@ -1,0 +1,132 @@
+//! What a trace reduces to. Verdicts, reports, resuming and merging need nothing else.
+
+use half::bf16;
+use ndarray::Array2;
+use serde::{Deserialize, Serialize};
+
+use crate::data::Row;
+use crate::support::median;
+
+/// How many times the twin's error a healthy device may show: it may round in a few more places.
+pub const ALLOWANCE: f32 = 1.3;
+/// How many rival explanations of a token are weighed.
+pub const RIVALS: usize = 5;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Measured {
+    pub row: Row,
+    /// One for each of the row's tokens, up to the first fed id that the model does not have.
+    /// A row that the device ended has one more, which judges the ending as an end-of-text token.
+    pub steps: Vec<Step>,
+    /// Set where the device's text is not the text of its tokens.
+    pub text_damage: Option<TextDamage>,
+    /// For each step, the error's coordinates in the column space of the output head.
+    /// Empty without full logits.
+    #[serde(skip)]
+    pub residuals: Array2<bf16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TextDamage {
+    pub step: usize,
+    /// The text is what decoding each token alone gives.
+    pub token_by_token: bool,
+}
+
+/// Every number is finite, so that JSON can hold it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Step {
+    /// None where the device gave a token alone, or logits that are not finite.
+    pub errors: Option<Errors>,
+    pub non_finite: bool,
+    /// The standard deviation of the reference's logits.
+    pub spread: f32,
+    /// A router nearly tied here, so the noise includes choosing another expert.
+    pub fragile: bool,
+    /// How far the token's reference logit is below the reference's best.
+    pub regret: f32,
+    /// The token's negative log-probability under the reference, and its expected value.
+    pub surprise: f32,
+    pub entropy: f32,
+    pub ends_text: bool,
+    /// The device's own scores rule the token out.
+    pub forbidden: bool,
+    /// Log-likelihood ratios of a sampled token: each rival explanation against a healthy device.
+    pub evidence: [f32; RIVALS],
+    /// Takes the place of `evidence` where the token depends on how noisy the device is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pick: Option<Pick>,
+    /// The best few ids of each side, with logits relative to the best.
+    pub reference_top: Vec<(u32, f32)>,
+    pub device_top: Vec<(u32, f32)>,
+    /// Where the device gave only some ids: the error at each.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sparse_errors: Vec<(u32, f32)>,
+}
+
+/// A token against the reference's logits, where the device did not give all of its own.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pick {
+    /// How far the token is below the best that could have been picked.
+    pub shortfall: f32,
+    /// The same for the likeliest other tokens.
+    pub others: Vec<f32>,
+    /// The twin's error in the gap between two tokens.
+    pub noise: f32,
+}
+
+/// In logits, after taking off the mean error, which changes no probability.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Errors {
+    /// Root mean square.
+    pub plain: Gauge,
+    /// The part of that which lies in the column space of the output head. Rounding the logits
+    /// adds almost nothing there, and a fault in any layer adds all that it has.
+    pub head: Gauge,
+    /// The largest error of any one logit.
+    pub peak: Gauge,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gauge {
+    /// The device against the reference.
+    pub error: f32,
+    /// The twin against the reference: what rounding alone costs. Above 0.
+    pub noise: f32,
+}
+
+impl Gauge {
+    pub fn ratio(self) -> f32 {
+        self.error / self.noise
+    }
+}
+
+impl Step {
+    /// The device's token is not one of the reference's best.
+    pub fn flipped(&self) -> bool {
+        self.regret > 0.0
+    }
+}
+
+impl Measured {
+    #[cfg(test)]
+    pub fn example(row: Row, steps: Vec<Step>) -> Self {
+        Self { row, steps, text_damage: None, residuals: Array2::default((0, 0)) }
+    }
+
+    /// A step's error, as a multiple of the twin's.
+    pub fn ratio(&self, step: usize) -> Option<f32> {
+        Some(self.steps.get(step)?.errors?.head.ratio())
+    }
+
+    pub fn position(&self, step: usize) -> usize {
+        self.row.prompt_tokens.len() + step
+    }
+}
+
+/// The typical error of `rows`, as a multiple of the twin's.
+pub fn level<'a>(rows: impl IntoIterator<Item = &'a Measured>) -> Option<f32> {
+    let steps = rows.into_iter().flat_map(|row| &row.steps);
+    median(steps.filter_map(|step| Some(step.errors?.head.ratio())))
+}

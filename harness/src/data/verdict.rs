@@ -1,0 +1,99 @@
+//! The answer, in the shape that users script against. Add fields; never rename one.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::data::Pass;
+
+/// Ordered so that the larger of two verdicts is the verdict of both together.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Pass,
+    Inconclusive,
+    Error,
+    Fail,
+}
+
+/// One fault, with all the rows that it hit.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Finding {
+    pub summary: String,
+    /// A kind from `logitdiff faults`, or null where none was confirmed.
+    pub cause: Option<String>,
+    /// What that kind of fault is, in a sentence.
+    #[serde(default)]
+    pub meaning: Option<String>,
+    /// The measurements behind the finding and its cause, in sentences.
+    #[serde(default)]
+    pub evidence: Vec<String>,
+    /// What to try next.
+    #[serde(default)]
+    pub advice: Option<String>,
+    /// The reason, where this is a listed known failure. It then does not fail the job.
+    #[serde(default)]
+    pub known: Option<String>,
+    /// The size of the fault: the median `ratio` of its rows.
+    #[serde(default)]
+    pub level: Option<f32>,
+    /// The TOML that would list it as a known failure, where it is not one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) known_failure_entry: Option<String>,
+    pub rows: Vec<FlaggedRow>,
+}
+
+impl Finding {
+    pub(crate) fn has_nan(&self) -> bool {
+        self.rows.iter().any(|row| row.symptom == Some(Symptom::NonFinite))
+    }
+
+    pub(crate) fn worst_ratio(&self) -> Option<f32> {
+        self.rows.iter().filter_map(|row| row.ratio).reduce(f32::max)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct FlaggedRow {
+    pub batch: usize,
+    pub slot: usize,
+    pub prompt: String,
+    /// The onset. Step 0 is the prefill's logits.
+    pub step: usize,
+    /// The unpadded prompt length plus `step`.
+    pub position: usize,
+    pub symptom: Option<Symptom>,
+    #[serde(default)]
+    pub workload: Option<String>,
+    #[serde(default)]
+    pub(crate) pass: Option<Pass>,
+    /// The index of the row among the run's measured rows.
+    #[serde(default)]
+    pub(crate) row: Option<usize>,
+    /// The error from the onset on, as a multiple of what rounding alone costs.
+    #[serde(default)]
+    pub ratio: Option<f32>,
+}
+
+impl FlaggedRow {
+    /// Otherwise it is the tokens or the text that are wrong.
+    pub(crate) fn has_wrong_logits(&self) -> bool {
+        self.ratio.is_some() || self.symptom == Some(Symptom::NonFinite)
+    }
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Symptom {
+    Repetition,
+    Gibberish,
+    NonFinite,
+    EarlyStop,
+    Empty,
+}

@@ -1,0 +1,92 @@
+//! How to ask each kind of server for a completion, with no sampling option left to its defaults.
+
+use serde_json::{Value, json};
+
+use crate::data::Sampling;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Api {
+    /// OpenAI's fields alone, for a server that refuses any other.
+    Strict,
+    /// With the fields of vLLM and SGLang.
+    Extended,
+    /// llama.cpp behind a proxy that passes only `/v1`.
+    LlamaCpp,
+    /// llama.cpp's own endpoint. Unlike `/v1`, it lists tokens that end inside a character.
+    LlamaCppNative,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dialect {
+    pub api: Api,
+    /// How many logprobs to ask for at each step; 0 asks for none.
+    pub logprobs: usize,
+}
+
+impl Dialect {
+    pub fn path(self) -> &'static str {
+        if self.api == Api::LlamaCppNative { "/completion" } else { "/v1/completions" }
+    }
+
+    /// Whether logprobs are on the model's own scale. vLLM's V0 engine and SGLang divide by the
+    /// temperature first, vLLM's V1 engine does not, and a reply does not say which it was.
+    pub fn scale_is_known(self, sampling: Sampling) -> bool {
+        matches!(self.api, Api::LlamaCpp | Api::LlamaCppNative)
+            || sampling.is_greedy()
+            || sampling.temperature == 1.0
+    }
+
+    pub fn request(self, model: &str, prompt: &[u32], steps: usize, sampling: Sampling) -> Value {
+        let Sampling { temperature, top_k, top_p, seed } =
+            if sampling.is_greedy() { Sampling::GREEDY } else { sampling };
+        let mut body = json!({
+            "model": model,
+            "prompt": prompt,
+            "max_tokens": steps,
+            "temperature": temperature,
+            "top_p": top_p,
+            // Every server takes 31 bits, and none reads them as "random".
+            "seed": seed & 0x7fff_ffff,
+            "frequency_penalty": 0,
+            "presence_penalty": 0,
+            "n": 1,
+            "stream": false,
+            "echo": false,
+        });
+        let extra = match self.api {
+            Api::Strict if top_k == 0 => json!({}),
+            Api::Strict => json!({ "top_k": top_k }),
+            Api::Extended => json!({
+                "top_k": if top_k == 0 { json!(-1) } else { json!(top_k) },
+                "min_p": 0,
+                "repetition_penalty": 1,
+                "ignore_eos": true,
+                "skip_special_tokens": false,
+                "return_token_ids": true,
+                "return_tokens_as_token_ids": true,
+            }),
+            Api::LlamaCpp | Api::LlamaCppNative => json!({
+                "n_predict": steps,
+                "n_probs": self.logprobs,
+                "post_sampling_probs": false,
+                "return_tokens": true,
+                // Listing the samplers turns off all others, and sets their order.
+                "samplers": ["temperature", "top_k", "top_p"],
+                "top_k": top_k,
+                "min_p": 0,
+                "repeat_penalty": 1,
+                "dynatemp_range": 0,
+                "mirostat": 0,
+                // Here `true` bans the token, so the pick would contradict the logprobs.
+                "ignore_eos": false,
+            }),
+        };
+        for (key, value) in extra.as_object().into_iter().flatten() {
+            body[key] = value.clone();
+        }
+        if self.logprobs > 0 && self.api != Api::LlamaCppNative {
+            body["logprobs"] = json!(self.logprobs);
+        }
+        body
+    }
+}

@@ -1,0 +1,233 @@
+//! Any OpenAI-compatible server. A row is one request, so there is no forcing and no known slot.
+
+mod address;
+mod client;
+mod dialect;
+mod reply;
+mod server;
+mod spelling;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use self::address::{Address, KEY_VARIABLES};
+use self::client::Client;
+use self::dialect::{Api, Dialect};
+use self::reply::Logprobs;
+use self::server::{Completion, Server};
+use self::spelling::Spelling;
+use crate::data::{
+    Admission, Backend, Capabilities, Description, Failure, FailureKind, Feed, Outcome, Output,
+    Session, Setup, Shape,
+};
+use crate::device::{BuiltIn, Kind};
+use crate::model::{Model, Tokenizer};
+use crate::support::{Error, Progress, Result};
+
+const SECONDS_FOR_METADATA: u64 = 30;
+
+pub const KIND: Kind = Kind::of::<OpenAiOptions>();
+inventory::submit!(KIND);
+
+#[derive(Default, Serialize, Deserialize, clap::Args)]
+#[serde(default)]
+struct OpenAiOptions {
+    /// openai: the server's address, with or without /v1
+    #[arg(long)]
+    url: Option<String>,
+
+    /// openai: the model's name on the server [default: found from its list]
+    #[arg(long, value_name = "NAME")]
+    served_model: Option<String>,
+
+    /// openai: how many logprobs to ask for at each step [default: 20, or what the server allows]
+    #[arg(long, value_name = "K")]
+    logprobs: Option<usize>,
+}
+
+impl BuiltIn for OpenAiOptions {
+    const NAME: &str = "openai";
+    const ABOUT: &str = "An OpenAI-compatible server";
+    const SHARED: &[&str] = &["timeout"];
+
+    fn connect<'m>(self, setup: &Setup, _: &'m Model) -> Result<Box<dyn Backend + 'm>> {
+        let is_set = |key: &String| !key.trim().is_empty();
+        let key = KEY_VARIABLES.iter().find_map(|name| std::env::var(name).ok().filter(is_set));
+        let spelling = Spelling::new(match Tokenizer::read(&setup.model_dir)? {
+            Some(tokenizer) => tokenizer.into_inner(),
+            // Servers that give ids need none.
+            None => tokenizers::Tokenizer::new(tokenizers::models::bpe::BPE::default()),
+        });
+        Ok(Box::new(OpenAi::connect(setup, key.as_deref(), spelling)?))
+    }
+}
+
+struct OpenAi {
+    server: Server,
+    description: Description,
+    /// The most tokens in a row, where the server says.
+    context: Option<u64>,
+}
+
+impl OpenAi {
+    fn connect(setup: &Setup, key: Option<&str>, spelling: Spelling) -> Result<Self> {
+        let (options, timeout) =
+            (setup.options.read::<OpenAiOptions>()?, setup.options.get("timeout"));
+        let url = options.url.as_deref().ok_or_else(|| {
+            Error::input(
+                "the openai backend needs --url",
+                "for example --url http://localhost:8000",
+            )
+        })?;
+        let client = Client::new(Address::parse(url, key)?);
+        let seconds = timeout.unwrap_or(SECONDS_FOR_METADATA);
+        let listing = match client.call("/v1/models", None, seconds) {
+            Err(refusal) if matches!(refusal.status, Some(404 | 405 | 501)) => Value::Null,
+            listing => listing.map_err(Failure::from)?,
+        };
+        let (model, card) = choose_model(&listing, setup, &client.address)?;
+        if card["meta"]["n_vocab"].as_u64().is_some_and(|size| size != setup.vocabulary as u64) {
+            return Err(Error::input(
+                format!(
+                    "the server's model has {} tokens, and {} has {}",
+                    card["meta"]["n_vocab"], setup.model, setup.vocabulary
+                ),
+                "name the model that the server runs with --model",
+            ));
+        }
+        let dialect = Dialect { api: Api::Extended, logprobs: 0 };
+        let mut server = Server { client, model, dialect, spelling, timeout };
+        let logprobs = match server.negotiate(options.logprobs)?.logprobs {
+            Logprobs::Real => format!("top {}", server.dialect.logprobs),
+            Logprobs::Fake => "placeholders, so tokens alone are judged".into(),
+            Logprobs::Absent => "none, so tokens alone are judged".into(),
+        };
+        let address = &server.client.address;
+        let owner = card["owned_by"].as_str().unwrap_or("unknown");
+        let facts = [
+            ("url", address.root.clone()),
+            ("server", address.scrub(owner)),
+            ("served_model", address.scrub(&server.model)),
+            ("logprobs", logprobs),
+        ];
+        let description = Description {
+            name: "openai".into(),
+            versions: version(&server.client, owner).into_iter().collect(),
+            facts: facts.map(|(name, value)| (name.into(), value)).into(),
+            ..Description::default()
+        };
+        let context = card["max_model_len"].as_u64().or(card["meta"]["n_ctx"].as_u64());
+        Ok(Self { server, description, context })
+    }
+}
+
+/// The name to put in requests, and the server's entry for it.
+fn choose_model<'a>(
+    listing: &'a Value,
+    setup: &Setup,
+    address: &Address,
+) -> Result<(String, &'a Value)> {
+    let cards = listing["data"].as_array().into_iter().flatten();
+    let cards: Vec<_> = cards.filter_map(|card| Some((card["id"].as_str()?, card))).collect();
+    let named: Option<String> = setup.options.get("served_model");
+    let wanted = named.as_ref().unwrap_or(&setup.model);
+    let base_name = |name: &str| name.rsplit('/').find(|s| !s.is_empty()).map(str::to_lowercase);
+    let exact = cards.iter().find(|(id, _)| id == wanted);
+    let alike = cards.iter().find(|(id, card)| {
+        [Some(*id), card["root"].as_str()]
+            .iter()
+            .flatten()
+            .any(|n| base_name(n) == base_name(wanted))
+    });
+    if exact.is_none() && (named.is_some() || cards.is_empty()) {
+        return Ok((wanted.clone(), &Value::Null));
+    }
+    let chosen = exact.or(alike).or(cards.first().filter(|_| cards.len() == 1));
+    chosen.map(|&(id, card)| (id.to_owned(), card)).ok_or_else(|| {
+        let names: Vec<_> = cards.iter().take(10).map(|(id, _)| address.scrub(id)).collect();
+        Error::input(
+            format!("the server has several models and none is {wanted}: {}", names.join(", ")),
+            "choose one with --served-model",
+        )
+    })
+}
+
+fn version(client: &Client, owner: &str) -> Option<(String, String)> {
+    let (package, path, key) = match owner {
+        "vllm" => ("vllm", "/version", "version"),
+        "sglang" => ("sglang", "/get_server_info", "version"),
+        "llamacpp" => ("llama.cpp", "/props", "build_info"),
+        _ => return None,
+    };
+    let info = client.call(path, None, SECONDS_FOR_METADATA).ok()?;
+    Some((package.into(), client.address.scrub(info[key].as_str()?)))
+}
+
+impl Backend for OpenAi {
+    fn describe(&self) -> Description {
+        self.description.clone()
+    }
+
+    fn open(&mut self, shape: &Shape, _: &dyn Progress) -> Outcome<Box<dyn Session + '_>> {
+        // Some servers would cut the row short in silence, which looks like a fault.
+        if let Some(context) = self.context.filter(|&context| context < shape.longest_row as u64) {
+            return Err(Failure::with_remedy(
+                FailureKind::Missing,
+                format!("a row needs {} tokens, and the server takes {context}", shape.longest_row),
+                "use fewer --steps or shorter prompts, or give the server a longer context",
+            ));
+        }
+        Ok(Box::new(Requests { server: &self.server, rows: BTreeMap::new() }))
+    }
+}
+
+struct Requests<'a> {
+    server: &'a Server,
+    /// What is left of each slot's completion, last step first.
+    rows: BTreeMap<usize, Completion>,
+}
+
+impl Requests<'_> {
+    fn next(&mut self, slot: usize) -> Output {
+        let end = Output { ended: true, ..Output::default() };
+        self.rows.entry(slot).or_default().outputs.pop().unwrap_or(end)
+    }
+}
+
+impl Session for Requests<'_> {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { partial_batch: true, sampler: true, ..Capabilities::default() }
+    }
+
+    fn admit(&mut self, rows: &[Admission]) -> Outcome<Vec<Output>> {
+        let server = self.server;
+        let completions: Vec<_> = std::thread::scope(|scope| {
+            let threads: Vec<_> =
+                rows.iter().map(|row| scope.spawn(|| server.complete(row))).collect();
+            let results = threads.into_iter().map(|thread| thread.join());
+            results.map(|result| result.unwrap_or_else(|p| std::panic::resume_unwind(p))).collect()
+        });
+        for (row, completion) in rows.iter().zip(completions) {
+            let mut completion = completion?;
+            completion.outputs.reverse();
+            self.rows.insert(row.slot, completion);
+        }
+        Ok(rows.iter().map(|row| self.next(row.slot)).collect())
+    }
+
+    fn step(&mut self, feeds: &[Feed]) -> Outcome<Vec<Output>> {
+        Ok(feeds.iter().map(|feed| self.next(feed.slot)).collect())
+    }
+
+    fn release(&mut self, slots: &[usize]) -> Outcome<Vec<Option<String>>> {
+        let text = |slot| self.rows.remove(slot).filter(|row| row.outputs.is_empty())?.text;
+        Ok(slots.iter().map(text).collect())
+    }
+}
+
+#[cfg(test)]
+mod mock;
+#[cfg(test)]
+mod tests;

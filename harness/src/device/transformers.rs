@@ -1,0 +1,48 @@
+//! Hugging Face transformers, in an embedded worker.
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::data::{Backend, Batching, Setup};
+use crate::device::{BuiltIn, Kind};
+use crate::model::Model;
+use crate::support::Result;
+use crate::worker::{Launch, Worker};
+
+pub const KIND: Kind = Kind::of::<Transformers>();
+inventory::submit!(KIND);
+
+#[derive(Default, Serialize, Deserialize, clap::Args)]
+#[serde(default)]
+struct Transformers {
+    /// transformers: the torch device, such as cuda:1 or mps [default: cpu]
+    #[arg(long)]
+    device: Option<String>,
+
+    /// transformers: the attention kernel [default: the model's own]
+    #[arg(long, value_enum)]
+    attention: Option<Attention>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum Attention {
+    Eager,
+    Sdpa,
+}
+
+impl BuiltIn for Transformers {
+    const NAME: &str = "transformers";
+    const ABOUT: &str = "Hugging Face transformers, on any torch device";
+    const SHARED: &[&str] = &["python", "timeout", "compile_timeout", "batching"];
+
+    fn connect<'m>(self, setup: &Setup, _: &'m Model) -> Result<Box<dyn Backend + 'm>> {
+        let mut launch = Launch::python(Self::NAME, "logitdiff.hf", &setup.options)?;
+        launch.options.extend([
+            ("device".into(), json!(self.device)),
+            ("attention".into(), json!(self.attention)),
+            ("batching".into(), json!(setup.options.get::<Batching>("batching"))),
+        ]);
+        Ok(Box::new(Worker::start(launch, setup)?))
+    }
+}

@@ -1,0 +1,163 @@
+//! Confirms a cause without logits: the right replay picks the very tokens that the reference
+//! would not.
+
+use std::collections::HashSet;
+
+use super::fit::Probe;
+use super::pattern::Match;
+use super::replay::{Replay, Replayer};
+use super::suspects::{self, Round, Suspect};
+use crate::data::{Flag, Sign, Timeline};
+use crate::reference::fault::{Hypothesis, Kind};
+use crate::support::{Result, words};
+
+const PROBES: usize = 6;
+/// Steps after the onset. Later ones follow from the damaged text as much as from the fault.
+const STEPS: usize = 10;
+const LONGEST_ROW: usize = 200;
+const FINALISTS: usize = 8;
+/// How far below the best logit a token lies, as shares of the logits' spread: one that rounding
+/// may pick, and one that it cannot.
+const NEAR_TIE: f32 = 0.1;
+const SURPRISING: f32 = 0.3;
+/// Many faults end in the same few words, so a replay must get this many different ones right,
+const FEWEST_WORDS: usize = 4;
+/// and at least this share of the tokens that either side finds surprising.
+const CONVINCING: f32 = 0.8;
+/// Another kind whose share is this near the best leaves the cause open.
+const TOO_CLOSE: f32 = 0.25;
+
+#[derive(Clone, Default)]
+struct Tally {
+    /// Surprising tokens that the replay picks.
+    explained: Vec<u32>,
+    /// Tokens that the replay would not pick.
+    contradicted: usize,
+    hypothesis: Option<Hypothesis>,
+}
+
+impl Tally {
+    fn share(&self) -> f32 {
+        self.explained.len() as f32 / (self.explained.len() + self.contradicted).max(1) as f32
+    }
+}
+
+pub fn search(replayer: &mut Replayer, flags: &[Flag]) -> Result<Option<Match>> {
+    let probes = probes(replayer, flags);
+    if probes.is_empty() {
+        return Ok(None);
+    }
+    let (config, time) = (&replayer.reference.model.config, Timeline(replayer.rows));
+    let suspects = suspects::line_up(config, time, flags, &probes, Round::Usual);
+    let mut asked = suspects::first_sizes(&suspects);
+    let first = tally(replayer, &suspects, &asked, &probes[..probes.len().min(2)])?;
+    let mut ranked: Vec<_> = asked.into_iter().zip(first).collect();
+    ranked.sort_by(|a, b| b.1.share().total_cmp(&a.1.share()));
+    ranked.retain(|(_, tally)| tally.share() > CONVINCING / 3.0);
+    asked = ranked.into_iter().take(FINALISTS).map(|(trial, _)| trial).collect();
+
+    let kinds = asked.iter().map(|&(suspect, _)| suspects[suspect].kind);
+    let finals: Vec<(Kind, Tally)> =
+        kinds.zip(tally(replayer, &suspects, &asked, &probes)?).collect();
+    let Some((kind, best)) = finals.iter().max_by(|a, b| a.1.share().total_cmp(&b.1.share()))
+    else {
+        return Ok(None);
+    };
+    let is_confirmed = best.share() >= CONVINCING
+        && best.explained.iter().collect::<HashSet<_>>().len() >= FEWEST_WORDS
+        && finals
+            .iter()
+            .all(|(other, tally)| other == kind || tally.share() < best.share() - TOO_CLOSE);
+    let evidence = |hypothesis: Hypothesis| {
+        let explained = words::count(best.explained.len(), "token");
+        format!(
+            "The reference with {} picks {explained} of the device's that it otherwise would \
+             not, and differs from the device in {}.",
+            hypothesis.words(),
+            best.contradicted
+        )
+    };
+    let hypothesis =
+        best.hypothesis.filter(|hypothesis| is_confirmed && !hypothesis.is_ambiguous());
+    Ok(hypothesis.map(|hypothesis| (*kind, evidence(hypothesis))))
+}
+
+/// Short greedy rows with different prompts.
+fn probes(replayer: &Replayer, flags: &[Flag]) -> Vec<Probe> {
+    let rows = replayer.rows;
+    let probe = |flag: &Flag| {
+        let own = &rows[flag.row];
+        let steps = (flag.onset + STEPS).min(own.row.steps()).min(own.steps.len());
+        let is_usable = flag.sign == Sign::Tokens
+            && own.row.sampling.is_greedy()
+            && steps > flag.onset
+            && own.position(steps) <= LONGEST_ROW
+            && replayer.fits(flag.row, steps);
+        is_usable.then(|| Probe { row: flag.row, onset: flag.onset, steps, seen: Vec::new() })
+    };
+    let mut probes: Vec<Probe> = flags.iter().filter_map(probe).collect();
+    probes.sort_by_key(|probe| {
+        (rows[probe.row].position(0) == 1, rows[probe.row].position(probe.steps) / 32)
+    });
+    let mut prompts = HashSet::new();
+    probes.retain(|probe| prompts.insert(&rows[probe.row].row.prompt_tokens));
+    probes.truncate(PROBES);
+    probes
+}
+
+/// For each suspect and size, the sum over the probes of its best hypothesis for each.
+fn tally(
+    replayer: &mut Replayer,
+    suspects: &[Suspect],
+    asked: &[(usize, f32)],
+    probes: &[Probe],
+) -> Result<Vec<Tally>> {
+    let mut totals = vec![Tally::default(); asked.len()];
+    for probe in probes {
+        let (mut replays, mut owners) = (Vec::new(), Vec::new());
+        for (trial, &(suspect, size)) in asked.iter().enumerate() {
+            for hypothesis in (suspects[suspect].hypotheses)(probe.stretch(), size) {
+                replays.push(Replay { row: probe.row, steps: probe.steps, hypothesis });
+                owners.push(trial);
+            }
+        }
+        // A suspect with no hypothesis for this row leaves the reference's picks as they are.
+        let unchanged = replayer.rows[probe.row].steps.iter().map(|step| step.regret);
+        let mut best = vec![count(replayer, probe, unchanged, None); asked.len()];
+        for ((replay, regrets), trial) in
+            replays.iter().zip(replayer.regrets(&replays)?).zip(owners)
+        {
+            let own = count(replayer, probe, regrets.into_iter(), Some(replay.hypothesis));
+            if best[trial].hypothesis.is_none() || own.share() > best[trial].share() {
+                best[trial] = own;
+            }
+        }
+        for (total, own) in totals.iter_mut().zip(best) {
+            total.explained.extend(own.explained);
+            total.contradicted += own.contradicted;
+            total.hypothesis = total.hypothesis.or(own.hypothesis);
+        }
+    }
+    Ok(totals)
+}
+
+fn count(
+    replayer: &Replayer,
+    probe: &Probe,
+    regrets: impl Iterator<Item = f32>,
+    hypothesis: Option<Hypothesis>,
+) -> Tally {
+    let (own, mut tally) = (&replayer.rows[probe.row], Tally { hypothesis, ..Tally::default() });
+    for ((step, &token), regret) in
+        own.steps.iter().zip(&own.row.tokens[..probe.steps]).zip(regrets)
+    {
+        let [is_picked, is_near] =
+            [NEAR_TIE, SURPRISING].map(|share| regret <= share * step.spread);
+        match step.regret > SURPRISING * step.spread {
+            true if is_picked => tally.explained.push(token),
+            false if is_near => {}
+            _ => tally.contradicted += 1,
+        }
+    }
+    tally
+}

@@ -1,0 +1,145 @@
+//! A finding's pattern over batch sizes, slots and steps in plain words.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::data::{Finding, Flag, FlaggedRow, Measured, Sign, level};
+use crate::judge::Case;
+use crate::support::{median, words};
+
+/// More runs of slots than this are counted, not listed.
+const RUNS_LISTED: usize = 4;
+
+/// Gives the case's finding its words.
+pub fn explain(rows: &[Measured], case: &Case, finding: &mut Finding) {
+    let Case { flags, diagnosis, direction } = case;
+    finding.summary = summary(rows, flags, &finding.rows);
+    let in_vain = (diagnosis.tried > 0)
+        .then(|| format!("No replay of {} known kinds matched it.", diagnosis.tried));
+    let direction = direction.as_ref().map(|(fault, share)| {
+        let how = match *share > 0.0 {
+            true => format!(": it holds {share:.2} times the effect of {fault}"),
+            false => ", which rounding does not".into(),
+        };
+        format!("The error is no larger than rounding can be, but it has a direction{how}.")
+    });
+    // The terminal shows the last sentence.
+    let parts =
+        [Vec::from_iter(in_vain), evidence(rows, flags), Vec::from_iter(diagnosis.reason.clone())];
+    finding.evidence = parts.concat();
+    let at = if finding.cause.is_some() { 0 } else { finding.evidence.len() };
+    finding.evidence.splice(at..at, direction);
+}
+
+fn summary(rows: &[Measured], flags: &[Flag], hit: &[FlaggedRow]) -> String {
+    let mut slots: BTreeMap<usize, BTreeSet<usize>> = BTreeMap::new();
+    hit.iter().for_each(|row| _ = slots.entry(row.batch).or_default().insert(row.slot));
+    let all_sizes: BTreeSet<usize> = rows.iter().map(|row| row.row.batch).collect();
+    let clean: Vec<usize> =
+        all_sizes.into_iter().filter(|batch| !slots.contains_key(batch)).collect();
+    let (who, plural, at) = subject(rows, flags, &slots);
+    let all = |sign| flags.iter().all(|flag| flag.sign == sign);
+    let (verb, rest) = match flags[0].sign {
+        Sign::Text => (["has", "have"], " broken characters in the text"),
+        Sign::Picks => (["picks", "pick"], " tokens that the device's own logits do not allow"),
+        _ if all(Sign::NonFinite) => (["gives", "give"], " NaN or infinite logits"),
+        _ if all(Sign::Tokens) => (["gives", "give"], " tokens that the reference would not"),
+        _ => (["goes", "go"], " wrong"),
+    };
+    let tail = match clean.len() {
+        0 => String::new(),
+        1 => format!("; batch {} is clean", clean[0]),
+        _ => format!("; batches {} are clean", words::list(clean)),
+    };
+    words::capitalised(&format!(
+        "{who} {}{rest} {}{at}{tail}",
+        verb[usize::from(plural)],
+        when(hit)
+    ))
+}
+
+/// Who is hit, whether that is plural, and at which batch sizes if that is not said yet.
+fn subject(
+    rows: &[Measured],
+    flags: &[Flag],
+    slots: &BTreeMap<usize, BTreeSet<usize>>,
+) -> (String, bool, String) {
+    let at = format!(" at batch {}", words::list(slots.keys()));
+    let there = || rows.iter().filter(|row| slots.contains_key(&row.row.batch));
+    let every_hit = |test: fn(&Measured) -> bool| {
+        flags.iter().all(|flag| test(&rows[flag.row]))
+            && there().any(|row| !test(row))
+            && flags.len() >= 4.max(there().filter(|row| test(row)).count() * 4 / 5)
+    };
+    let named = |slots: &BTreeSet<usize>| match slots.len() {
+        1 => format!("slot {}", words::list(slots)),
+        _ => format!("slots {}", words::list(words::runs(slots))),
+    };
+    // Where the fault is faint, it is chance which of its rows stand out.
+    let most_runs = if flags.iter().all(|flag| flag.pooled) { 1 } else { RUNS_LISTED };
+    let follows_slots = flags.iter().all(|flag| rows[flag.row].row.slot_known)
+        && slots
+            .iter()
+            .all(|(&batch, own)| own.len() < batch && words::runs(own).len() <= most_runs);
+    if flags.len() == there().count() && flags.len() > 1 {
+        ("all rows".into(), true, at)
+    } else if follows_slots && slots.len() == 1 {
+        let own = slots.values().flatten().copied().collect();
+        (named(&own), own.len() > 1, at)
+    } else if follows_slots {
+        let each = slots.iter().map(|(batch, own)| format!("{} at batch {batch}", named(own)));
+        (words::list(each), true, String::new())
+    } else if every_hit(|row| row.row.is_padded()) {
+        ("padded rows".into(), true, at)
+    } else if every_hit(|row| row.row.reused_slot) {
+        ("rows in reused slots".into(), true, at)
+    } else {
+        (
+            format!("{} of {}", flags.len(), words::count(there().count(), "row")),
+            flags.len() > 1,
+            at,
+        )
+    }
+}
+
+fn when(hit: &[FlaggedRow]) -> String {
+    let usual = |value: fn(&FlaggedRow) -> Option<usize>| {
+        let mut counts: BTreeMap<usize, usize> = BTreeMap::new();
+        hit.iter().filter_map(value).for_each(|value| *counts.entry(value).or_default() += 1);
+        let total: usize = counts.values().sum();
+        counts.into_iter().find(|&(_, count)| count * 5 >= total * 4)
+    };
+    // Prompts that are already past a bad position show the fault at step 1.
+    let position = usual(|row| (row.step > 1).then_some(row.position));
+    let steps = || hit.iter().map(|row| row.step);
+    match (usual(|row| Some(row.step)), position) {
+        (Some((0, _)), _) => "from the prefill".into(),
+        (Some((1, _)), _) => "from the first decode step".into(),
+        (Some((step, _)), _) => format!("from step {step}"),
+        (None, Some((position, 2..))) => format!("from position {position}"),
+        _ => format!("from steps {} to {}", steps().min().unwrap_or(0), steps().max().unwrap_or(0)),
+    }
+}
+
+fn evidence(rows: &[Measured], flags: &[Flag]) -> Vec<String> {
+    let Some(typical) = median(flags.iter().filter_map(|flag| flag.level)) else {
+        return Vec::new();
+    };
+    let hit: BTreeSet<usize> = flags.iter().map(|flag| flag.row).collect();
+    let others =
+        rows.iter().enumerate().filter(|(index, _)| !hit.contains(index)).map(|(_, row)| row);
+    let against = level(others).map_or_else(String::new, |level| {
+        format!(", against {} in the other rows", words::times(level))
+    });
+    let mut lines = Vec::new();
+    if let pooled @ 1.. = flags.iter().filter(|flag| flag.pooled).count() {
+        lines.push(format!(
+            "In {} the fault is too faint to show alone.",
+            words::count(pooled, "row")
+        ));
+    }
+    lines.push(format!(
+        "The error is {} times what rounding costs{against}.",
+        words::times(typical)
+    ));
+    lines
+}

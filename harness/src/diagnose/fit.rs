@@ -1,0 +1,175 @@
+//! How well a replay's effect matches the device's error. Numbers in, numbers out.
+
+use crate::data::Measured;
+use crate::reference::fault::Stretch;
+use crate::support::{kernels::dot, median};
+
+/// What a right replay leaves: this much of the twin's noise power, as any healthy device may,
+const NOISE_LEFT: f32 = 1.6;
+/// and this share of the error's, since a fault also magnifies rounding.
+const ERROR_LEFT: f32 = 0.03;
+/// Errors of unrelated origin share less of their direction than this.
+const LEAST_COSINE: f32 = 0.45;
+
+/// A vector for each step: head coordinates, or the logits of the ids that the device listed.
+pub type Effect = Vec<Vec<f32>>;
+
+/// One step's error, with powers as sums of squares.
+pub struct Seen {
+    pub step: usize,
+    pub error: Vec<f32>,
+    pub power: f32,
+    pub noise: f32,
+}
+
+/// A row's first steps, to be explained.
+pub struct Probe {
+    pub row: usize,
+    pub onset: usize,
+    pub steps: usize,
+    pub seen: Vec<Seen>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Fit {
+    /// The mean log of the share of the error's power that is left. 0 is no better than no fault.
+    pub loss: f32,
+    /// From the onset on, typically: what is left over what a right replay may leave,
+    pub excess: f32,
+    /// the cosine of error and effect,
+    pub cosine: f32,
+    /// the effect's size over the error's,
+    pub size: f32,
+    /// and the error before and after, as multiples of the twin's.
+    pub ratios: [f32; 2],
+}
+
+pub fn centred(mut values: Vec<f32>) -> Vec<f32> {
+    let mean = values.iter().sum::<f32>() / values.len() as f32;
+    values.iter_mut().for_each(|value| *value -= mean);
+    values
+}
+
+impl Probe {
+    /// Leaves out steps without finite logits.
+    pub fn new(
+        rows: &[Measured],
+        row: usize,
+        onset: usize,
+        steps: usize,
+        vocabulary: usize,
+    ) -> Self {
+        let measured = &rows[row];
+        let steps = steps.min(measured.steps.len());
+        let see = |step: usize| {
+            let stats = &measured.steps[step];
+            let noise = stats.errors?.head.noise;
+            let (error, count): (Vec<f32>, _) = match &stats.sparse_errors[..] {
+                [] if step >= measured.residuals.nrows() => return None,
+                [] => {
+                    (measured.residuals.row(step).iter().map(|x| x.to_f32()).collect(), vocabulary)
+                }
+                sparse => (centred(sparse.iter().map(|pair| pair.1).collect()), sparse.len()),
+            };
+            Some(Seen {
+                step,
+                power: dot(&error, &error),
+                error,
+                noise: noise * noise * count as f32,
+            })
+        };
+        Self { row, onset, steps, seen: (0..steps).filter_map(see).collect() }
+    }
+
+    /// A random head's own logits are white noise, of which `share` falls in the true head's
+    /// space. What lies outside that space tells how much that is.
+    pub fn with_random_head(&self, row: &Measured, share: f32) -> Self {
+        let noisier = |seen: &Seen| {
+            let errors = row.steps[seen.step].errors?;
+            let outside = (errors.plain.error / errors.head.error).powi(2) - 1.0;
+            let noise = seen.noise + seen.power * outside * share / (1.0 - share).max(0.01);
+            // Logits that are only flattened lie inside the space, and are no random head's.
+            (seen.power * outside > 4.0 * seen.noise).then(|| Seen {
+                noise,
+                error: seen.error.clone(),
+                ..*seen
+            })
+        };
+        Self { seen: self.seen.iter().filter_map(noisier).collect(), ..*self }
+    }
+
+    pub fn stretch(&self) -> Stretch {
+        Stretch { row: self.row, onset: self.onset }
+    }
+
+    pub fn shows_fault(&self) -> bool {
+        self.seen.last().is_some_and(|seen| seen.step >= self.onset)
+    }
+
+    /// Judges the steps that `effect` covers.
+    pub fn fit(&self, effect: &Effect) -> Fit {
+        // Each step's [error, effect, left over, noise] powers.
+        let powers = |seen: &Seen| {
+            let effect = effect.get(seen.step)?;
+            let own = dot(effect, effect);
+            let left = (seen.power - 2.0 * dot(&seen.error, effect) + own).max(0.0);
+            let left = if left.is_finite() && own.is_finite() { left } else { f32::MAX };
+            Some((seen.step, [seen.power, own, left, seen.noise]))
+        };
+        let steps: Vec<_> = self.seen.iter().filter_map(powers).collect();
+        let typical = |of: fn([f32; 4]) -> f32| {
+            let faulty = steps.iter().filter(|(step, _)| *step >= self.onset);
+            median(faulty.map(|(_, powers)| of(*powers))).unwrap_or(f32::NAN)
+        };
+        let gain = |&(_, [error, _, left, noise]): &(usize, [f32; 4])| {
+            let floor = 0.1 * noise + 1e-5 * error;
+            ((left + floor) / (error + floor)).ln().min(20.0)
+        };
+        Fit {
+            loss: steps.iter().map(gain).sum::<f32>() / steps.len().max(1) as f32,
+            excess: typical(|[error, _, left, noise]| {
+                left / (NOISE_LEFT * noise + ERROR_LEFT * error)
+            }),
+            cosine: typical(|[error, own, left, _]| {
+                (error + own - left) / (2.0 * (error * own).sqrt()).max(f32::MIN_POSITIVE)
+            }),
+            size: typical(|[error, own, ..]| (own / error).sqrt()),
+            ratios: [
+                typical(|[error, .., noise]| (error / noise).sqrt()),
+                typical(|[.., left, noise]| (left / noise).sqrt()),
+            ],
+        }
+    }
+
+    /// Sums whose quotient says how far from `near` towards `far` the error lies.
+    pub fn interpolation(&self, near: &Effect, far: Option<&Effect>) -> [f32; 2] {
+        let mut sums = [0.0; 2];
+        for seen in &self.seen {
+            let Some(near) = near.get(seen.step) else { continue };
+            let far = far.and_then(|far| far.get(seen.step));
+            let weight = 1.0 / (seen.power + seen.noise);
+            for (index, (error, near)) in seen.error.iter().zip(near).enumerate() {
+                let along = far.map_or(0.0, |far| far[index]) - near;
+                sums[0] += weight * (error - near) * along;
+                sums[1] += weight * along * along;
+            }
+        }
+        sums
+    }
+}
+
+impl Fit {
+    /// The effect has nearly the error's direction and size, whatever it leaves.
+    pub fn is_close(&self) -> bool {
+        self.cosine >= 0.85 && (0.85..1.15).contains(&self.size)
+    }
+
+    pub fn explains(&self, is_rounding: bool) -> bool {
+        let is_aligned = self.cosine >= LEAST_COSINE && self.loss < 0.0;
+        let is_whole = self.excess <= 1.0 && (0.75..1.35).contains(&(self.cosine / self.size));
+        // The device's own rounding tips many values the other way, unless the fault is far coarser.
+        let least = if self.ratios[0] < 5.0 { 0.3 } else { 0.7 };
+        let is_alike = self.cosine >= least && (0.6..1.5).contains(&self.size);
+        is_aligned && is_whole || is_rounding && is_alike
+    }
+}

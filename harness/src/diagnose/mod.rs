@@ -1,0 +1,89 @@
+//! Answers the judge's questions by replaying faults on the reference, and puts findings in words.
+//!
+//! Nothing here knows which backend ran, or whether a fault was injected.
+
+mod by_tokens;
+mod describe;
+mod fit;
+mod pattern;
+mod replay;
+mod screen;
+mod search;
+mod suspects;
+#[cfg(test)]
+mod tests;
+
+pub use describe::explain;
+use pattern::Match;
+pub use replay::Replayer;
+
+use crate::data::{Diagnosis, Evidence, Flag, Question, Sign};
+use crate::support::{Result, words};
+
+pub fn answer(replayer: &mut Replayer, question: Question, evidence: &mut Evidence) -> Result<()> {
+    match question {
+        Question::Direction { rows, budget } => {
+            replayer.progress.begin("Looking for faults below the noise", 0);
+            evidence.direction = Some(screen::direction(replayer, rows, budget)?);
+        }
+        Question::Cause(flags) => {
+            let diagnosis = match flags[0].sign {
+                Sign::Picks => confirmed(pattern::of_picks(replayer.rows, &flags)),
+                Sign::Text => confirmed(pattern::of_text(replayer.rows, &flags)),
+                Sign::Logits | Sign::NonFinite | Sign::Tokens => diagnose(replayer, &flags)?,
+            };
+            evidence.diagnoses.push((flags, diagnosis));
+        }
+    }
+    Ok(())
+}
+
+fn confirmed(cause: Option<Match>) -> Diagnosis {
+    let Some((kind, reason)) = cause else { return Diagnosis::default() };
+    let (cause, advice) = (Some(kind.name), Some(kind.advice.into()));
+    Diagnosis { cause, reason: Some(reason), advice, ..Diagnosis::default() }
+}
+
+fn diagnose(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
+    let rows = replayer.rows;
+    if let found @ Some(_) = pattern::unmistakable(rows, flags) {
+        return Ok(confirmed(found));
+    }
+    replayer.progress.begin("Replaying suspects on the reference", 0);
+    let outcome = search::search(replayer, flags)?;
+    if let Some(search::Confirmed { kind, hypothesis, rows: count, ratios }) = outcome.confirmed {
+        let [before, after] = ratios.map(words::times);
+        let (what, count) = (hypothesis.words(), words::count(count, "replayed row"));
+        let reason = match ratios[1] < 0.7 * ratios[0] {
+            true => format!(
+                "The reference with {what} repeats the error: in {count} it falls from {before} \
+                 to {after} times rounding."
+            ),
+            false => format!(
+                "The reference with {what} errs as the device does in {count}, by more than \
+                 chance allows."
+            ),
+        };
+        return Ok(Diagnosis {
+            alignments: screen::fainter_rows(replayer, flags, hypothesis)?,
+            onsets: screen::onsets(rows, hypothesis),
+            ..confirmed(Some((kind, reason)))
+        });
+    }
+    let mut cause = pattern::of_reuse(rows, flags);
+    if cause.is_none() {
+        cause = pattern::overflow(replayer, flags)?;
+    }
+    if cause.is_none() && outcome.tried == 0 {
+        cause = by_tokens::search(replayer, flags)?;
+    }
+    Ok(match outcome.weights {
+        _ if cause.is_some() => confirmed(cause),
+        Some(format) => Diagnosis {
+            reason: Some(format!("The reference with {format} weights repeats the error.")),
+            advice: Some(format!("If that is intended, declare it with --weights {format}.")),
+            ..Diagnosis::default()
+        },
+        None => Diagnosis { tried: outcome.tried, ..Diagnosis::default() },
+    })
+}

@@ -1,0 +1,212 @@
+//! Looks for known faults that are smaller than the rounding noise.
+//!
+//! Such a fault hardly changes the size of the error, but gives it a direction, which a replay
+//! supplies. A few rows nominate a fault, and more of them must then bear it out.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::fit::{Effect, Probe};
+use super::replay::{Replay, Replayer};
+use crate::data::{Alignment, Direction, Flag, Measured, Quant, level};
+use crate::judge::aligned;
+use crate::reference::fault::{Change, Hypothesis, PadQueries};
+use crate::support::{Result, kernels::dot};
+
+const FIRST_ROWS: usize = 3;
+const FIRST_STEPS: usize = 12;
+/// What a later look may replay.
+const MORE_TOKENS: usize = 3000;
+const MORE_STEPS: usize = 32;
+
+/// A fault's direction, and the least share of it that rounding cannot account for.
+#[derive(Clone, Copy)]
+struct Candidate {
+    hypothesis: Hypothesis,
+    least: f32,
+}
+
+fn candidates(replayer: &Replayer) -> Vec<Candidate> {
+    let (config, recipe) = (&replayer.reference.model.config, replayer.reference.recipe);
+    // A constant may be off by the rounding of a few operations.
+    let slip = 2.0 * recipe.dtype.ulp(1.0).max(1e-4);
+    let scale = |keys, values| Change::CacheScale { keys, values }.in_decode();
+    let pads = Change::MaskLeak { weight: 0.05, pads: PadQueries::default() };
+    let mut candidates = vec![
+        (Change::PositionShift(1.0).in_decode(), 0.02),
+        (scale(1.05, 1.0), slip / 0.05 / 2.0),
+        (scale(1.0, 1.05), slip / 0.05 / 2.0),
+        (pads.in_decode(), 0.002),
+    ];
+    if let Some(rope) = config.rope(0) {
+        candidates[0].0 = Change::PositionShift(0.25).in_decode();
+        candidates.push((Change::Theta(rope.theta * 0.9).everywhere(), slip / 0.1));
+    }
+    if recipe.cache.is_none() {
+        let fp8 = Change::CacheBits { format: Quant::Fp8, scaled: false };
+        candidates.push((fp8.in_decode(), 0.3));
+    }
+    let candidate = |(fault, least)| Candidate { hypothesis: Hypothesis::Attention(fault), least };
+    candidates.into_iter().map(candidate).collect()
+}
+
+/// Rows that can be replayed at little cost.
+fn usable(replayer: &Replayer, among: impl IntoIterator<Item = usize>) -> Vec<usize> {
+    let is_usable = |&index: &usize| {
+        let Measured { row, steps, .. } = &replayer.rows[index];
+        let has_logits = steps.iter().filter(|step| step.errors.is_some()).count() > 2;
+        has_logits && row.prompt_tokens.len() < 256 && replayer.fits(index, MORE_STEPS)
+    };
+    among.into_iter().filter(is_usable).collect()
+}
+
+/// As many of `order` as take about `tokens` to replay.
+fn within(rows: &[Measured], order: &[usize], mut tokens: usize) -> Vec<usize> {
+    let mut known = HashSet::new();
+    let is_affordable = |&row: &usize| {
+        let key = replay_key(&rows[row], MORE_STEPS);
+        known.contains(&key) || {
+            tokens = tokens.saturating_sub(key.0.len());
+            tokens > 0 && known.insert(key)
+        }
+    };
+    order.iter().copied().filter(is_affordable).collect()
+}
+
+/// By row: the first step that `hypothesis` changes, where its mechanism tells.
+pub fn onsets(rows: &[Measured], hypothesis: Hypothesis) -> BTreeMap<usize, usize> {
+    rows.iter()
+        .enumerate()
+        .filter_map(|(index, row)| Some((index, hypothesis.onset(&row.row)?)))
+        .collect()
+}
+
+/// How unflagged rows line up with a confirmed fault, which may be too faint there to show by its size.
+pub fn fainter_rows(
+    replayer: &mut Replayer,
+    flags: &[Flag],
+    hypothesis: Hypothesis,
+) -> Result<Vec<Alignment>> {
+    let rows = replayer.rows;
+    let is_faint = |flag: &Flag| flag.ratio.is_some_and(|ratio| ratio < 3.0);
+    if !flags.iter().any(is_faint) {
+        return Ok(Vec::new());
+    }
+    let hit: HashSet<usize> = flags.iter().map(|flag| flag.row).collect();
+    let is_open = |&row: &usize| {
+        let reached =
+            hypothesis.onset(&rows[row].row).is_some_and(|at| at + 2 < rows[row].steps.len());
+        !hit.contains(&row) && reached && level([&rows[row]]) > Some(1.1)
+    };
+    let open = within(rows, &usable(replayer, (0..rows.len()).filter(is_open)), MORE_TOKENS);
+    Ok(align(replayer, &[Candidate { hypothesis, least: 0.0 }], &open, MORE_STEPS)?.remove(0))
+}
+
+/// `budget` only spares replays that the judge would have no use for.
+pub fn direction(replayer: &mut Replayer, among: Vec<usize>, budget: f64) -> Result<Direction> {
+    let rows = replayer.rows;
+    // Padded rows in later slots are open to the most kinds, and short ones cost least.
+    let mut order = usable(replayer, among);
+    order.sort_by_key(|&index| {
+        let row = &rows[index].row;
+        let length = row.prompt_tokens.len();
+        (row.slot == 0, !row.is_padded(), length == 1, length / 16, std::cmp::Reverse(row.slot))
+    });
+    let mut prompts = HashSet::new();
+    let distinct =
+        order.iter().copied().filter(|&row| prompts.insert(&rows[row].row.prompt_tokens));
+    let first: Vec<usize> = distinct.take(FIRST_ROWS).collect();
+
+    let candidates = candidates(replayer);
+    let nominees = align(replayer, &candidates, &first, FIRST_STEPS)?;
+    let nominees = candidates.iter().zip(&nominees);
+    let scored = nominees.filter_map(|(candidate, rows)| {
+        Some((candidate, aligned::nomination(rows, candidate.least)?))
+    });
+    let Some((&candidate, _)) = scored.max_by(|a, b| a.1.total_cmp(&b.1)) else {
+        return Ok(Direction::default());
+    };
+
+    let mut second = Vec::new();
+    for tokens in (1..=4).map(|look| look * MORE_TOKENS / 12) {
+        let mut more = within(rows, &order, tokens);
+        more.retain(|&row| second.iter().all(|seen: &Alignment| seen.row != row));
+        second.extend(align(replayer, &[candidate], &more, MORE_STEPS)?.remove(0));
+        // Chance nominates a fault in many healthy runs, and a few more rows then refute it.
+        if second.len() > FIRST_ROWS
+            && aligned::nomination(&second, candidate.least / 2.0).is_none()
+        {
+            return Ok(Direction::default());
+        }
+    }
+    let mut direction = Direction {
+        fault: candidate.hypothesis.words(),
+        candidates: candidates.len(),
+        least_share: candidate.least,
+        sample: second,
+        all: Vec::new(),
+        onsets: onsets(rows, candidate.hypothesis),
+    };
+    if aligned::shown(rows, &direction, budget).is_some() {
+        order.sort_unstable();
+        let carriers = within(rows, &order, 4 * MORE_TOKENS);
+        direction.all = align(replayer, &[candidate], &carriers, MORE_STEPS)?.remove(0);
+    }
+    Ok(direction)
+}
+
+/// Rows that agree in this get the same effect from any candidate.
+fn replay_key(
+    row: &Measured,
+    steps: usize,
+) -> (Vec<u32>, usize, Option<[usize; 2]>, Option<usize>) {
+    let tokens = row.row.context().into_iter().take(row.position(steps)).collect();
+    let padding = row.row.padding.map(|padding| [padding.left, padding.right]);
+    let is_sparse = row.steps.iter().any(|step| !step.sparse_errors.is_empty());
+    (tokens, row.position(0), padding, is_sparse.then_some(std::ptr::from_ref(row).addr()))
+}
+
+/// For each candidate, how each row's error lines up with it.
+fn align(
+    replayer: &mut Replayer,
+    candidates: &[Candidate],
+    rows: &[usize],
+    steps: usize,
+) -> Result<Vec<Vec<Alignment>>> {
+    let (all, vocabulary) = (replayer.rows, replayer.reference.model.config.vocabulary);
+    let (mut replays, mut known, mut wanted) = (Vec::new(), HashMap::new(), Vec::new());
+    for &row in rows {
+        let steps = steps.min(all[row].steps.len());
+        for (index, candidate) in candidates.iter().enumerate() {
+            if candidate.hypothesis.needs_padding() && !all[row].row.is_padded() {
+                continue;
+            }
+            let replay =
+                *known.entry((index, steps, replay_key(&all[row], steps))).or_insert_with(|| {
+                    replays.push(Replay { row, steps, hypothesis: candidate.hypothesis });
+                    replays.len() - 1
+                });
+            wanted.push((index, row, steps, replay));
+        }
+    }
+    let effects = replayer.effects(&replays)?;
+    let mut alignments = vec![Vec::new(); candidates.len()];
+    for (candidate, row, steps, replay) in wanted {
+        let probe = Probe::new(all, row, 0, steps, vocabulary);
+        alignments[candidate].push(alignment(&probe, &effects[replay]));
+    }
+    Ok(alignments)
+}
+
+fn alignment(probe: &Probe, effect: &Effect) -> Alignment {
+    let mut alignment = Alignment { row: probe.row, cosines: Vec::new(), shares: Vec::new() };
+    for seen in &probe.seen {
+        let effect = &effect[seen.step];
+        let (power, along) = (dot(effect, effect), dot(effect, &seen.error));
+        if power > 1e-4 * seen.noise && power.is_finite() {
+            // An error far below the twin's is harmless, wherever it points.
+            alignment.cosines.push(along / (power * seen.power.max(0.25 * seen.noise)).sqrt());
+            alignment.shares.push(along / power);
+        }
+    }
+    alignment
+}

@@ -1,0 +1,181 @@
+//! The verdict on a run.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use super::cases::{Case, Inquiry};
+use super::coverage::{self, Coverage};
+use super::flags::{Judgement, Policy};
+use super::known;
+use crate::data::{
+    BatchSummary, Evidence, Finding, Manifest, Measured, Question, Report, SlotSummary, Verdict,
+    level,
+};
+use crate::support::words;
+
+pub struct Ruling {
+    /// Its findings have no words yet.
+    pub report: Report,
+    /// One for each finding.
+    pub cases: Vec<Case>,
+    /// What a replay should answer next. Until it has, a pass is not final.
+    pub open: Option<Question>,
+}
+
+/// `judgement` is what [`flag`](super::flag) made of the same rows and policy.
+pub fn rule(
+    manifest: &Manifest,
+    rows: &[Measured],
+    policy: &Policy,
+    judgement: &Judgement,
+    evidence: &Evidence,
+) -> Ruling {
+    let mut inquiry = Inquiry { rows, evidence, open: None };
+    let mut cases = inquiry.cases(&judgement.flags);
+    let marked = |cases: &[Case]| {
+        let mut findings: Vec<Finding> = cases.iter().map(|case| case.finding(rows)).collect();
+        let notes = known::mark(&mut findings, &policy.known, manifest);
+        (findings, notes)
+    };
+    let (mut findings, mut notes) = marked(&cases);
+    let mut doubts: Vec<String> = manifest
+        .missing_shards
+        .iter()
+        .map(|shard| format!("Shard {shard}: it is missing"))
+        .collect();
+    doubts.extend(policy.doubts.iter().cloned());
+    let mut coverage = coverage::of(manifest, rows);
+
+    // A known failure must not hide a faint fault in the rows that it spares.
+    let wrong = || cases.iter().zip(&findings).filter(|(case, _)| case.is_in_forward_pass());
+    if wrong().all(|(_, finding)| finding.known.is_some()) {
+        let flagged: HashSet<usize> =
+            wrong().flat_map(|(case, _)| &case.flags).map(|flag| flag.row).collect();
+        coverage.gaps.extend((!flagged.is_empty()).then(|| {
+            let rows = words::count(flagged.len(), "row");
+            format!("Faults smaller than a known failure, in the {rows} that it hits")
+        }));
+        if let Some(case) = inquiry.by_direction(&flagged, policy) {
+            cases.insert(0, case);
+            (findings, notes) = marked(&cases);
+        }
+    }
+
+    let sizes: BTreeSet<usize> = manifest.cells.iter().map(|cell| cell.batch).collect();
+    let summary = |batch| summarise(batch, rows, &findings, &coverage, manifest);
+    let batches: Vec<BatchSummary> = sizes.into_iter().map(summary).collect();
+    notes.extend(known::now_passing(&policy.known, manifest, &findings, &batches));
+    notes.extend(manifest.notes.iter().cloned());
+    let whole = if !manifest.failures.is_empty() {
+        Verdict::Error
+    } else if judgement.conclusive && doubts.is_empty() {
+        Verdict::Pass
+    } else {
+        Verdict::Inconclusive
+    };
+    let verdict = batches.iter().map(|batch| batch.verdict).fold(whole, Verdict::max);
+    let report = Report {
+        schema: Report::SCHEMA,
+        verdict,
+        summary: headline(verdict, &batches, manifest, !doubts.is_empty()),
+        layers: Vec::new(),
+        findings,
+        errors: manifest.failures.clone(),
+        not_checked: [doubts, coverage.gaps].concat(),
+        notes,
+        baseline: policy.accepted_level,
+        sensitivity: judgement.sensitivity.filter(|_| verdict == Verdict::Pass),
+        false_alarm_rate: policy.false_alarm_rate,
+        batches,
+        examples: Vec::new(),
+        scenario: manifest.scenario.clone(),
+        label: manifest.label.clone(),
+        model: manifest.model.clone(),
+        precision: manifest.precision,
+        backend: manifest.backend.clone(),
+        command: manifest.command.clone(),
+        logitdiff: manifest.logitdiff.clone(),
+        started: manifest.started.clone(),
+    };
+    Ruling { report, cases, open: inquiry.open }
+}
+
+fn summarise(
+    batch: usize,
+    rows: &[Measured],
+    findings: &[Finding],
+    coverage: &Coverage,
+    manifest: &Manifest,
+) -> BatchSummary {
+    let own = || rows.iter().enumerate().filter(|(_, row)| row.row.batch == batch);
+    let mut onsets: BTreeMap<usize, usize> = BTreeMap::new();
+    for (row, step) in findings.iter().flat_map(|f| &f.rows).filter_map(|r| Some((r.row?, r.step)))
+    {
+        onsets.entry(row).and_modify(|onset| *onset = step.min(*onset)).or_insert(step);
+    }
+    let mut slots = vec![SlotSummary::default(); batch];
+    let mut harmless_flips = 0;
+    for (index, row) in own() {
+        let onset = onsets.get(&index).copied();
+        if let Some(slot) = slots.get_mut(row.row.slot) {
+            slot.rows += 1;
+            slot.flagged += usize::from(onset.is_some());
+            slot.onset = slot.onset.into_iter().chain(onset).min();
+        }
+        let healthy = row.steps.iter().take(onset.unwrap_or(usize::MAX));
+        harmless_flips +=
+            healthy.filter(|step| step.flipped() && row.row.sampling.is_greedy()).count();
+    }
+    let mut news = findings.iter().filter(|finding| finding.known.is_none()).flat_map(|f| &f.rows);
+    let verdict = if news.any(|row| row.batch == batch) {
+        Verdict::Fail
+    } else if manifest.failures.iter().any(|failed| failed.batch.is_none_or(|b| b == batch)) {
+        Verdict::Error
+    } else if own().next().is_none() || coverage.too_thin.contains(&batch) {
+        Verdict::Inconclusive
+    } else {
+        Verdict::Pass
+    };
+    BatchSummary {
+        batch,
+        verdict,
+        rows: own().count(),
+        steps: own().map(|(_, row)| row.steps.len()).sum(),
+        level: level(own().map(|(_, row)| row)),
+        harmless_flips,
+        slots,
+    }
+}
+
+fn headline(
+    verdict: Verdict,
+    batches: &[BatchSummary],
+    manifest: &Manifest,
+    has_doubts: bool,
+) -> String {
+    let rows: usize = batches.iter().map(|batch| batch.rows).sum();
+    let steps = words::count(batches.iter().map(|batch| batch.steps).sum(), "step");
+    let flagged: usize =
+        batches.iter().flat_map(|batch| &batch.slots).map(|slot| slot.flagged).sum();
+    let rows = words::count(rows, "row");
+    match verdict {
+        Verdict::Pass if flagged > 0 => {
+            format!("Nothing new: known failures cover {flagged} of {rows}")
+        }
+        Verdict::Pass => format!("Within rounding noise over {rows} and {steps}"),
+        Verdict::Fail => format!("Wrong in {flagged} of {rows}"),
+        Verdict::Inconclusive
+            if batches.iter().all(|batch| batch.verdict == Verdict::Pass) && has_doubts =>
+        {
+            format!("No fault in {rows}, but a golden or a shard is not in order")
+        }
+        Verdict::Inconclusive => format!("Too little was compared to say: {rows} and {steps}"),
+        Verdict::Error => {
+            let broken: BTreeSet<usize> =
+                manifest.failures.iter().filter_map(|f| f.batch).collect();
+            match broken.is_empty() {
+                true => "The backend could not start".into(),
+                false => format!("The backend broke at batch {}", words::list(broken)),
+            }
+        }
+    }
+}

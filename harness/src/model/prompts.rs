@@ -1,0 +1,121 @@
+//! The one conversion of prompts to the ids that both sides get.
+
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::config::Config;
+use super::tokenizer::Tokenizer;
+use crate::data::{Message, PASSAGE, Prompt, Scenario, Tokenised};
+use crate::support::Result;
+
+/// The prompts that some workload uses, in the scenario's order.
+pub fn tokenise(
+    scenario: &Scenario,
+    name: &str,
+    config: &Config,
+    tokenizer: Option<&Tokenizer>,
+) -> Result<Vec<Tokenised>> {
+    let (encoder, workloads) = (Encoder { name, config, tokenizer }, scenario.workloads());
+    let prose = encoder.prose()?;
+    let tokenised = |prompt: &Prompt| {
+        let users =
+            workloads.iter().filter(|w| w.prompts.is_empty() || w.prompts.contains(&prompt.name));
+        let steps = users.map(|workload| workload.steps.unwrap_or(scenario.steps)).max()?;
+        Some(encoder.tokenise(prompt, &prose, steps, scenario.seed))
+    };
+    scenario.prompts.iter().filter_map(tokenised).collect()
+}
+
+struct Encoder<'m> {
+    name: &'m str,
+    config: &'m Config,
+    tokenizer: Option<&'m Tokenizer>,
+}
+
+impl Encoder<'_> {
+    fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+        let tokenizer = || -> Result<&Tokenizer> {
+            self.tokenizer.ok_or_else(|| {
+                prompt.refusal(
+                    &format!("is text, but {} has no tokenizer.json", self.name),
+                    "add the tokenizer to the model's folder, or give prompts as token ids",
+                )
+            })
+        };
+        match (&prompt.text, &prompt.messages) {
+            (Some(text), _) if prompt.chat && tokenizer()?.has_chat_template() => {
+                tokenizer()?.encode_chat(&[Message { role: "user".into(), content: text.clone() }])
+            }
+            (Some(text), _) => tokenizer()?.encode(text, true),
+            (_, Some(messages)) => tokenizer()?.encode_chat(messages),
+            _ => Ok(prompt.ids.clone().unwrap_or_default()),
+        }
+    }
+
+    fn tokenise(
+        &self,
+        prompt: &Prompt,
+        prose: &[u32],
+        steps: usize,
+        seed: u64,
+    ) -> Result<Tokenised> {
+        let mut ids = self.encode(prompt)?;
+        let length = prompt.length.unwrap_or(ids.len());
+        let context = self.config.context;
+        if length.saturating_add(steps) - 1 > context {
+            return Err(prompt.refusal(
+                &format!(
+                    "has {length} tokens, which with {steps} steps is more than the context of {} ({context})",
+                    self.name
+                ),
+                "shorten the prompt, or lower --steps",
+            ));
+        }
+        if ids.is_empty() {
+            return Err(prompt.refusal("has no tokens", "give it some text, or remove it"));
+        }
+        ids.truncate(length);
+        let after_start = self.start_marks(&ids);
+        let filler: Vec<u32> = prose.iter().cycle().take(length - ids.len()).copied().collect();
+        ids.splice(after_start..after_start, filler);
+
+        // The offset follows the ids alone, so a prompt keeps its golden when others change.
+        let mut hasher = blake3::Hasher::new();
+        ids.iter().for_each(|id| _ = hasher.update(&id.to_le_bytes()));
+        hasher.update(&seed.to_le_bytes());
+        let offset = ChaCha8Rng::from_seed(hasher.finalize().into()).random::<u32>() as usize;
+        let rest = prose.iter().cycle().skip(offset % prose.len());
+        let forced: Vec<u32> =
+            prompt.forced_ids.iter().flatten().chain(rest).take(steps).copied().collect();
+
+        let vocabulary = self.config.vocabulary;
+        if let Some(id) = ids.iter().chain(&forced).find(|&&id| id as usize >= vocabulary) {
+            return Err(prompt.refusal(
+                &format!("has the id {id}, but {} has only {vocabulary} tokens", self.name),
+                "tokenise the prompt with this model's tokenizer",
+            ));
+        }
+        Ok(Tokenised { name: prompt.name.clone(), ids, forced })
+    }
+
+    /// How many leading ids are the tokenizer's own start marks, which must stay first.
+    fn start_marks(&self, ids: &[u32]) -> usize {
+        let marks = self.tokenizer.and_then(|t| t.encode("", true).ok());
+        marks.unwrap_or_default().iter().zip(ids).take_while(|(mark, id)| mark == id).count()
+    }
+
+    /// Never empty.
+    fn prose(&self) -> Result<Vec<u32>> {
+        let vocabulary = self.config.vocabulary as u32;
+        let mut ids = match self.tokenizer {
+            Some(tokenizer) => tokenizer.encode(PASSAGE, false)?,
+            None => Vec::new(),
+        };
+        ids.retain(|&id| id < vocabulary);
+        if ids.is_empty() {
+            let mut rng = ChaCha8Rng::seed_from_u64(0);
+            ids = (0..1024).map(|_| rng.random::<u32>() % vocabulary).collect();
+        }
+        Ok(ids)
+    }
+}

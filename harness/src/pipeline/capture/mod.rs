@@ -1,0 +1,80 @@
+//! Turns what someone saved on a device into a trace, and names mistakes of capturing so that the
+//! device is not blamed for them.
+
+mod fields;
+mod layout;
+mod logits;
+mod mistakes;
+mod options;
+mod peers;
+mod picks;
+mod precision;
+mod probe;
+mod reading;
+mod rows;
+#[cfg(test)]
+mod tests;
+
+use options::another_vocabulary;
+pub use options::{Axes, Options, Vocabulary};
+pub use reading::{Capture, Reference};
+use reading::{Draft, Reading};
+use std::fs::File;
+use std::path::Path;
+
+use crate::data::Trace;
+use crate::support::{Error, Result, container, container::Bytes, container::Contents};
+use fields::Fields;
+use logits::Source;
+
+/// Opens `path`, or the `golden.pt` in it if it is a folder. The reference is run on a few steps
+/// of a few rows.
+pub fn open(
+    path: &Path,
+    vocabulary: &Vocabulary,
+    options: &Options,
+    reference: Reference,
+) -> Result<Capture> {
+    let reading =
+        Reading { vocabulary, options, reference, notes: Vec::new(), planned_steps: Vec::new() };
+    interpret(contents(path)?, reading).map_err(|e| e.within(path.display()))
+}
+
+/// Refuses a damaged file, which needs no model.
+pub fn inspect(path: &Path) -> Result<()> {
+    contents(path).map(drop)
+}
+
+fn contents(path: &Path) -> Result<Contents> {
+    let golden = path.join("golden.pt");
+    let path = if golden.is_file() { &golden } else { path };
+    let failed = |e| Error::file("read", path, &e);
+    if !path.metadata().map_err(failed)?.is_file() {
+        return Err(Error::input(
+            format!("{} is not a regular file", path.display()),
+            "give the capture's file: it is read out of order, so it cannot be a pipe",
+        ));
+    }
+    let bytes = File::open(path).and_then(Bytes::from_file).map_err(failed)?;
+    container::read(&bytes).map_err(|e| e.within(path.display()))
+}
+
+fn interpret(contents: Contents, mut reading: Reading) -> Result<Capture> {
+    let tree = match contents {
+        Contents::LlamaCpp(file) => return peers::llama_cpp(file, reading),
+        Contents::Tree(tree) => tree,
+    };
+    let fields = Fields::new(&tree);
+    let draft = match peers::vllm_neuron(&fields, &mut reading)? {
+        Some(draft) => draft,
+        None => layout::read(&fields, &mut reading)?,
+    };
+    let probes = probe::take(&draft, &reading)?;
+    mistakes::check(&draft, &probes, &reading)?;
+    let end_suppressed = picks::survey(&draft, &mut reading)?;
+    let dtype = precision::choose(draft.logits.as_ref(), &probes, &mut reading);
+    let Draft { rows, logits } = draft;
+    let end_of_text = reading.vocabulary.end_of_text.clone();
+    let scores = Box::new(Source { logits, end_of_text, end_suppressed });
+    Ok(reading.finish(Trace { rows, scores }, dtype))
+}

@@ -1,0 +1,120 @@
+//! Makes a run of logits or tokens that were captured elsewhere.
+
+use std::path::{Path, PathBuf};
+
+use super::capture::{self, Axes, Vocabulary};
+use super::{Folder, Run};
+use crate::data::{
+    CellId, Dtype, Manifest, PlannedCell, Quant, Recipe, Sampling, Scenario, read_prompts,
+};
+use crate::model::Model;
+use crate::reference::decoder::{Decoder, Scored, Sequence};
+use crate::support::{Progress, Result, Silent};
+
+/// The flags of `logitdiff check` that say how to read a capture.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct CheckOptions {
+    /// The model's branch, tag or commit on the Hub.
+    pub revision: Option<String>,
+    /// The precision that the device claims, if not that of the logits.
+    pub dtype: Option<Dtype>,
+    /// How the device picked its tokens.
+    pub sampling: Sampling,
+    /// Ids that end a row, besides the model's end-of-text.
+    pub stop_tokens: Vec<u32>,
+    /// Where to save the run, if not in a new folder under `logitdiff-runs`.
+    pub out: Option<PathBuf>,
+    pub(crate) weights: Option<Quant>,
+    pub(crate) kv_cache: Option<Quant>,
+    pub(crate) axes: Option<Axes>,
+    pub(crate) logits: Option<String>,
+    pub(crate) prompts: Option<PathBuf>,
+    pub(crate) prompt_length: Option<usize>,
+    pub(crate) max_memory: Option<u64>,
+    pub(crate) command: String,
+}
+
+impl Run {
+    /// Reads a capture of `model`, which is a Hub id or a folder. Its logits stay where they are,
+    /// so [judge](Self::judge) the run before dropping it.
+    ///
+    /// ```no_run
+    /// use logitdiff::{Run, Silent};
+    ///
+    /// let model = "HuggingFaceTB/SmolLM2-135M";
+    /// let mut run = Run::check("capture.npz".as_ref(), model, &Default::default(), &Silent)?;
+    /// for finding in run.judge(&Default::default(), &Silent)?.findings {
+    ///     println!("{}", finding.summary);
+    /// }
+    /// # Ok::<(), logitdiff::Error>(())
+    /// ```
+    pub fn check(
+        path: &Path,
+        model: &str,
+        given: &CheckOptions,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        given.sampling.validate()?;
+        capture::inspect(path)?;
+        let model = Model::load(model, given.revision.as_deref(), progress)?;
+        let options = capture::Options {
+            sampling: given.sampling,
+            dtype: given.dtype,
+            axes: given.axes,
+            logits: given.logits.clone(),
+            prompts: given.prompts.as_ref().map(|path| prompt_ids(path, &model)).transpose()?,
+            prompt_length: given.prompt_length,
+            stop_tokens: given.stop_tokens.clone(),
+        };
+        let exact = Decoder::new(&model, Recipe::EXACT).with_memory(given.max_memory);
+        let logits_of = |rows: &[Sequence]| {
+            let steps = |row: &Scored| {
+                Ok(exact
+                    .logits(row.hidden.view())?
+                    .outer_iter()
+                    .map(|step| step.to_vec())
+                    .collect())
+            };
+            exact.score(rows, &Silent)?.iter().map(steps).collect()
+        };
+        progress.begin("Reading the capture", 0);
+        let capture = capture::open(path, &vocabulary(&model), &options, &logits_of)?;
+        drop(exact);
+        capture.notes.iter().for_each(|note| progress.note(&format!("note: {note}")));
+
+        let recipe = Recipe { dtype: capture.dtype, weights: given.weights, cache: given.kv_cache };
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let rate = Scenario::default().false_alarm_rate;
+        let mut manifest = Manifest::new(given.command.clone(), name, model.id()?, recipe, rate);
+        (manifest.backend.name, manifest.notes) = ("capture".into(), capture.notes);
+        let cell = capture.trace.rows.first().map(CellId::of);
+        manifest.set_plan(Vec::from_iter(
+            cell.clone().map(|it| PlannedCell::new(it, capture.planned_steps)),
+        ));
+        let folder = Folder::create(given.out.as_deref(), "check")?;
+        folder.save(&manifest)?;
+        let traces = Vec::from_iter(cell.map(|cell| (cell, capture.trace)));
+        Ok(Self { folder, manifest, model: Some(model), traces })
+    }
+}
+
+fn prompt_ids(path: &Path, model: &Model) -> Result<Vec<Vec<u32>>> {
+    let prompts = read_prompts(path)?;
+    let scenario = Scenario { prompts, steps: 1, ..Scenario::default() };
+    scenario.validate()?;
+    Ok(model.tokenise(&scenario)?.into_iter().map(|prompt| prompt.ids).collect())
+}
+
+fn vocabulary(model: &Model) -> Vocabulary {
+    let encode = |text, marks| model.tokenizer.as_ref()?.encode(text, marks).ok();
+    let mut usual_stops = model.tokenizer.as_ref().map(|t| t.special_ids()).unwrap_or_default();
+    usual_stops.extend([".", "\n"].iter().filter_map(|text| encode(text, false)?.pop()));
+    Vocabulary {
+        size: model.config.vocabulary,
+        end_of_text: model.config.eos.clone(),
+        padding: model.config.pad,
+        start_of_text: encode("", true).and_then(|marks| marks.first().copied()),
+        usual_stops,
+    }
+}

@@ -1,0 +1,80 @@
+//! Text for a reader: what a flagged row said, beside what the reference says from its onset.
+
+use crate::data::{Example, Finding, FlaggedRow, Measured, Pass};
+use crate::reference::measure::Reference;
+use crate::support::Result;
+
+const ROWS_A_FINDING: usize = 2;
+const TOKENS_SHOWN: usize = 20;
+/// Each reference token is a pass over all the weights, so a large model gets fewer.
+const WEIGHT_BYTES_TO_READ: u64 = 200 << 30;
+
+pub fn choose(
+    reference: &Reference,
+    rows: &[Measured],
+    findings: &[Finding],
+) -> Result<Vec<Example>> {
+    let model = reference.model;
+    let decode = |ids: &[u32]| match &model.tokenizer {
+        Some(tokenizer) => tokenizer.decode(ids),
+        None => ids.iter().map(|id| format!("[{id}]")).collect(),
+    };
+    let chosen: Vec<(usize, usize, usize)> = (findings.iter().enumerate())
+        .flat_map(|(index, finding)| {
+            clearest(finding, rows).map(move |(row, step)| (index, row, step))
+        })
+        .collect();
+    let known = |id: &u32| (*id as usize) < model.config.vocabulary;
+    let prefix = |&(_, row, step): &(usize, usize, usize)| {
+        let row = &rows[row].row;
+        let chosen = row.forced.as_ref().unwrap_or(&row.tokens).iter().take(step);
+        row.prompt_tokens.iter().chain(chosen).copied().filter(known).collect::<Vec<u32>>()
+    };
+    let prefixes: Vec<Vec<u32>> = chosen.iter().map(prefix).collect();
+    let Some(longest) = prefixes.iter().map(Vec::len).max() else { return Ok(Vec::new()) };
+    let affordable = (WEIGHT_BYTES_TO_READ / model.weight_bytes().max(1)) as usize;
+    let length =
+        TOKENS_SHOWN.min(affordable).min(model.config.context.saturating_sub(longest)).max(1);
+    let continuations = reference.exact.generate(&prefixes, length)?;
+
+    let example = |&(finding, index, step): &(usize, usize, usize),
+                   prefix: &[u32],
+                   own: Vec<u32>| {
+        let Measured { row, steps, text_damage, .. } = &rows[index];
+        // A forced row has no text of its own, so the two sides' picks on the forced text stand in.
+        let picks =
+            steps.iter().skip(step).filter_map(|s| s.reference_top.first().map(|top| top.0));
+        let own = if row.pass == Pass::Free { own } else { picks.take(TOKENS_SHOWN).collect() };
+        let before = decode(prefix);
+        let device: Vec<u32> = row.tokens.iter().skip(step).take(TOKENS_SHOWN).copied().collect();
+        let (device, own) =
+            match row.text.as_deref().filter(|_| text_damage.is_some_and(|d| d.step == step)) {
+                Some(text) => {
+                    let intact = decode(&row.tokens[..step]);
+                    (text.strip_prefix(&intact).unwrap_or(text).to_owned(), decode(&device))
+                }
+                None => (decode(&device), decode(&own)),
+            };
+        Example { finding, row: index, before, device, reference: own }
+    };
+    let parts = chosen.iter().zip(&prefixes).zip(continuations);
+    Ok(parts.map(|((chosen, prefix), own)| example(chosen, prefix, own)).collect())
+}
+
+/// Free rows with a symptom show a fault best, and short ones cost least.
+fn clearest(finding: &Finding, rows: &[Measured]) -> impl Iterator<Item = (usize, usize)> {
+    let mut flagged: Vec<(&FlaggedRow, usize)> =
+        finding.rows.iter().filter_map(|flagged| Some((flagged, flagged.row?))).collect();
+    flagged.sort_by_key(|&(flagged, row)| {
+        let differs = rows[row].steps.iter().skip(flagged.step).take(8).any(|step| step.flipped());
+        (
+            flagged.pass != Some(Pass::Free),
+            flagged.symptom.is_none(),
+            !differs,
+            flagged.position / 128,
+        )
+    });
+    let mut prompts = std::collections::HashSet::new();
+    flagged.retain(|(flagged, _)| prompts.insert(&flagged.prompt));
+    flagged.into_iter().take(ROWS_A_FINDING).map(|(flagged, row)| (row, flagged.step))
+}

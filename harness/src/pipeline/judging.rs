@@ -1,0 +1,135 @@
+//! The reference's half of a run: measure, judge, replay, judge again, and explain.
+
+use std::path::PathBuf;
+
+use super::{Run, advice, examples, layers, reduce, reports};
+use crate::data::{Evidence, Known, Manifest, Measured, Owner, Report, share_of_rate};
+use crate::diagnose::{self, Replayer};
+use crate::judge::{self, Policy, Ruling, known};
+use crate::model::Model;
+use crate::reference::fault::KINDS;
+use crate::reference::golden::{self, Store, Unusable};
+use crate::reference::measure::Reference;
+use crate::support::{Progress, Result, words};
+
+/// Unusable goldens that a report names one by one.
+const GOLDENS_NAMED: usize = 3;
+
+/// The flags of `logitdiff judge`.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct JudgeOptions {
+    /// Where the recorded model is on this machine, if it has moved.
+    pub model: Option<String>,
+    /// Where goldens and baselines are kept, if not in the cache.
+    pub goldens: Option<PathBuf>,
+    /// A TOML list of findings that do not fail the run.
+    pub known_failures: Option<PathBuf>,
+    /// Takes the place of the scenario's.
+    pub false_alarm_rate: Option<f64>,
+    /// In bytes.
+    pub max_memory: Option<u64>,
+    /// Names the set-up, for baselines and known failures.
+    pub label: Option<String>,
+    /// How many members share the false-alarm rate, where the run is one of a suite.
+    pub(crate) suite_size: Option<usize>,
+}
+
+impl JudgeOptions {
+    pub(crate) fn known(&self) -> Result<Vec<Known>> {
+        let causes: Vec<&str> = KINDS.iter().map(|kind| kind.name).collect();
+        self.known_failures.as_deref().map_or(Ok(Vec::new()), |path| Known::read(path, &causes))
+    }
+}
+
+impl Run {
+    /// Compares the run with the reference, looks for causes, and saves the report in every format.
+    pub fn judge(&mut self, options: &JudgeOptions, progress: &dyn Progress) -> Result<Report> {
+        let Self { folder, manifest, model, traces } = self;
+        manifest.label = options.label.clone().or(manifest.label.take());
+        options.false_alarm_rate.map_or(Ok(()), crate::data::check_false_alarm_rate)?;
+        let rate = options
+            .false_alarm_rate
+            .map(|all| share_of_rate(all, 1, options.suite_size.unwrap_or(1)));
+        let mut policy = Policy {
+            known: options.known()?,
+            ..Policy::new(rate.unwrap_or(manifest.false_alarm_rate), None)
+        };
+        let mut notes = known::unmatched(&policy.known, &[manifest]);
+        notes.retain(|_| options.suite_size.is_none());
+        let model = match model.take() {
+            _ if traces.is_empty() && !folder.has_rows(manifest) => None,
+            None => Some(Model::recorded(&manifest.model, options.model.as_deref(), progress)?),
+            loaded => loaded,
+        };
+        let mut reference = None;
+        if let Some(model) = &model {
+            let store = Store::open(options.goldens.as_deref(), model, manifest.precision)?;
+            let made = Reference::new(model, manifest.precision, options.max_memory)?;
+            let reference = reference.insert(made.with_goldens(store));
+            let versions =
+                reduce::reduce(reference, folder, manifest, std::mem::take(traces), progress)?;
+            policy.doubts.extend((versions.len() > 1).then(|| {
+                let versions = words::list(versions);
+                format!("The rows together: versions {versions} of the reference measured them")
+            }));
+            reference
+                .goldens
+                .iter()
+                .for_each(|it| note_unusable(it, &mut policy.doubts, &mut notes));
+        }
+        match Owner::of(manifest).find(&options.goldens.clone().unwrap_or_else(golden::default_dir))
+        {
+            Ok(baseline) => policy.accepted_level = baseline.map(|baseline| baseline.level),
+            Err(error) => policy.doubts.push(format!("The baseline was not used: {error}")),
+        }
+        let (rows, pieces) = folder.rows(manifest)?;
+        let mut report = examine(reference.as_ref(), manifest, &rows, &policy, progress)?;
+        report.notes.extend(notes);
+        report.layers = layers::of_findings(folder, manifest, &report.findings)?;
+        if let Some(reference) = &reference {
+            report.examples = examples::choose(reference, &rows, &report.findings)?;
+        }
+        progress.end();
+        reports::save(folder, report, (rows, pieces))
+    }
+}
+
+/// Asks the judge until it has no question left. There is no `reference` where no row ran.
+pub fn examine(
+    reference: Option<&Reference>,
+    manifest: &Manifest,
+    rows: &[Measured],
+    policy: &Policy,
+    progress: &dyn Progress,
+) -> Result<Report> {
+    let (judgement, mut evidence) = (judge::flag(rows, policy), Evidence::default());
+    let mut replayer = reference.map(|reference| Replayer::new(reference, rows, progress));
+    loop {
+        let Ruling { mut report, cases, open } =
+            judge::rule(manifest, rows, policy, &judgement, &evidence);
+        if let Some((replayer, question)) = replayer.as_mut().zip(open) {
+            diagnose::answer(replayer, question, &mut evidence)?;
+            continue;
+        }
+        for (case, finding) in cases.iter().zip(&mut report.findings) {
+            diagnose::explain(rows, case, finding);
+            finding.advice = advice::of(case, rows, manifest);
+        }
+        reports::add_meanings(&mut report);
+        return Ok(report);
+    }
+}
+
+fn note_unusable(store: &Store, doubts: &mut Vec<String>, notes: &mut Vec<String>) {
+    let mut problems = store.problems();
+    let more = problems.split_off(problems.len().min(GOLDENS_NAMED)).len();
+    let (list, outcome) = match store.unusable {
+        Unusable::Keep => (doubts, "`logitdiff golden build` replaces it"),
+        Unusable::Replace => (notes, "it was made again"),
+    };
+    list.extend(problems.iter().map(|problem| format!("The golden {problem}; {outcome}")));
+    list.extend(
+        (more > 0).then(|| format!("The same holds for {}", words::count(more, "other golden"))),
+    );
+}

@@ -1,0 +1,130 @@
+//! Reads and writes the reports of saved runs and suites.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use super::Folder;
+use super::suite::{self, SuiteManifest};
+use crate::data::{Manifest, Measured, Pieces, Report};
+use crate::reference::fault::Kind;
+use crate::report::diff::{self, Diff, Side};
+use crate::report::suite::{Member, Summary};
+use crate::report::{self, Loaded, history};
+use crate::support::{Error, Result, files, input};
+
+const LARGEST_SCENARIO: u64 = 256 << 20;
+
+pub fn add_meanings(report: &mut Report) {
+    for finding in &mut report.findings {
+        let kind = finding.cause.as_deref().and_then(|cause| Kind::named(cause).ok());
+        finding.meaning = kind.map(|kind| kind.what.into()).or(finding.meaning.take());
+    }
+}
+
+pub fn read(folder: &Folder) -> Result<Report> {
+    if !folder.report().exists() {
+        let cause = format!("{} has not been judged", folder.path().display());
+        return Err(Error::input(cause, "run `logitdiff judge` on it first"));
+    }
+    let mut report = files::read_versioned(&folder.report(), Report::SCHEMA)?;
+    add_meanings(&mut report);
+    Ok(report)
+}
+
+fn loaded(folder: &Folder, report: Report, measured: Option<(Vec<Measured>, Pieces)>) -> Loaded {
+    Loaded::new(
+        report,
+        input::read_text(&folder.scenario(), LARGEST_SCENARIO).ok().as_deref(),
+        measured,
+    )
+}
+
+fn load(folder: &Folder) -> Result<Loaded> {
+    Ok(loaded(folder, read(folder)?, Some(folder.rows(&folder.manifest()?)?)))
+}
+
+fn write(dir: &Path, renderings: [(&str, String); 3]) -> Result<()> {
+    renderings.iter().try_for_each(|(name, text)| files::write(&dir.join(name), text.as_bytes()))
+}
+
+/// Writes `report.json` and every rendering of it.
+pub fn save(folder: &Folder, report: Report, measured: (Vec<Measured>, Pieces)) -> Result<Report> {
+    files::write_json(&folder.report(), &report)?;
+    let loaded = loaded(folder, report, Some(measured));
+    write(folder.path(), loaded.renderings()).map(|()| loaded.report)
+}
+
+pub fn save_suite(dir: &Path, summary: &Summary) -> Result<()> {
+    write(dir, report::suite::renderings(summary))
+}
+
+pub fn add_to_history(dir: &Path, folder: &Folder, report: &Report) -> Result<()> {
+    history::add(dir, &loaded(folder, report.clone(), None), folder.path())
+}
+
+/// Writes the renderings of a saved report, and leaves `report.json` as it is.
+pub fn render_again(folder: &Folder, history: Option<&Path>) -> Result<Report> {
+    let run = load(folder)?;
+    if run.measured.is_none() {
+        return Err(Error::input(
+            format!("the statistics in {} are not those of its report", folder.path().display()),
+            "copy the whole folder again, or run `logitdiff judge` on it",
+        ));
+    }
+    write(folder.path(), run.renderings())?;
+    history.map_or(Ok(()), |dir| history::add(dir, &run, folder.path())).map(|()| run.report)
+}
+
+/// `report` gives that of each member that was judged.
+pub fn of_suite(
+    dir: &Path,
+    mut report: impl FnMut(&str, &Folder) -> Result<Report>,
+) -> Result<Summary> {
+    let manifest = SuiteManifest::read(dir)?;
+    let member = |name: &String| {
+        let folder = manifest.open(dir, name)?.filter(|run| run.report().exists());
+        Ok(Member { name: name.clone(), report: folder.map(|run| report(name, &run)).transpose()? })
+    };
+    Ok(Summary::new(manifest.own_members.iter().map(member).collect::<Result<_>>()?, Vec::new()))
+}
+
+pub fn diff(old: &Path, new: &Path) -> Result<Diff> {
+    match (suite::folder(old), suite::folder(new)) {
+        (Some(old), Some(new)) => {
+            let mut members: BTreeMap<String, [Option<Side>; 2]> = BTreeMap::new();
+            let mut verdict = |index: usize, dir: &Path| {
+                let summary = of_suite(dir, |name, run| {
+                    let side =
+                        members.entry(name.into()).or_default()[index].insert(load(run)?.into());
+                    Ok(side.report.clone())
+                });
+                summary.map(|summary| summary.verdict())
+            };
+            Ok(diff::between_suites([verdict(0, old)?, verdict(1, new)?], members))
+        }
+        (None, None) => Ok(diff::between_runs(&side(old)?, &side(new)?)),
+        (suite, _) => {
+            let (suite, other) = if suite.is_some() { (old, new) } else { (new, old) };
+            side(other)?;
+            Err(Error::input(
+                format!("{} is a suite, but {} is one run", suite.display(), other.display()),
+                "give two suites, or one of the folders under the suite's runs/",
+            ))
+        }
+    }
+}
+
+/// Takes a run's folder, or a `report.json` that was kept by itself under any name.
+fn side(path: &Path) -> Result<Side> {
+    let file = if path.is_dir() { path.join("report.json") } else { path.to_owned() };
+    // A copy may only happen to lie in some run's folder.
+    let is_copy = file.extension().is_some_and(|it| it == "json")
+        && !file.ends_with("report.json")
+        && !file.ends_with(Manifest::FILE);
+    match Folder::open(path) {
+        folder if file.is_file() && (is_copy || folder.is_err()) => {
+            Ok(Loaded::new(files::read_versioned(&file, Report::SCHEMA)?, None, None).into())
+        }
+        folder => load(&folder?).map(Side::from),
+    }
+}

@@ -1,0 +1,64 @@
+//! `--resume`: takes up a run that was stopped, if it is the same job.
+
+use std::path::Path;
+
+use super::Folder;
+use crate::data::{Manifest, Scenario};
+use crate::support::{Error, Result, files, interrupt};
+
+pub fn refusal(folder: &Path, how: impl std::fmt::Display) -> Error {
+    Error::input(
+        format!("cannot resume {}: {how}", folder.display()),
+        "repeat the command that started it, or leave --resume out to start afresh",
+    )
+}
+
+/// The manifest to go on with in `folder`. What failed there is tried again.
+pub fn take_up(folder: &Folder, scenario: &Scenario, fresh: Manifest) -> Result<Manifest> {
+    let saved = folder.manifest()?;
+    for dir in ["", "traces", "stats"] {
+        files::remove_partial(&folder.path().join(dir));
+    }
+    if !folder.has_rows(&saved) {
+        set_aside_unusable(folder, &fresh)?;
+        return Ok(fresh);
+    }
+    // A backend that is missing now was found so before the model was fetched.
+    let is_comparable = fresh.failures.is_empty();
+    let as_saved = Scenario::parse(&scenario.to_toml()?, &scenario.name)?;
+    let how = if saved.logitdiff != fresh.logitdiff {
+        format!("logitdiff {} started it, and this is {}", saved.logitdiff, fresh.logitdiff)
+    } else if saved.backend.name != fresh.backend.name {
+        format!("--backend was {}, not {}", saved.backend.name, fresh.backend.name)
+    } else if saved.shard != fresh.shard {
+        format!("--shard was {}", saved.shard.map_or("not given".into(), |it| it.to_string()))
+    } else if is_comparable && !saved.model.has_weights_of(&fresh.model) {
+        format!("--model or --revision gave other weights, those of {}", saved.model.name)
+    } else if is_comparable && let Some(how) = folder.saved_scenario()?.difference(&as_saved) {
+        how
+    } else if saved.plan != fresh.plan || saved.cells != fresh.cells {
+        "it planned other rows".into()
+    } else {
+        set_aside_unusable(folder, &saved)?;
+        let model = if is_comparable { fresh.model } else { saved.model };
+        return Ok(Manifest { failures: fresh.failures, model, ..saved });
+    };
+    Err(refusal(folder.path(), how))
+}
+
+/// A cell whose files are damaged, or another run's, must run again.
+fn set_aside_unusable(folder: &Folder, manifest: &Manifest) -> Result<()> {
+    let mut unusable = Vec::new();
+    for cell in &manifest.cells {
+        if !matches!(folder.own_stats(manifest, cell), Ok(Some(_))) {
+            unusable.push(folder.stats(cell));
+        }
+        let trace = folder.own_trace(manifest, cell).ok().flatten();
+        if trace.is_none_or(|trace| trace.verify().is_err()) {
+            unusable.push(folder.trace(cell));
+        }
+        interrupt::check()?;
+    }
+    let inside = unusable.iter().filter_map(|path| path.strip_prefix(folder.path()).ok());
+    super::set_aside(folder.path(), &inside.collect::<Vec<_>>())
+}

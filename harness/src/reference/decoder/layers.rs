@@ -1,0 +1,217 @@
+//! The forward pass. All tokens go through one layer before the next one's weights are touched.
+
+use candle_core::Tensor;
+use ndarray::{Array2, ArrayViewMut2};
+
+use super::gemm::{Order, Product};
+use super::memory::BAND;
+use super::ops::{self, Activate, Normalise};
+use super::{Attention, Block, Decoder, Qkv, parallel};
+use crate::data::Quant;
+use crate::model::weights::{FeedForward, Layer, Linear, Mlp, Norm};
+use crate::model::{Matrix, NormKind};
+use crate::support::{Error, Result, interrupt, kernels};
+
+pub(super) struct Pass {
+    pub hidden: Array2<f32>,
+    /// For each token; infinite in a dense model.
+    pub router_margins: Vec<f32>,
+}
+
+impl Decoder<'_> {
+    pub(super) fn run(
+        &self,
+        tokens: &[u32],
+        positions: &[usize],
+        attention: &mut dyn Attention,
+    ) -> Result<Pass> {
+        let (config, weights) = (&self.model.config, &self.model.weights);
+        let shape = (tokens.len(), config.hidden);
+        let mut stream = self.embed(tokens, positions)?;
+        let mut router_margins = vec![f32::INFINITY; tokens.len()];
+        for (index, layer) in weights.layers.iter().enumerate() {
+            let mixed = attention.attend(index, self.project(layer, &stream)?)?;
+            self.add_attention(layer, &mixed, &mut stream)?;
+            drop(mixed);
+            attention.residual(index, Block::Attention, view(shape, &mut stream)?);
+            self.add_feed_forward(layer, &mut stream, &mut router_margins)?;
+            attention.residual(index, Block::Mlp, view(shape, &mut stream)?);
+        }
+        let hidden = ops::array(self.norm(&weights.norm).apply(&stream), config.hidden)?;
+        Ok(Pass { hidden, router_margins })
+    }
+
+    fn embed(&self, tokens: &[u32], positions: &[usize]) -> Result<Vec<f32>> {
+        let (config, weights) = (&self.model.config, &self.model.weights);
+        let dtype = self.recipe.dtype;
+        if let Some(id) = tokens.iter().find(|&&id| id as usize >= config.vocabulary) {
+            return Err(Error::input(
+                format!("token id {id} is outside the model's {} tokens", config.vocabulary),
+                "use the model whose tokenizer made these ids",
+            ));
+        }
+        if positions.len() != tokens.len() {
+            return Err(candle_core::Error::msg("tokens and positions differ in number").into());
+        }
+        // Gemma keeps its scale in a tensor, so the scale itself is rounded.
+        let is_gemma = config.norm == NormKind::RmsPlusOne;
+        let scale = config.embedding_scale;
+        let scale = if is_gemma { self.formats().steps.round(scale) } else { scale };
+        let mut stream = Vec::with_capacity(tokens.len() * config.hidden);
+        for (&token, &position) in tokens.iter().zip(positions) {
+            let mut row = self.rounded_row(&weights.embedding, token as usize);
+            row.iter_mut().for_each(|value| *value *= scale);
+            if let Some(table) = &weights.positions {
+                let learned = self.rounded_row(table, position.min(table.rows - 1));
+                kernels::axpy(1.0, &learned, &mut row);
+            }
+            dtype.round_all(&mut row);
+            stream.extend(row);
+        }
+        Ok(stream)
+    }
+
+    fn project(&self, layer: &Layer, stream: &[f32]) -> Result<Qkv> {
+        let hidden = self.model.config.hidden;
+        let widths = layer.qkv.each_ref().map(|linear| linear.matrix.rows);
+        let mut outputs = widths.map(|width| Vec::with_capacity(stream.len() / hidden * width));
+        let norm = self.norm(&layer.before_attention);
+        for band in stream.chunks(BAND * hidden) {
+            interrupt::check()?;
+            let input = ops::tensor(norm.apply(band), hidden)?;
+            for (index, (linear, output)) in layer.qkv.iter().zip(&mut outputs).enumerate() {
+                let head_norm = layer.qk_norms.as_ref().and_then(|norms| norms.get(index));
+                let projected = self.normed(self.linear(linear, &input)?, head_norm)?;
+                ops::with_values(&projected, |values| output.extend_from_slice(values))?;
+            }
+        }
+        let [q, k, v] = outputs;
+        Ok(Qkv {
+            q: ops::array(q, widths[0])?,
+            k: ops::array(k, widths[1])?,
+            v: ops::array(v, widths[2])?,
+        })
+    }
+
+    fn add_attention(&self, layer: &Layer, mixed: &Array2<f32>, stream: &mut [f32]) -> Result<()> {
+        let (hidden, width) = (self.model.config.hidden, layer.output.matrix.columns);
+        if mixed.dim() != (stream.len() / hidden, width) {
+            return Err(candle_core::Error::msg("attention gave the wrong shape").into());
+        }
+        let mixed = mixed.as_standard_layout();
+        let bands = mixed.as_slice().unwrap_or_default().chunks(BAND * width);
+        for (band, stream) in bands.zip(stream.chunks_mut(BAND * hidden)) {
+            interrupt::check()?;
+            let mut input = band.to_vec();
+            self.recipe.dtype.round_all(&mut input);
+            let change = self.linear(&layer.output, &ops::tensor(input, width)?)?;
+            self.add(&self.normed(change, layer.after_attention.as_ref())?, stream)?;
+        }
+        Ok(())
+    }
+
+    fn add_feed_forward(
+        &self,
+        layer: &Layer,
+        stream: &mut [f32],
+        margins: &mut [f32],
+    ) -> Result<()> {
+        let config = &self.model.config;
+        let norm = self.norm(&layer.before_mlp);
+        // Each expert sees only its share of a band.
+        let band = BAND * config.experts.as_ref().map_or(1, |e| (e.count / e.chosen).min(4));
+        for (stream, margins) in
+            stream.chunks_mut(band * config.hidden).zip(margins.chunks_mut(band))
+        {
+            interrupt::check()?;
+            let input = ops::tensor(norm.apply(stream), config.hidden)?;
+            let change = match &layer.feed_forward {
+                FeedForward::Dense(mlp) => self.mlp(mlp, &input)?,
+                FeedForward::Sparse { router, experts } => {
+                    self.mixture(router, experts, &input, margins)?
+                }
+            };
+            self.add(&self.normed(change, layer.after_mlp.as_ref())?, stream)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn mlp(&self, mlp: &Mlp, input: &Tensor) -> Result<Tensor> {
+        let activate =
+            Activate { activation: self.model.config.activation, formats: self.formats() };
+        let inner = self.linear(mlp.gate.as_ref().unwrap_or(&mlp.up), input)?;
+        match mlp.gate {
+            Some(_) => inner.inplace_op2(&self.linear(&mlp.up, input)?, &activate)?,
+            None => inner.inplace_op1(&activate)?,
+        }
+        self.linear(&mlp.down, &inner)
+    }
+
+    fn add(&self, change: &Tensor, stream: &mut [f32]) -> Result<()> {
+        let (width, scale) = (self.model.config.hidden, self.model.config.residual_scale);
+        let formats = self.formats();
+        ops::with_values(change, |change| {
+            parallel::for_each_row(stream, width, |token, row| {
+                formats.steps.vectorised(
+                    #[inline(always)]
+                    |steps| {
+                        for (value, change) in row.iter_mut().zip(&change[token * width..]) {
+                            *value += steps.round(change * scale);
+                        }
+                    },
+                );
+                formats.output.round_all(row);
+            });
+        })
+    }
+
+    fn linear(&self, linear: &Linear, input: &Tensor) -> Result<Tensor> {
+        let mut bias = linear.bias.clone();
+        bias.iter_mut().for_each(|bias| self.recipe.dtype.round_all(bias));
+        let product = self.product(&linear.matrix, bias.as_deref(), self.recipe.weights);
+        Ok(input.apply_op1_no_bwd(&product)?)
+    }
+
+    pub(super) fn product<'b>(
+        &self,
+        matrix: &Matrix,
+        bias: Option<&'b [f32]>,
+        quant: Option<Quant>,
+    ) -> Product<'b> {
+        let (dtype, order) = (self.recipe.dtype, self.order);
+        let (room, repeated) = (self.budget.for_weights(), order == Order::Adaptive);
+        Product {
+            weights: self.prepared.get(matrix, (dtype, quant), room, repeated),
+            bias,
+            dtype,
+            order,
+        }
+    }
+
+    fn normed(&self, values: Tensor, norm: Option<&Norm>) -> Result<Tensor> {
+        match norm {
+            Some(norm) => Ok(values.apply_op1_no_bwd(&self.norm(norm))?),
+            None => Ok(values),
+        }
+    }
+
+    fn norm(&self, norm: &Norm) -> Normalise {
+        Normalise {
+            kind: self.model.config.norm,
+            epsilon: self.model.config.norm_epsilon,
+            gain: self.rounded_row(&norm.gain, 0),
+            bias: norm.bias.as_ref().map(|bias| self.rounded_row(bias, 0)),
+            formats: self.formats(),
+        }
+    }
+
+    fn rounded_row(&self, matrix: &Matrix, row: usize) -> Vec<f32> {
+        let mut values = matrix.row(row);
+        self.recipe.dtype.round_all(&mut values);
+        values
+    }
+}
+
+fn view(shape: (usize, usize), values: &mut [f32]) -> Result<ArrayViewMut2<'_, f32>> {
+    Ok(ArrayViewMut2::from_shape(shape, values).map_err(candle_core::Error::wrap)?)
+}

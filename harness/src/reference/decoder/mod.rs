@@ -1,0 +1,161 @@
+//! The one decoder behind the reference, the twin, the simulator and fault replay.
+
+mod experts;
+mod gemm;
+mod generate;
+mod head_space;
+mod layers;
+pub mod memory;
+mod operand;
+mod ops;
+mod packed;
+#[cfg(target_arch = "x86_64")]
+mod paired;
+mod panel;
+mod parallel;
+mod product;
+mod routing;
+mod score;
+mod tile;
+mod transposed;
+
+use std::sync::Arc;
+
+use ndarray::{Array2, ArrayView2, ArrayViewMut2};
+
+pub use generate::{Branch, Cache};
+pub use head_space::HeadSpace;
+pub use score::{Scored, Sequence};
+
+use crate::data::{Dtype, Recipe};
+use crate::model::Model;
+use crate::support::Result;
+use gemm::Order;
+use memory::Budget;
+use operand::Prepared;
+use routing::Routing;
+
+/// The part of a layer that mixes tokens: RoPE, the cache and the softmax.
+pub trait Attention {
+    /// Gives [tokens, heads * head_dim], which the decoder then rounds.
+    fn attend(&mut self, layer: usize, qkv: Qkv) -> Result<Array2<f32>>;
+
+    /// Called after each block has been added to the stream.
+    fn residual(&mut self, _layer: usize, _block: Block, _stream: ArrayViewMut2<f32>) {}
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Block {
+    Attention,
+    Mlp,
+}
+
+/// One row a token, in standard layout, after any QK norm and before RoPE.
+pub struct Qkv {
+    pub q: Array2<f32>,
+    pub k: Array2<f32>,
+    pub v: Array2<f32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Rounding {
+    /// After every operation, as transformers' eager path does: the noisiest healthy device.
+    #[default]
+    Eager,
+    /// Once for each fused operation, with sums in another order.
+    Fused,
+}
+
+#[derive(Clone)]
+pub struct Decoder<'m> {
+    model: &'m Model,
+    recipe: Recipe,
+    rounding: Rounding,
+    order: Order,
+    budget: Budget,
+    prepared: Arc<Prepared>,
+    routing: Routing,
+}
+
+impl<'m> Decoder<'m> {
+    pub fn new(model: &'m Model, recipe: Recipe) -> Self {
+        let (rounding, order) = (Rounding::Eager, Order::Fixed);
+        let (budget, prepared) = (Budget::new(None), Arc::default());
+        Self { model, recipe, rounding, order, budget, prepared, routing: Routing::Plain }
+    }
+
+    pub fn with_rounding(self, rounding: Rounding) -> Self {
+        let order = if rounding == Rounding::Fused { Order::Adaptive } else { Order::Fixed };
+        Self { rounding, order, ..self }
+    }
+
+    /// This decoder, noting each choice of experts with a margin below `tie`, and a contrary one.
+    /// Given the same rows afterwards, the contrary one settles each of those the other way.
+    pub fn with_contrary(&self, tie: f32) -> (Self, Self) {
+        let ties = Arc::default();
+        let noting = Self { routing: Routing::Noting(tie, Arc::clone(&ties)), ..self.clone() };
+        (noting, Self { routing: Routing::Contrary(ties), ..self.clone() })
+    }
+
+    /// `limit` is for the whole process, of which one decoder takes a part.
+    pub fn with_memory(self, limit: Option<u64>) -> Self {
+        Self { budget: Budget::new(limit), ..self }
+    }
+
+    /// Takes packed tokens through every layer and the final norm. `positions` index learned
+    /// position embeddings, and are clamped to their table.
+    pub fn forward(
+        &self,
+        tokens: &[u32],
+        positions: &[usize],
+        attention: &mut dyn Attention,
+    ) -> Result<Array2<f32>> {
+        Ok(self.run(tokens, positions, attention)?.hidden)
+    }
+
+    /// The output head, on final hidden states.
+    pub fn logits(&self, hidden: ArrayView2<f32>) -> Result<Array2<f32>> {
+        let vocabulary = self.model.config.vocabulary;
+        let mut logits = vec![0.0; hidden.nrows() * vocabulary];
+        self.write_logits(hidden, &mut logits)?;
+        ops::array(logits, vocabulary)
+    }
+
+    /// As [`Self::logits`], for a caller that uses one buffer for many blocks.
+    pub fn write_logits(&self, hidden: ArrayView2<f32>, logits: &mut [f32]) -> Result<()> {
+        let config = &self.model.config;
+        if hidden.ncols() != config.hidden || logits.len() != hidden.nrows() * config.vocabulary {
+            let why = format!("hidden states of shape {:?} do not fit the head", hidden.dim());
+            return Err(candle_core::Error::msg(why).into());
+        }
+        let hidden = hidden.as_standard_layout();
+        let head = self.product(&self.model.weights.head, None, None);
+        head.write(hidden.as_slice().unwrap_or_default(), logits);
+        if config.logit_scale != 1.0 {
+            logits.iter_mut().for_each(|logit| *logit *= config.logit_scale);
+            self.recipe.dtype.round_all(logits);
+        }
+        Ok(())
+    }
+
+    /// The length of a hidden state.
+    pub fn width(&self) -> usize {
+        self.model.config.hidden
+    }
+
+    /// How many tokens' keys and values may be kept for all layers at once.
+    pub fn cached_tokens(&self) -> usize {
+        self.budget.cached_tokens(&self.model.config)
+    }
+
+    fn formats(&self) -> ops::Formats {
+        let output = self.recipe.dtype;
+        ops::Formats {
+            steps: if self.rounding == Rounding::Eager { output } else { Dtype::F32 },
+            output,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

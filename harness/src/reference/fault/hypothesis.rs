@@ -1,0 +1,172 @@
+//! A hypothesis of what a device did to a row, which the reference can replay.
+
+use crate::data::Row;
+use crate::reference::fault::{AttentionFault, Change, Rounded};
+
+/// `from` is the index of another measured row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hypothesis {
+    Attention(AttentionFault),
+    /// This token was fed into `step`.
+    Fed {
+        step: usize,
+        token: u32,
+    },
+    /// The cells that `from` left past the prompt's end are attended to.
+    Leftovers {
+        from: usize,
+    },
+    /// From `step` on, the row has the cache of `from`.
+    Moved {
+        from: usize,
+        step: usize,
+    },
+    /// The padding of `from` is written over the prompt before `step`.
+    Pads {
+        from: usize,
+        step: usize,
+    },
+    /// Cell `c` of the row is also cell `c + offset` of `from`, which writes last.
+    Aliased {
+        from: usize,
+        offset: isize,
+    },
+    /// The logits have nothing to do with the hidden state.
+    NoHead,
+}
+
+impl Hypothesis {
+    /// Rounding errors depend on each other chaotically, so a replay matches them only in part.
+    pub fn is_rounding(self) -> bool {
+        use Change::*;
+        let Self::Attention(fault) = self else { return false };
+        matches!(fault.change, CacheBits { .. } | CacheRounded { .. } | CoarseSums { .. })
+    }
+
+    /// Scrambled heads leave a real model so unstable that it magnifies rounding tenfold or more.
+    pub fn is_unstable(self) -> bool {
+        matches!(self, Self::Attention(AttentionFault { change: Change::HeadModulo, .. }))
+    }
+
+    /// The first decode position that a hypothesis which spares the prefill can change.
+    pub fn first_position(self, row: &Row) -> usize {
+        use Change::*;
+        let length = row.prompt_tokens.len();
+        length.max(match self {
+            Self::Attention(AttentionFault { change, from, .. }) => from.max(match change {
+                Tiles { keys, skipped, .. } => keys.saturating_sub(skipped),
+                WindowOf(at) | RopeSwitch { at, .. } | Spill { from: at } => at,
+                _ => 0,
+            }),
+            Self::Fed { step, .. } | Self::Moved { step, .. } | Self::Pads { step, .. } => {
+                length + step - 1
+            }
+            _ => 0,
+        })
+    }
+
+    /// Keys that are scaled in the prefill too cannot be told from a wrong softmax scale.
+    pub fn is_ambiguous(self) -> bool {
+        let Self::Attention(AttentionFault { change, prefill: true, .. }) = self else {
+            return false;
+        };
+        matches!(change, Change::CacheScale { values: 1.0, .. })
+    }
+
+    pub fn needs_padding(self) -> bool {
+        matches!(
+            self,
+            Self::Attention(AttentionFault {
+                change: Change::MaskLeak { .. } | Change::PadWrite,
+                ..
+            })
+        )
+    }
+
+    pub fn involves_others(self) -> bool {
+        !matches!(self, Self::Attention(_) | Self::NoHead)
+    }
+
+    /// The first step that this changes in any row that it hits, where the mechanism tells.
+    pub fn onset(self, row: &Row) -> Option<usize> {
+        use Change::*;
+        let Self::Attention(AttentionFault { change, prefill, from: 0 }) = self else {
+            return None;
+        };
+        let first = usize::from(!prefill);
+        match change {
+            Tiles { keys: at, skipped: 0, .. } | WindowOf(at) | RopeSwitch { at, .. } => {
+                Some((at + 1).saturating_sub(row.prompt_tokens.len()).max(first))
+            }
+            MaskLeak { .. } | PadWrite | Edited(..) | CacheBits { .. } | CacheRounded { .. } => {
+                Some(first)
+            }
+            CacheScale { .. } | PositionShift(_) | Theta(_) | RopeUnscaled | RopeStretched(_) => {
+                Some(first)
+            }
+            _ => None,
+        }
+    }
+
+    /// Completes "The reference with ...".
+    pub fn words(self) -> String {
+        match self {
+            Self::Attention(AttentionFault { change, prefill, from }) => match (prefill, from) {
+                (true, _) => words(change),
+                (false, 0) => format!("{} in decode", words(change)),
+                (false, _) => format!("{} from the onset", words(change)),
+            },
+            Self::Fed { step, token } => format!("token {token} fed into step {step}"),
+            Self::Leftovers { .. } => "the slot's previous row left visible".into(),
+            Self::Moved { .. } => "the cache of a row that had just ended".into(),
+            Self::Pads { .. } => "a newly admitted row's padding written over the prompt".into(),
+            Self::Aliased { .. } => "another slot's cache writes landing in this one".into(),
+            Self::NoHead => "a random output head".into(),
+        }
+    }
+}
+
+fn words(change: Change) -> String {
+    use Change::*;
+    match change {
+        MaskLeak { weight, .. } if weight > 0.9 => "padding attended to".into(),
+        MaskLeak { weight, .. } => format!("padding attended to at {weight:.3} of its weight"),
+        MaskedNan => "NaN in masked cells".into(),
+        PadWrite => "the last pad written over the last prompt token".into(),
+        Spill { from } => format!("cache writes lost from position {from}"),
+        Edited(edit, size) => (edit.words)(size),
+        Tiles { keys, unscaled: true, .. } => {
+            format!("tiles of {keys} keys merged without rescaling")
+        }
+        Tiles { keys, .. } => format!("the last partial tile of {keys} keys dropped"),
+        WindowWider(i32::MAX) => "no sliding window".into(),
+        WindowWider(keys) => format!("the window's width changed by {keys:+}"),
+        WindowOf(keys) => format!("a window of {keys} keys"),
+        Restart { at, .. } => format!("positions restarting after {at} tokens"),
+        CacheBits { format, .. } => format!("the cache in {format}"),
+        CacheRounded { bits } => format!("a cache of {bits} mantissa bits"),
+        CacheScale { keys, values } => {
+            format!("cached keys multiplied by {keys:.2} and values by {values:.2}")
+        }
+        PositionShift(shift) => format!("positions shifted by {shift:+.2}"),
+        PositionStuck(position) => format!("the position stuck at {position}"),
+        Theta(theta) => format!("a RoPE theta of about {theta:.0}"),
+        RopeUnscaled => "no RoPE scaling".into(),
+        RopeStretched(factor) => format!("RoPE frequencies divided by {factor:.2}"),
+        Interleaved => "interleaved RoPE pairs".into(),
+        RopeRounded { what, bits } => {
+            let what = match what {
+                Rounded::Positions => "positions",
+                Rounded::Frequencies => "frequencies",
+                Rounded::Angles => "angles",
+            };
+            format!("RoPE {what} rounded to {bits} mantissa bits")
+        }
+        RopeSwitch { at, factor } => {
+            format!("RoPE frequencies divided by {factor:.2} from position {at}")
+        }
+        ScoreLimit(limit) => format!("attention scores overflowing at {limit:.1}"),
+        CoarseSums { bits } => format!("attention summed with {bits} mantissa bits"),
+        HeadModulo => "query heads mapped to KV heads in turn".into(),
+    }
+}

@@ -1,0 +1,43 @@
+use crate::data::Quant;
+use crate::reference::fault::{Change, Kind, Lineup, Search, Settings};
+
+pub const KIND: Kind = Kind {
+    name: "kv-scale",
+    what: "The KV cache is quantised without saying so, or with a wrong scale.",
+    signature: "Every row has a broad error, usually from step 1.",
+    advice: "Check the cache's dtype and scales. If 8 bits are intended, declare them with --kv-cache.",
+    settings: Settings {
+        variants: &["values", "keys", "fp8", "int8"],
+        strength: Some("with `values` and `keys`, 1 reads the cache back 1.5 times too large"),
+        ..Settings::NONE
+    },
+    plant: |it, _| {
+        let change = match it.variant {
+            "values" => Change::CacheScale { keys: 1.0, values: 1.0 + it.strength / 2.0 },
+            "keys" => Change::CacheScale { keys: 1.0 + it.strength / 2.0, values: 1.0 },
+            "fp8" => Change::CacheBits { format: Quant::Fp8, scaled: false },
+            _ => Change::CacheBits { format: Quant::Int8, scaled: false },
+        };
+        Some(change.in_decode())
+    },
+    search: Search::AtAnyLength(suspects),
+};
+inventory::submit!(KIND);
+
+fn suspects(lineup: &mut Lineup) {
+    let scale =
+        |keys: f32, values: f32| Change::CacheScale { keys: keys.exp(), values: values.exp() };
+    let sizes = [0.4, -0.4];
+    lineup.either_way(&sizes, move |size| scale(0.0, size));
+    lineup.fault(&sizes, move |size| scale(size, size).in_decode());
+    lineup.either_way(&sizes, move |size| scale(size, 0.0));
+    if lineup.maybe_prefill {
+        lineup.fault(&sizes, move |size| scale(size, size).everywhere());
+    }
+    for format in [Quant::Fp8, Quant::Int8] {
+        for scaled in [false, true] {
+            lineup.either_way(&[], move |_| Change::CacheBits { format, scaled });
+        }
+    }
+    lineup.either_way(&[], |_| Change::CacheRounded { bits: 2 });
+}

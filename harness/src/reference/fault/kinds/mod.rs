@@ -1,0 +1,28 @@
+//! One file for each kind of fault. Those that pass between rows are planted by the simulator's
+//! scheduler, sampler or detokeniser.
+
+pub mod attn_precision;
+pub mod compaction;
+pub mod decode_position;
+pub mod detokenize;
+pub mod fp16_overflow;
+pub mod idle_row_bleed;
+pub mod index_wrap;
+pub mod kv_scale;
+pub mod last_logit_index;
+pub mod masked_row_nan;
+pub mod pad_leak;
+pub mod pad_write;
+pub mod prefix_resume;
+pub mod rope_config;
+pub mod rope_layout;
+pub mod rope_precision;
+pub mod rope_switch;
+pub mod row_stride;
+pub mod sampler_pick;
+pub mod sampler_row_state;
+pub mod stale_slot;
+pub mod tile_edge;
+pub mod token_feedback;
+pub mod weight_mapping;
+pub mod window;

@@ -1,0 +1,12 @@
+use crate::reference::fault::{Kind, Search, Settings};
+
+pub const KIND: Kind = Kind {
+    name: "sampler-row-state",
+    what: "Rows take on a neighbour's sampling settings.",
+    signature: "The logits are right. Token choices change after another row ends.",
+    advice: "Check that per-row sampling state is reindexed whenever the batch changes.",
+    settings: Settings::NONE,
+    plant: |_, _| None,
+    search: Search::ByPattern,
+};
+inventory::submit!(KIND);

@@ -1,0 +1,32 @@
+use crate::reference::fault::{Change, Kind, Lineup, Search, Settings};
+
+pub const KIND: Kind = Kind {
+    name: "window",
+    what: "The sliding window has the wrong width.",
+    signature: "Rows are clean until about the window's length, then carry a lasting error.",
+    advice: "Compare the mask and the ring buffer's size with the config's sliding_window, in prefill and in decode.",
+    settings: Settings {
+        variants: &["wider", "ignored", "early"],
+        strength: Some("with `wider`, the number of extra keys"),
+        lacks: |config, _| config.any_window().is_none().then_some("a sliding window"),
+        ..Settings::NONE
+    },
+    plant: |it, _| {
+        Some(match it.variant {
+            "wider" => Change::WindowWider(it.strength.ceil() as i32).everywhere(),
+            "ignored" => Change::WindowWider(i32::MAX).in_decode(),
+            _ => Change::WindowWider(-1).in_decode(),
+        })
+    },
+    search: Search::ByLength(suspects, |_| {}),
+};
+inventory::submit!(KIND);
+
+fn suspects(lineup: &mut Lineup) {
+    lineup.edges().into_iter().for_each(|keys| lineup.fixed(Change::WindowOf(keys)));
+    if lineup.config.any_window().is_some() {
+        for keys in [-1, 1, 2, 3, 4, 6, 8, i32::MAX] {
+            lineup.either_way(&[], move |_| Change::WindowWider(keys));
+        }
+    }
+}

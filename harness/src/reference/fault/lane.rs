@@ -1,0 +1,336 @@
+//! One row's KV cache and attention: a padded prefill, then one token at a time.
+
+use std::ops::Range;
+
+use ndarray::Array2;
+use rayon::prelude::*;
+
+use super::cells::{KvCache, Overwrite};
+use super::change::{AttentionFault, Change, PadQueries, Site};
+use super::rotary::Rotation;
+use super::softmax;
+use crate::data::{Padding, Recipe};
+use crate::model::Config;
+use crate::reference::decoder::{Attention, Qkv};
+use crate::support::{Result, kernels::axpy, kernels::dot, kernels::largest};
+
+#[derive(Clone)]
+pub struct Lane<'m> {
+    config: &'m Config,
+    recipe: Recipe,
+    fault: Option<AttentionFault>,
+    prompt_len: usize,
+    padding: Padding,
+    /// By layer.
+    pub cache: Vec<KvCache>,
+    /// By layer: cells that a right mask hides. They are the pads, unless filled beforehand.
+    pub masked: Vec<KvCache>,
+    /// By layer: cells that [`Change::Spill`] sent elsewhere.
+    pub spilled: Vec<KvCache>,
+    /// Entries from elsewhere that land in the cache while the row decodes.
+    pub overwrites: Vec<Overwrite>,
+    /// By step: the largest attention score of any layer.
+    pub largest_scores: Vec<f32>,
+}
+
+/// The columns of one lane in one call: perhaps its prefill, then these decode positions.
+#[derive(Clone)]
+pub struct Work {
+    pub prefill: bool,
+    pub decode: Range<usize>,
+}
+
+/// Lanes side by side, as the decoder's attention.
+pub struct Lanes<'a, 'm>(pub Vec<(&'a mut Lane<'m>, Work)>);
+
+impl<'m> Lane<'m> {
+    pub fn new(
+        config: &'m Config,
+        recipe: Recipe,
+        fault: Option<AttentionFault>,
+        prompt_len: usize,
+        padding: Padding,
+    ) -> Self {
+        let empty = vec![KvCache::default(); config.layers];
+        let (cache, masked, spilled) = (empty.clone(), empty.clone(), empty);
+        Self {
+            config,
+            recipe,
+            fault,
+            prompt_len,
+            padding,
+            cache,
+            masked,
+            spilled,
+            overwrites: Vec::new(),
+            largest_scores: Vec::new(),
+        }
+    }
+
+    /// This lane's first `kept` cells, as they would be under `fault`, which acts in decode alone.
+    pub fn fork(&self, fault: Option<AttentionFault>, kept: usize) -> Self {
+        let mut fork = Self::new(self.config, self.recipe, fault, self.prompt_len, self.padding);
+        for (layer, cells) in self.cache.iter().enumerate() {
+            fork.store(layer, 0, cells.slice(0..kept, self.width()));
+        }
+        fork
+    }
+
+    pub fn padding(&self) -> Padding {
+        self.padding
+    }
+
+    /// Values in one cell.
+    pub fn width(&self) -> usize {
+        self.config.kv_heads * self.config.head_dim
+    }
+
+    fn change(&self, prefill: bool) -> Option<Change> {
+        self.fault.filter(|fault| fault.prefill || !prefill).map(|fault| fault.change)
+    }
+
+    fn change_in_decode(&self, position: usize) -> Option<Change> {
+        self.fault.filter(|fault| position >= fault.from).map(|fault| fault.change)
+    }
+
+    fn note_score(&mut self, step: usize, score: f32) {
+        self.largest_scores.resize(self.largest_scores.len().max(step + 1), 0.0);
+        self.largest_scores[step] = self.largest_scores[step].max(score);
+    }
+
+    fn prefill_columns(&self, work: &Work) -> usize {
+        usize::from(work.prefill) * (self.padding.left + self.prompt_len + self.padding.right)
+    }
+
+    pub fn padded(&self, prompt: &[u32]) -> Vec<u32> {
+        let Padding { left, right, token } = self.padding;
+        [&vec![token; left][..], prompt, &vec![token; right][..]].concat()
+    }
+
+    /// The position that each column of `work` is computed at.
+    fn positions(&self, work: &Work) -> Vec<f32> {
+        let in_prefill =
+            |column: usize| match (column.checked_sub(self.padding.left), self.change(true)) {
+                (None, _) if self.pads_are_counted() => column as f32 - self.padding.left as f32,
+                (None, _) => 0.0,
+                (Some(position), Some(Change::Restart { at, repeats })) if position >= at => {
+                    (if repeats { position % at } else { position - at }) as f32
+                }
+                (Some(position), Some(Change::PositionShift(shift))) => position as f32 + shift,
+                (Some(position), _) => position as f32,
+            };
+        let in_decode = |position: usize| match self.change_in_decode(position) {
+            Some(Change::PositionShift(shift)) => position as f32 + shift,
+            Some(Change::PositionStuck(stuck)) => stuck as f32,
+            _ => position as f32,
+        };
+        let prefill = (0..self.prefill_columns(work)).map(in_prefill);
+        prefill.chain(work.decode.clone().map(in_decode)).collect()
+    }
+
+    fn attend(&mut self, layer: usize, work: &Work, [q, k, v, out]: [&mut [f32]; 4]) {
+        let (width, wide) = (self.width(), self.config.heads * self.config.head_dim);
+        let prefill = self.prefill_columns(work);
+        let tokens =
+            q.chunks_exact_mut(wide).zip(k.chunks_exact_mut(width)).zip(v.chunks_exact_mut(width));
+        for (column, (((q, k), v), position)) in tokens.zip(self.positions(work)).enumerate() {
+            let decoded = column.checked_sub(prefill).map(|index| work.decode.start + index);
+            self.rotate(layer, position, decoded, [q, k, v]);
+        }
+        let fresh = KvCache { keys: k.to_vec(), values: v.to_vec() };
+        let (prefill_out, decode_out) = out.split_at_mut(prefill * wide);
+        if work.prefill {
+            self.prefill(layer, q, fresh.slice(0..prefill, width), prefill_out);
+        }
+        for (index, out) in decode_out.chunks_exact_mut(wide).enumerate() {
+            let (column, position) = (prefill + index, work.decode.start + index);
+            let overwrites =
+                self.overwrites.iter().filter(|overwrite| overwrite.before == position);
+            overwrites.for_each(|overwrite| overwrite.land(layer, width, &mut self.cache[layer]));
+            self.store(layer, position, fresh.slice(column..column + 1, width));
+            let q = &q[column * wide..][..wide];
+            let change = self.change_in_decode(position);
+            let top = self.read(layer, &self.cache[layer], position, q, out, change);
+            self.note_score(position + 1 - self.prompt_len, top);
+        }
+        self.recipe.dtype.round_all(out);
+    }
+
+    fn rotate(&self, layer: usize, position: f32, decoded: Option<usize>, qkv: [&mut [f32]; 3]) {
+        let change = decoded.map_or(self.change(true), |at| self.change_in_decode(at)).filter(
+            |change| !matches!(change, Change::RopeSwitch { at, .. } if self.prompt_len > *at),
+        );
+        let length = decoded.map_or(self.prompt_len, |position| position + 1);
+        let rotation = self.config.rope(layer).map(|r| Rotation::new(r, position, length, change));
+        for (site, heads) in [Site::Queries, Site::Keys, Site::Values].into_iter().zip(qkv) {
+            if let Some(rotation) = rotation.as_ref().filter(|_| site != Site::Values) {
+                rotation.apply(heads, self.config.head_dim);
+            }
+            if let Some(Change::Edited(edit, size)) = change
+                && edit.sites.contains(&site)
+            {
+                (edit.apply)(size, heads);
+            }
+            self.recipe.dtype.round_all(heads);
+        }
+    }
+
+    fn prefill(&mut self, layer: usize, q: &[f32], columns: KvCache, out: &mut [f32]) {
+        let (width, wide) = (self.width(), self.config.heads * self.config.head_dim);
+        let (left, end) = (self.padding.left, self.padding.left + self.prompt_len);
+        let mut prompt = columns.slice(left..end, width);
+        let mut pads = columns.slice(0..left, width);
+        pads.write(left, width, &columns.slice(end..usize::MAX, width));
+        let last_pad = pads.slice(pads.count(width).saturating_sub(1)..usize::MAX, width);
+        if self.masked[layer].keys.is_empty() {
+            self.masked[layer] = pads;
+        }
+        self.store(layer, 0, prompt.clone());
+
+        // Prefill reads the fresh keys and values, so damage to the cache waits for step 1.
+        let change = self.change(true);
+        prompt.damage(width, change);
+        let column = |(column, out): (usize, &mut [f32])| {
+            let q = &q[column * wide..][..wide];
+            match column.checked_sub(left) {
+                Some(at) if at < self.prompt_len => {
+                    return self.read(layer, &prompt, at, q, out, change);
+                }
+                _ if change == Some(Change::MaskedNan) => out.fill(f32::NAN),
+                Some(_) => _ = self.read(layer, &prompt, self.prompt_len - 1, q, out, None),
+                None if self.pads_are_counted() => {
+                    self.read(layer, &columns, column, q, out, None);
+                }
+                None => self.read_as_left_pad(&columns, column, out),
+            }
+            0.0
+        };
+        let top = out.par_chunks_exact_mut(wide).enumerate().map(column).reduce(|| 0.0, f32::max);
+        self.note_score(0, top);
+        if self.change(false) == Some(Change::PadWrite) {
+            self.cache[layer].write(self.prompt_len - 1, width, &last_pad);
+        }
+    }
+
+    fn store(&mut self, layer: usize, position: usize, mut cells: KvCache) {
+        let width = self.width();
+        if let Some(format) = self.recipe.cache {
+            cells.damage(width, Some(Change::CacheBits { format, scaled: true }));
+        }
+        cells.damage(width, self.change_in_decode(position));
+        if let Some(Change::Spill { from }) = self.change(false) {
+            let kept = from.saturating_sub(position).min(cells.count(width));
+            let lost = cells.slice(kept..usize::MAX, width);
+            if !lost.keys.is_empty() {
+                self.spilled[layer].write(position + kept - from, width, &lost);
+                cells.keys[kept * width..].fill(0.0);
+                cells.values[kept * width..].fill(0.0);
+            }
+        }
+        self.cache[layer].write(position, width, &cells);
+    }
+
+    /// Attends from `position` and gives the largest score.
+    fn read(
+        &self,
+        layer: usize,
+        cells: &KvCache,
+        position: usize,
+        q: &[f32],
+        out: &mut [f32],
+        change: Option<Change>,
+    ) -> f32 {
+        let Config { heads, kv_heads, head_dim, .. } = *self.config;
+        let (width, scale) = (self.width(), self.config.scale(layer));
+        let window = match (change, self.config.window(layer)) {
+            (Some(Change::WindowOf(keys)), _) => Some(keys),
+            (Some(Change::WindowWider(more)), Some(keys)) => {
+                Some(keys.saturating_add_signed(more as isize).max(1))
+            }
+            (_, window) => window,
+        };
+        let first = (position + 1).saturating_sub(window.unwrap_or(usize::MAX));
+        let masked = &self.masked[layer];
+        let (leaked, leak_weight) = match change {
+            Some(Change::MaskLeak { weight, .. }) => (masked.count(width), weight),
+            _ => (0, 1.0),
+        };
+        let (mut scores, mut top) = (Vec::new(), 0f32);
+        let queries = q.chunks_exact(head_dim).zip(out.chunks_exact_mut(head_dim));
+        for (head, (q, out)) in queries.enumerate() {
+            let shared = match change {
+                Some(Change::HeadModulo) => head % kv_heads,
+                _ => head / (heads / kv_heads),
+            };
+            let at = |cell: usize| {
+                cell * width + shared * head_dim..cell * width + (shared + 1) * head_dim
+            };
+            scores.clear();
+            let leak_score = |cell| dot(q, &masked.keys[at(cell)]) * scale + leak_weight.ln();
+            scores.extend((0..leaked).map(leak_score));
+            scores.extend((first..=position).map(|cell| dot(q, &cells.keys[at(cell)]) * scale));
+            top = top.max(largest(&scores));
+            let values = (0..leaked).map(|cell| &masked.values[at(cell)]);
+            let values = values.chain((first..=position).map(|cell| &cells.values[at(cell)]));
+            softmax::mix(&mut scores, values, out, change);
+            if change == Some(Change::MaskedNan) {
+                (0..masked.count(width)).for_each(|cell| axpy(0.0, &masked.values[at(cell)], out));
+            }
+        }
+        top
+    }
+
+    fn pads_are_counted(&self) -> bool {
+        matches!(self.change(false), Some(Change::MaskLeak { pads: PadQueries::Counted, .. }))
+    }
+
+    fn read_as_left_pad(&self, columns: &KvCache, column: usize, out: &mut [f32]) {
+        let Config { heads, kv_heads, head_dim, .. } = *self.config;
+        let seen = match self.change(false) {
+            Some(Change::MaskLeak { pads: PadQueries::Everything, .. }) => {
+                0..columns.count(self.width())
+            }
+            Some(Change::MaskLeak { pads: PadQueries::Nothing, .. }) => 0..0,
+            _ => column..column + 1,
+        };
+        for (head, out) in out.chunks_exact_mut(head_dim).enumerate() {
+            for cell in seen.clone() {
+                let start = cell * self.width() + head / (heads / kv_heads) * head_dim;
+                axpy(1.0 / seen.len() as f32, &columns.values[start..][..head_dim], out);
+            }
+        }
+    }
+
+    /// Leaves NaN in every hidden cell.
+    pub fn poison_masked(&mut self) {
+        self.masked.iter_mut().for_each(|cells| cells.values.fill(f32::NAN));
+    }
+}
+
+impl Lanes<'_, '_> {
+    /// For learned position embeddings, which have no fractions.
+    pub fn whole_positions(&self) -> Vec<usize> {
+        let positions = self.0.iter().flat_map(|(lane, work)| lane.positions(work));
+        positions.map(|position| position.ceil().max(0.0) as usize).collect()
+    }
+}
+
+impl Attention for Lanes<'_, '_> {
+    fn attend(&mut self, layer: usize, Qkv { mut q, mut k, mut v }: Qkv) -> Result<Array2<f32>> {
+        let mut out = Array2::zeros(q.raw_dim());
+        let mut rest = [&mut q, &mut k, &mut v, &mut out].map(|matrix| {
+            let width = matrix.ncols();
+            (matrix.as_slice_mut().expect("the decoder gives standard layouts"), width)
+        });
+        let mut shares = Vec::new();
+        for (lane, work) in &mut self.0 {
+            let columns = lane.prefill_columns(work) + work.decode.len();
+            let share = rest.each_mut().map(|(values, width)| {
+                values.split_off_mut(..columns * *width).expect("the lanes cover the tokens")
+            });
+            shares.push((lane, &*work, share));
+        }
+        shares.into_par_iter().for_each(|(lane, work, share)| lane.attend(layer, work, share));
+        Ok(out)
+    }
+}

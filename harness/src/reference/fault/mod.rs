@@ -1,0 +1,18 @@
+//! The known kinds of fault, and the mechanics that the simulator plants and a replay tests.
+
+mod cells;
+mod change;
+mod hypothesis;
+mod kind;
+pub mod kinds;
+mod lane;
+mod lineup;
+mod rotary;
+mod softmax;
+
+pub use cells::{KvCache, Overwrite};
+pub use change::{AttentionFault, Change, Edit, PadQueries, Rounded, Site};
+pub use hypothesis::Hypothesis;
+pub use kind::{Arrival, Injection, KINDS, Kind, Search, Settings};
+pub use lane::{Lane, Lanes, Work};
+pub use lineup::{Alternatives, Lineup, Stretch};

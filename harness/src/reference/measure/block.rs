@@ -1,0 +1,209 @@
+//! Applies the head to a block of positions, and compares every row that reached them.
+
+use half::bf16;
+use ndarray::{Array2, ArrayView1, Axis, s};
+use rayon::prelude::*;
+
+use super::compare::{Observed, compare};
+use super::expected::{Expected, Twin};
+use super::{Position, Reference};
+use crate::data::{Measured, Scores, Step, Trace};
+use crate::reference::decoder::Sequence;
+use crate::reference::golden::Golden;
+use crate::support::{Error, Result, Silent, kernels::dot};
+
+/// One row at one of the block's positions.
+struct Visit {
+    position: usize,
+    trace: usize,
+    row: usize,
+    step: usize,
+}
+
+/// A block's worth of logits, kept for the next block because fresh pages are slow to come by.
+pub(super) struct Buffers {
+    exact: Vec<f32>,
+    twin: Vec<f32>,
+    errors: Array2<f32>,
+}
+
+impl Buffers {
+    pub fn new(positions: usize, vocabulary: usize) -> Self {
+        let zeros = || vec![0.0; positions * vocabulary];
+        Self { exact: zeros(), twin: zeros(), errors: Array2::zeros((positions, vocabulary)) }
+    }
+}
+
+fn slice<'a>(row: ArrayView1<'a, f32>) -> &'a [f32] {
+    row.to_slice().unwrap_or_default()
+}
+
+impl Reference<'_> {
+    pub(super) fn measure_block(
+        &self,
+        block: &[Position],
+        states: &[Golden],
+        traces: &[Trace],
+        measured: &mut [Vec<Measured>],
+        Buffers { exact, twin, errors }: &mut Buffers,
+    ) -> Result<()> {
+        let config = &self.model.config;
+        let gather = |of_twin: bool| {
+            let mut hidden = Array2::zeros((block.len(), config.hidden));
+            for (mut row, &Position { context, step, .. }) in hidden.outer_iter_mut().zip(block) {
+                let Golden { exact, twin } = &states[context];
+                row.assign(&twin.as_ref().filter(|_| of_twin).unwrap_or(exact).hidden.row(step));
+            }
+            hidden
+        };
+        let hidden = gather(false);
+        let [logits, twin] = [exact, twin].map(|all| &mut all[..block.len() * config.vocabulary]);
+        self.exact.write_logits(hidden.view(), logits)?;
+        let mut drift = None;
+        if let Some(decoder) = &self.twin {
+            let rounded = gather(true);
+            decoder.write_logits(rounded.view(), twin)?;
+            drift = Some(self.head.of_hidden((rounded - &hidden).view())?);
+        }
+        let sides =
+            logits.par_chunks(config.vocabulary).zip(twin.par_chunks_mut(config.vocabulary));
+        let mut expected: Vec<Expected> = (sides.zip(block).enumerate())
+            .map(|(index, ((logits, twin), position))| {
+                let twin =
+                    drift.as_ref().map(|all| Twin { logits: twin, drift: slice(all.row(index)) });
+                let (trace, row) = position.rows[0];
+                let at = measured[trace][row].position(position.step);
+                Expected::new(logits, twin, config.hidden, at)
+            })
+            .collect();
+        if !expected.iter().all(|expected| expected.spread.is_finite()) {
+            return Err(Error::input(
+                format!("the reference's own logits for {} are not finite", self.model.name),
+                "the weights hold NaN or infinity: download or convert them again",
+            ));
+        }
+        self.project_twin(&mut expected, errors)?;
+
+        let mut visits = Vec::new();
+        for (position, Position { step, rows, .. }) in block.iter().enumerate() {
+            visits.extend(rows.iter().map(|&(trace, row)| Visit {
+                position,
+                trace,
+                row,
+                step: *step,
+            }));
+        }
+        for visits in visits.chunks(errors.nrows()) {
+            let buffers =
+                errors.as_slice_mut().unwrap_or_default().par_chunks_mut(config.vocabulary);
+            let steps: Vec<Step> = (visits.par_iter().zip(buffers))
+                .map(|(visit, error)| self.visit(visit, &expected[visit.position], traces, error))
+                .collect::<Result<_>>()?;
+            let is_full = |step: &Step| step.errors.is_some() && step.sparse_errors.is_empty();
+            let projected = match steps.iter().any(is_full) {
+                true => self.head.of_logits(errors.slice(s![..visits.len(), ..]))?,
+                false => Array2::default((0, 0)),
+            };
+            for (index, (visit, mut step)) in visits.iter().zip(steps).enumerate() {
+                let row = &mut measured[visit.trace][visit.row];
+                if is_full(&step) {
+                    self.keep_projection(slice(projected.row(index)), &mut step, row, visit.step);
+                }
+                let margins = &states[block[visit.position].context].exact.router_margin;
+                let tie = self.router_tie();
+                step.fragile = margins.get(visit.step).is_some_and(|&margin| margin < tie);
+                row.steps[visit.step] = step;
+            }
+        }
+        Ok(())
+    }
+
+    /// Rounding the head's weights adds nearly the same error to every step, because a model's
+    /// hidden states have much in common. On GPT-2 that one direction is most of the noise.
+    pub(super) fn ignore_rounding_of_head(&mut self) -> Result<()> {
+        let (config, stored) = (&self.model.config, self.model.weights.head.dtype);
+        let is_rounded = self.recipe.dtype.ulp(1.0) > stored.ulp(1.0);
+        let Some(twin) = self.twin.as_ref().filter(|_| is_rounded) else { return Ok(()) };
+        let count = config.context.min(32);
+        let tokens: Vec<u32> =
+            (0..count).map(|n| ((300 + 97 * n) % config.vocabulary) as u32).collect();
+        let row = Sequence { tokens: &tokens, prompt_len: count.min(2) };
+        let hidden = self.exact.score(&[row], &Silent)?.remove(0).hidden;
+        let hidden = hidden.mapv(|value| self.recipe.dtype.round(value));
+        let errors = twin.logits(hidden.view())? - self.exact.logits(hidden.view())?;
+        let mut total = errors.sum_axis(Axis(0));
+        total -= total.mean().unwrap_or(0.0);
+        let direction = self.head.of_logits(total.insert_axis(Axis(0)).view())?;
+        self.head.ignore(direction.into_iter().collect());
+        Ok(())
+    }
+
+    /// Similar tokens round alike, and so do their weights, which puts more of the head's own
+    /// rounding in its column space than white noise would have there.
+    fn project_twin(&self, expected: &mut [Expected], buffer: &mut Array2<f32>) -> Result<()> {
+        let unsure: Vec<&mut Expected> =
+            expected.iter_mut().filter(|e| e.needs_projection).collect();
+        let mut errors = buffer.slice_mut(s![..unsure.len(), ..]);
+        for (mut row, expected) in errors.outer_iter_mut().zip(&unsure) {
+            row.assign(&ArrayView1::from(expected.twin_errors));
+        }
+        for (row, expected) in self.head.of_logits(errors.view())?.outer_iter().zip(unsure) {
+            expected.set_projection(slice(row));
+        }
+        Ok(())
+    }
+
+    fn visit(
+        &self,
+        visit: &Visit,
+        expected: &Expected,
+        traces: &[Trace],
+        error: &mut [f32],
+    ) -> Result<Step> {
+        let (trace, config) = (&traces[visit.trace], &self.model.config);
+        let row = &trace.rows[visit.row];
+        let (token, scores) = match row.tokens.get(visit.step) {
+            Some(&token) => (token, trace.scores.read(visit.row, visit.step)?),
+            None => {
+                let logit =
+                    |id: &u32| expected.logits.get(*id as usize).copied().unwrap_or(f32::MIN);
+                let likeliest_end = config.eos.iter().max_by(|a, b| logit(a).total_cmp(&logit(b)));
+                (likeliest_end.copied().unwrap_or(0), Scores::Absent)
+            }
+        };
+        if let Scores::Full(logits) = &scores
+            && logits.len() < config.vocabulary
+        {
+            return Err(Error::input(
+                format!(
+                    "the device gave {} logits a step, but {} has {} tokens",
+                    logits.len(),
+                    self.model.name,
+                    config.vocabulary
+                ),
+                "give --model the model that the device ran",
+            ));
+        }
+        let observed = Observed { scores, token, sampling: row.sampling, dtype: self.recipe.dtype };
+        Ok(Step { ends_text: config.eos.contains(&token), ..compare(expected, observed, error) })
+    }
+
+    fn keep_projection(
+        &self,
+        coordinates: &[f32],
+        step: &mut Step,
+        row: &mut Measured,
+        index: usize,
+    ) {
+        if let Some(errors) = &mut step.errors {
+            let power = dot(coordinates, coordinates) / self.model.config.vocabulary as f32;
+            errors.head.error = power.sqrt().min(errors.plain.error);
+        }
+        if row.residuals.is_empty() {
+            row.residuals = Array2::default((row.steps.len(), coordinates.len()));
+        }
+        for (kept, &value) in row.residuals.row_mut(index).iter_mut().zip(coordinates) {
+            *kept = bf16::from_f32(value);
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! What the reference and the twin say of one position, whichever rows reach it.
+
+use crate::data::Dtype;
+use crate::support::{
+    Quadrature, kernels::dot, kernels::log_total_and_entropy, vectors, vectors::centre_errors,
+    vectors::peak, vectors::rms_about,
+};
+
+/// As many as servers give log-probabilities for.
+const TOP: usize = 20;
+/// An f32 twin is the reference itself, so the order of sums needs a floor, as a share of the
+/// logits' spread. It is several times what independent f32 engines differ by.
+const SUMMATION_FLOOR: f32 = 1e-4;
+/// Rounding an f32 rotation angle costs about as much again by this position.
+const FLOOR_DOUBLES_AT: f32 = 1024.0;
+/// Stands in for a twin that overflowed: about what bf16 costs, as a share of the spread.
+const NOISE_WITHOUT_TWIN: f32 = 0.03;
+/// The largest of a vocabulary's worth of errors, as a multiple of their root mean square.
+pub const PEAK_TO_RMS: f32 = 4.5;
+
+pub struct Expected<'a> {
+    pub logits: &'a [f32],
+    pub top: Vec<(u32, f32)>,
+    pub spread: f32,
+    pub log_total: f32,
+    pub entropy: f32,
+    /// The twin's error at each id. Empty without a twin.
+    pub twin_errors: &'a [f32],
+    floor: f32,
+    pub plain_noise: f32,
+    pub head_noise: f32,
+    pub peak_noise: f32,
+    /// Among the best tokens, where it decides picks.
+    pub top_noise: f32,
+    /// So much of the twin's error arose in the head that only projecting it gives `head_noise`.
+    pub needs_projection: bool,
+    /// The share of white noise's power that falls in the head's column space.
+    pub head_share: f32,
+}
+
+/// The twin's logits, and its hidden state's error in the head's coordinates.
+pub struct Twin<'a> {
+    /// These are turned into errors where they lie.
+    pub logits: &'a mut [f32],
+    pub drift: &'a [f32],
+}
+
+impl<'a> Expected<'a> {
+    pub fn new(logits: &'a [f32], twin: Option<Twin<'a>>, hidden: usize, position: usize) -> Self {
+        let spread = rms_about(logits, vectors::mean(logits));
+        let (log_total, entropy) = log_total_and_entropy(logits);
+
+        let mut floor = SUMMATION_FLOOR * spread * (1.0 + position as f32 / FLOOR_DOUBLES_AT)
+            + 4.0 * Dtype::F32.ulp(peak(logits))
+            + 1e-9;
+        let (mut drift_power, mut twin_errors) = (0.0, &[][..]);
+        match twin {
+            Some(twin) if vectors::all_finite(twin.logits) => {
+                centre_errors(twin.logits, logits);
+                twin_errors = twin.logits;
+                drift_power = dot(twin.drift, twin.drift) / logits.len() as f32;
+            }
+            Some(_) => floor += NOISE_WITHOUT_TWIN * spread,
+            None => {}
+        }
+        // What the hidden state does not explain is the head's own rounding, taken here as white.
+        let plain = rms_about(twin_errors, 0.0);
+        let head_share = (hidden as f32 / logits.len() as f32).min(1.0);
+        let head_power = drift_power + (plain * plain - drift_power).max(0.0) * head_share;
+        let mut expected = Self {
+            logits,
+            top: vectors::top(logits, TOP),
+            spread,
+            log_total,
+            entropy,
+            floor,
+            plain_noise: plain.in_quadrature(floor),
+            head_noise: head_power.sqrt().in_quadrature(floor),
+            peak_noise: peak(twin_errors).in_quadrature(floor * PEAK_TO_RMS),
+            top_noise: 0.0,
+            head_share,
+            needs_projection: plain * plain > 1.4 * drift_power,
+            twin_errors,
+        };
+        expected.top_noise = expected.noise_among(expected.top.iter().map(|&(id, _)| id));
+        expected
+    }
+
+    /// `coordinates` are those of `twin_errors` in the head's column space.
+    pub fn set_projection(&mut self, coordinates: &[f32]) {
+        let power = dot(coordinates, coordinates) / self.logits.len() as f32;
+        self.head_noise = power.sqrt().in_quadrature(self.floor);
+    }
+
+    /// The twin's error over just these ids.
+    pub fn noise_among(&self, ids: impl Iterator<Item = u32>) -> f32 {
+        let errors: Vec<f32> =
+            ids.filter_map(|id| self.twin_errors.get(id as usize)).copied().collect();
+        rms_about(&errors, vectors::mean(&errors)).in_quadrature(self.floor)
+    }
+
+    pub fn best_logit(&self) -> f32 {
+        self.top.first().map_or(0.0, |&(_, logit)| logit)
+    }
+}

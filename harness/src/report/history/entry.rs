@@ -1,0 +1,83 @@
+//! What the history keeps of one run.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::data::{Report, Verdict};
+use crate::report::phrases;
+use crate::report::setup::{self, Setup};
+
+pub const SCHEMA: u32 = 1;
+
+/// Runs are compared only within a series.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Series {
+    pub model: String,
+    pub dtype: String,
+    pub scenario: String,
+    pub backend: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
+}
+
+/// One run. Fields are only ever added.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub schema: u32,
+    pub series: Series,
+    pub started: String,
+    /// Orders runs that started within one second.
+    pub added: String,
+    pub verdict: Verdict,
+    pub summary: String,
+    /// By batch size: the typical error, as a multiple of what rounding alone costs.
+    pub levels: BTreeMap<usize, f32>,
+    pub findings: Vec<Found>,
+    pub setup: Setup,
+    /// The path from the history's folder to the run's.
+    pub run: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Found {
+    pub summary: String,
+    pub cause: Option<String>,
+    pub known: Option<String>,
+}
+
+impl Entry {
+    /// Whether the two have the same set-up and local weights, whichever folder held those.
+    pub fn has_moved_from(&self, earlier: &Self) -> bool {
+        let [own, theirs] = [self, earlier].map(|it| it.setup.versions.get(setup::FINGERPRINT));
+        let moved = Series { model: earlier.series.model.clone(), ..self.series.clone() };
+        own.is_some() && own == theirs && moved == earlier.series
+    }
+
+    pub fn new(report: &Report, setup: Setup, run: Vec<String>) -> Self {
+        let found = report.findings.iter().map(|finding| Found {
+            summary: finding.summary.clone(),
+            cause: finding.cause.clone(),
+            known: finding.known.clone(),
+        });
+        let levels = report.batches.iter().filter_map(|batch| Some((batch.batch, batch.level?)));
+        Self {
+            schema: SCHEMA,
+            series: Series {
+                model: report.model.name.clone(),
+                dtype: phrases::precision(report.precision),
+                scenario: report.scenario.clone(),
+                backend: report.backend.name.clone(),
+                label: report.label.clone(),
+            },
+            started: report.started.clone(),
+            added: format!("{:.6}", jiff::Timestamp::now()),
+            verdict: report.verdict,
+            summary: report.summary.clone(),
+            levels: levels.filter(|(_, level)| level.is_finite()).collect(),
+            findings: found.collect(),
+            setup,
+            run,
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! A report, with what else of its run a rendering shows.
+
+use super::page::{HTML, JUNIT, MARKDOWN};
+use super::setup::{self, Setup};
+use super::{html, junit, markdown, phrases};
+use crate::data::{FlaggedRow, Measured, Pieces, Report};
+
+pub struct Loaded {
+    pub report: Report,
+    pub setup: Setup,
+    /// None without the rows that the report counts and points to.
+    pub measured: Option<(Vec<Measured>, Pieces)>,
+}
+
+impl Loaded {
+    /// `scenario` is the run's TOML.
+    pub fn new(
+        report: Report,
+        scenario: Option<&str>,
+        measured: Option<(Vec<Measured>, Pieces)>,
+    ) -> Self {
+        let counted: usize = report.batches.iter().map(|batch| batch.rows).sum();
+        let measured = measured.filter(|(rows, _)| {
+            let is_there = |flagged: &FlaggedRow| {
+                let row =
+                    flagged.row.map(|index| rows.get(index).map(|it| (it.row.batch, it.row.slot)));
+                row.is_none_or(|place| place == Some((flagged.batch, flagged.slot)))
+            };
+            rows.len() == counted && report.findings.iter().flat_map(|it| &it.rows).all(is_there)
+        });
+        Self { setup: setup::read(&report, scenario), report, measured }
+    }
+
+    /// Each with the name of its file.
+    pub fn renderings(&self) -> [(&'static str, String); 3] {
+        let (report, none) = (&self.report, Default::default());
+        let (rows, pieces) = self.measured.as_ref().unwrap_or(&none);
+        [
+            (MARKDOWN, markdown::render(report)),
+            (JUNIT, junit::render(&[(&phrases::subject(report), Some(report))])),
+            (HTML, html::render(report, &self.setup, rows, pieces)),
+        ]
+    }
+}

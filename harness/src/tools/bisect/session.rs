@@ -1,0 +1,283 @@
+//! Carries out a plan: probes what the search asks for, then swaps packages.
+
+use std::path::{Path, PathBuf};
+
+use super::answer::{Answer, Probed, Status};
+use super::environment::{Environment, Spec};
+use super::probe::{self, Borrowed, Probe, Prober};
+use super::reading::{self, Mark, Target};
+use super::search::{self, Side, Step};
+use super::store::{self, Store};
+use super::swap::{self, Change, Swap};
+use super::{Candidate, Find, Follow, Plan, Test};
+use crate::support::{Error, Progress, Result, files};
+
+pub fn run(
+    plan: &Plan,
+    out: Option<&Path>,
+    resume: bool,
+    progress: &dyn Progress,
+) -> Result<Answer> {
+    let fingerprint = blake3::hash(files::to_json(plan)?.as_bytes()).to_hex().to_string();
+    let store = Store::open(out, fingerprint, resume)?;
+    let root =
+        std::path::absolute(store.dir()).map_err(|e| Error::file("find", store.dir(), &e))?;
+    if let Test::Scenario { text, .. } = &plan.test {
+        files::write(&root.join(probe::SCENARIO), text.as_bytes())?;
+    }
+    let mut session = Session { plan, store, root, progress };
+    let answer = session.answer();
+    progress.end();
+    if matches!(answer, Err(Error::Interrupted)) {
+        let dir = session.store.dir().display();
+        progress.note(&format!("The search so far is in {dir}. To go on, add --resume."));
+    }
+    let answer = answer?;
+    files::write_json(&session.root.join(store::ANSWER), &answer)?;
+    session.store.finish().map(|()| answer)
+}
+
+struct Session<'a> {
+    plan: &'a Plan,
+    store: Store,
+    root: PathBuf,
+    progress: &'a dyn Progress,
+}
+
+impl Session<'_> {
+    fn answer(&mut self) -> Result<Answer> {
+        let Plan { find, hunt, .. } = *self.plan;
+        let folder = self.store.dir().to_owned();
+        let mut answer =
+            Answer { schema: 1, find, hunt, folder, notes: self.plan.notes(), ..Answer::default() };
+        loop {
+            match search::next(&self.sides()?) {
+                Step::Probe { index, left } => {
+                    let candidate = &self.plan.candidates[index];
+                    let task = format!("Probing {} ({} more at most)", candidate.version, left - 1);
+                    self.probe(candidate, candidate.environment.as_ref(), None, &task)?;
+                }
+                Step::Found { before, after } => break self.found(before, after, &mut answer)?,
+                Step::Unconfirmed { oldest, newest } => {
+                    break answer.summary = self.unconfirmed(oldest, newest)?;
+                }
+            }
+        }
+        let target = self.target()?;
+        answer.probes =
+            self.store.probes().iter().map(|it| self.read(it, target.as_ref())).collect();
+        answer.finding = target.map(|target| target.finding);
+        answer.contradictions = answer.probes.iter().filter_map(Probed::contradiction).collect();
+        if !answer.contradictions.is_empty() && answer.status != Status::Unconfirmed {
+            answer.status = Status::Contradictory;
+            answer.summary += " Repeats contradict each other, so this may be wrong.";
+        }
+        Ok(answer)
+    }
+
+    fn probe(
+        &mut self,
+        candidate: &Candidate,
+        spec: Option<&Spec>,
+        swapped: Option<Borrowed>,
+        task: &str,
+    ) -> Result<Side> {
+        let version = candidate.version.as_str();
+        let package = swapped.map(|it| it.package);
+        let probe = match self.store.find(version, package) {
+            Some(probe) => probe.clone(),
+            None => {
+                self.progress.begin(task, 0);
+                let label = package.map_or(version.to_owned(), |name| format!("{version}+{name}"));
+                let folder = self.store.probe_folder(&label)?;
+                let prober = Prober { plan: self.plan, version, root: &self.root, folder: &folder };
+                let probe = prober.probe(spec, swapped)?;
+                self.store.add(probe.clone())?;
+                probe
+            }
+        };
+        let probed = self.read(&probe, self.target()?.as_ref());
+        self.progress.note(&probed.line(0));
+        Ok(self.side(probed.result))
+    }
+
+    /// The finding to follow, as far as the ends are known.
+    fn target(&self) -> Result<Option<Target>> {
+        let Follow::Finding(chosen) = self.plan.follow else { return Ok(None) };
+        let findings = |candidate: &Candidate| {
+            let attempts = &self.store.find(&candidate.version, None)?.attempts;
+            let compared = attempts.iter().filter(|attempt| attempt.compared());
+            compared.map(|attempt| attempt.findings.as_slice()).max_by_key(|found| found.len())
+        };
+        let mut good_to_bad: Vec<_> = self.plan.candidates.iter().filter_map(findings).collect();
+        if self.plan.find == Find::Fix {
+            good_to_bad.reverse();
+        }
+        let Some(at_bad) = good_to_bad.pop() else { return Ok(None) };
+        let target = Target::new(at_bad, good_to_bad.first().copied().unwrap_or_default(), chosen);
+        if target.is_none() && !at_bad.is_empty() && !good_to_bad.is_empty() {
+            return Err(Error::input(
+                format!("the bad end has only {} findings", at_bad.len()),
+                "choose one of them with --finding, and add --resume",
+            ));
+        }
+        Ok(target)
+    }
+
+    /// A fault that shows in any repeat is there.
+    fn read(&self, probe: &Probe, target: Option<&Target>) -> Probed {
+        let readings: Vec<_> = probe
+            .attempts
+            .iter()
+            .map(|attempt| reading::read(attempt, self.plan.hunt, target))
+            .collect();
+        let deciding = probe.attempts.iter().zip(&readings).max_by_key(|(_, reading)| reading.0);
+        let (result, reason) = deciding.map_or((Mark::Skipped, String::new()), |it| it.1.clone());
+        Probed {
+            version: probe.version.clone(),
+            swapped: probe.swapped.clone(),
+            swapped_from: probe.swapped_from.clone(),
+            result,
+            reason,
+            attempts: readings.iter().map(|reading| reading.0).collect(),
+            log: deciding.and_then(|(attempt, _)| attempt.log.clone()),
+            report: deciding.and_then(|(attempt, _)| attempt.report.clone()),
+        }
+    }
+
+    /// The marks that belong before and after the change.
+    fn marks(&self) -> [Mark; 2] {
+        match self.plan.find {
+            Find::Regression => [Mark::Good, Mark::Bad],
+            Find::Fix => [Mark::Bad, Mark::Good],
+        }
+    }
+
+    fn side(&self, mark: Mark) -> Side {
+        match mark {
+            Mark::Skipped => Side::Untestable,
+            mark if mark == self.marks()[0] => Side::Before,
+            _ => Side::After,
+        }
+    }
+
+    fn sides(&self) -> Result<Vec<Option<Side>>> {
+        let target = self.target()?;
+        let side = |candidate: &Candidate| match candidate.untestable {
+            Some(_) => Some(Side::Untestable),
+            None => {
+                let probe = self.store.find(&candidate.version, None)?;
+                Some(self.side(self.read(probe, target.as_ref()).result))
+            }
+        };
+        Ok(self.plan.candidates.iter().map(side).collect())
+    }
+
+    fn unconfirmed(&self, oldest: Option<usize>, newest: Option<usize>) -> Result<String> {
+        let name = |index: usize| &self.plan.candidates[index].version;
+        let (sides, [early, late]) = (self.sides()?, self.marks().map(Mark::word));
+        let word = |index: usize| if sides[index] == Some(Side::Before) { early } else { late };
+        let why = match (oldest, newest) {
+            (None, None) => "no version that was tried could be tested".to_owned(),
+            (None, _) => format!("no version at the {early} end could be tested"),
+            (_, None) => format!("no version at the {late} end could be tested"),
+            (Some(a), Some(b)) if a == b => format!("only {} could be tested", name(a)),
+            (Some(a), Some(b)) if sides[a] == sides[b] => {
+                format!("{} and {} are both {}", name(a), name(b), word(a))
+            }
+            (Some(a), Some(b)) => {
+                format!(
+                    "{} is {late} and {} is {early}, the other way round (see --find)",
+                    name(a),
+                    name(b)
+                )
+            }
+        };
+        Ok(format!("There is no change to search for: {why}."))
+    }
+
+    fn found(&mut self, before: usize, after: usize, answer: &mut Answer) -> Result<()> {
+        let candidates = &self.plan.candidates;
+        answer.untested_between =
+            candidates[before + 1..after].iter().map(|it| it.version.clone()).collect();
+        let (before, after) = (&candidates[before], &candidates[after]);
+        let (old, new) = (&before.version, &after.version);
+        let (last, first) = match self.plan.find {
+            Find::Regression => (&mut answer.last_good, &mut answer.first_bad),
+            Find::Fix => (&mut answer.last_bad, &mut answer.first_good),
+        };
+        (*last, *first) = (Some(old.clone()), Some(new.clone()));
+        let [early, late] = self.marks().map(Mark::word);
+        if answer.untested_between.is_empty() {
+            answer.status = Status::Found;
+            answer.summary =
+                format!("The first {late} version is {new}. The last {early} one is {old}.");
+        } else {
+            answer.status = Status::Range;
+            answer.summary = format!(
+                "The answer is a range: {old} is {early} and {new} is {late}, but {} between them could not be tested.",
+                answer.untested_between.join(", ")
+            );
+        }
+        self.blame(before, after, answer)
+    }
+
+    fn blame(&mut self, before: &Candidate, after: &Candidate, answer: &mut Answer) -> Result<()> {
+        let built = |it: &Candidate| self.store.find(&it.version, None)?.environment.clone();
+        let system = swap::system_changes(before, after);
+        let (Some(old), Some(new), Some(spec)) = (built(before), built(after), &before.environment)
+        else {
+            answer.packages_in_doubt = system;
+            return Ok(());
+        };
+        let mut changes = swap::python_changes(&old, &new, &spec.requirements);
+        let interpreter = swap::interpreter_change(&old, &new);
+        // With one difference and nothing else, the newer version's own probe was that swap.
+        if let ([only], None, false) = (&mut changes[..], &interpreter, self.plan.changes_system())
+        {
+            only.swap = Swap::Flips;
+        } else if answer.status == Status::Found && self.plan.swap {
+            self.swap_each(&mut changes, [(before, &old), (after, &new)])?;
+        }
+        let flips = |change: &&Change| matches!(change.swap, Swap::Flips | Swap::FlipsBack);
+        answer.package = changes.iter().find(flips).cloned();
+        if answer.package.is_none() {
+            answer.packages_in_doubt =
+                changes.into_iter().chain(interpreter).chain(system).collect();
+        }
+        Ok(())
+    }
+
+    /// Stops at the first swap that flips the verdict. A package often refuses older company than
+    /// it came with, so those that cannot go into the older version are then taken out of the newer.
+    fn swap_each(
+        &mut self,
+        changes: &mut [Change],
+        [older, newer]: [(&Candidate, &Environment); 2],
+    ) -> Result<()> {
+        let rounds = [
+            (older, newer, Swap::NotTried, Side::After, Swap::Flips),
+            (newer, older, Swap::Untestable, Side::Before, Swap::FlipsBack),
+        ];
+        for ((host, hosts), (donor, donors), waiting, flipped, blamed) in rounds {
+            let python = host.environment.as_ref().map_or("python3", |spec| &spec.python);
+            let mut open: Vec<_> = changes.iter_mut().filter(|it| it.swap == waiting).collect();
+            let count = open.len();
+            for (change, left) in open.iter_mut().zip((0..count).rev()) {
+                let borrowed = Borrowed { package: &change.name, from: &donor.version };
+                let task =
+                    format!("Swapping {} into {} ({left} more to try)", change.name, host.version);
+                let spec = swap::swapped(hosts, donors, &change.name, python);
+                change.swap = match self.probe(host, Some(&spec), Some(borrowed), &task)? {
+                    Side::Untestable => Swap::Untestable,
+                    side if side == flipped => blamed,
+                    _ => Swap::NotAlone,
+                };
+                if change.swap == blamed {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+}

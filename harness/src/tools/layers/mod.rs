@@ -1,0 +1,209 @@
+//! Finds the first block of the model whose error leaves the twin's band.
+
+mod answer;
+mod band;
+mod compare;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use self::band::{Profile, Sample};
+use crate::data::{
+    ALLOWANCE, Cell, FlaggedRow, Layers, Measured, Output, Shape, Sign, layers::Outcome,
+    layers::Over, plan,
+};
+use crate::judge::{self, Policy};
+use crate::reference::measure::Reference;
+use crate::support::{Error, Progress, Result};
+use crate::tools::rerun::{Device, Failed};
+
+const MOST_ROWS: usize = 6;
+/// Steps from a row's onset on that are compared.
+const WINDOW: usize = 16;
+/// Rows after the first are captured only while their hidden states fit in this.
+const CAPTURE_BYTES: usize = 256 << 20;
+
+/// Refuses what can be refused before a model is loaded or compiled.
+pub fn precheck(failed: &Failed) -> Result<()> {
+    let stack = failed.scenario.backend.get("stack").or(failed
+        .manifest
+        .backend
+        .facts
+        .get("stack")
+        .cloned());
+    let blind = match failed.kind.name {
+        "openai" => Some("an OpenAI-compatible server".to_owned()),
+        "neuron" => stack.filter(|stack| stack != "nxdi"),
+        _ => None,
+    };
+    if let Some(blind) = blind {
+        return Err(Error::input(
+            format!("{blind} gives no hidden states"),
+            "use `logitdiff shrink`, or repeat the run with transformers or NxD Inference",
+        ));
+    }
+    if !failed.finding().rows.iter().any(FlaggedRow::has_wrong_logits) {
+        return Err(Error::input(
+            "this finding is about tokens or text, and not about the logits that the layers make",
+            "look at the sampler and what follows it, or choose another --finding",
+        ));
+    }
+    Ok(())
+}
+
+pub fn find(
+    failed: &Failed,
+    reference: &Reference,
+    device: &mut Device,
+    progress: &dyn Progress,
+) -> Result<Layers> {
+    let prompts = reference.model.tokenise(&failed.scenario)?;
+    let (saved, _) = failed.folder.rows(&failed.manifest)?;
+    let target = Target::choose(failed, saved, reference)?;
+    let first = &target.saved[target.cell.start].row;
+    let mut cells = plan::cells(&failed.scenario, &prompts);
+    cells.retain(|cell| cell.id.batch == first.batch);
+    let is_ours = |cell: &Cell| cell.id.workload == first.workload && cell.id.pass == first.pass;
+    let place = cells.iter().position(is_ours).ok_or_else(mismatch)?;
+    if cells[place].requests.len() != target.cell.len() {
+        return Err(mismatch());
+    }
+    // What ran earlier in the session runs again, since a fault can live in what it left behind.
+    let session = [&cells[..place], &cells[place..=place]];
+    let plain = failed.shape(first.batch, &prompts);
+    let mut rerun = |shape: &Shape, watcher: crate::device::drive::Watcher| {
+        device.run(reference, shape, session, watcher, progress)?.map_err(|e| device.broke(e))
+    };
+
+    let mut captured: BTreeMap<usize, Vec<Vec<f32>>> = BTreeMap::new();
+    let mut keep = |row: usize, output: &Output| {
+        if let Some(&steps) = target.captured_steps.get(&row) {
+            let states = captured.entry(row).or_default();
+            if states.len() < steps {
+                states.push(output.hidden_states.clone().unwrap_or_default());
+            }
+        }
+        Ok(())
+    };
+    let rows = rerun(&Shape { hidden_states: true, ..plain.clone() }, &mut keep)?;
+    let onsets = target.onsets(&rows);
+    if onsets.is_empty() {
+        progress.note("The fault is gone, so the rows run once more without the capture");
+        let is_back = !target.onsets(&rerun(&plain, &mut |_, _| Ok(()))?).is_empty();
+        let outcome = if is_back { Outcome::HiddenByCapture } else { Outcome::NotReproduced };
+        return Ok(answer::without_fault(failed.index, first.batch, outcome));
+    }
+
+    progress.begin("Comparing the layers", onsets.len() as u64);
+    let mut samples = Vec::new();
+    for (&row, &onset) in &onsets {
+        let states = captured.remove(&row).unwrap_or_default();
+        let sets = steps_to_compare(&rows[row], onset..states.len());
+        let steps: Vec<usize> = sets.keys().copied().collect();
+        let ratios = compare::ratios(reference, &rows[row].row, &states, &steps)?;
+        samples
+            .extend(sets.into_values().zip(ratios).map(|(sets, blocks)| Sample { sets, blocks }));
+        progress.advance(1);
+    }
+    progress.end();
+    Ok(answer::found(failed.index, first.batch, onsets.len(), &Profile::earliest(&samples)))
+}
+
+fn mismatch() -> Error {
+    Error::input(
+        "the run's report, statistics and scenario do not belong together",
+        "copy the run's whole folder again, or repeat the run",
+    )
+}
+
+/// The rows to capture, all from one cell.
+struct Target {
+    /// Every row of the saved run.
+    saved: Vec<Measured>,
+    cell: Range<usize>,
+    /// By row of the cell.
+    captured_steps: BTreeMap<usize, usize>,
+    policy: Policy,
+}
+
+impl Target {
+    /// The smallest batch is the cheapest to compile, and in it the cell with most of the finding.
+    fn choose(failed: &Failed, saved: Vec<Measured>, reference: &Reference) -> Result<Self> {
+        let flagged = failed.finding().rows.iter().filter(|row| row.has_wrong_logits());
+        let flagged: Vec<(usize, &FlaggedRow)> =
+            flagged.filter_map(|row| Some((row.row?, row))).collect();
+        let mut start = 0;
+        let cells = saved.chunk_by(|a, b| a.row.shares_cell_with(&b.row)).map(|rows| {
+            start += rows.len();
+            start - rows.len()..start
+        });
+        let within = |cell: &Range<usize>| -> Vec<_> {
+            flagged.iter().copied().filter(|(index, _)| cell.contains(index)).collect()
+        };
+        let cell = cells
+            .filter(|cell| !within(cell).is_empty())
+            .min_by_key(|cell| (saved[cell.start].row.batch, Reverse(within(cell).len())))
+            .ok_or_else(mismatch)?;
+
+        let mut clearest = within(&cell);
+        let strength = |row: &FlaggedRow| row.ratio.unwrap_or(f32::INFINITY);
+        clearest.sort_by(|a, b| strength(b.1).total_cmp(&strength(a.1)));
+        let mut prompts = BTreeSet::new();
+        clearest.retain(|(_, row)| prompts.insert(&row.prompt));
+        let config = &reference.model.config;
+        let (mut captured_steps, mut bytes) = (BTreeMap::new(), 0);
+        for (index, row) in clearest.into_iter().take(MOST_ROWS) {
+            let steps = row.step.saturating_add(WINDOW).min(saved[index].steps.len());
+            bytes += steps * config.layers * 2 * config.hidden * size_of::<f32>();
+            if captured_steps.is_empty() || bytes <= CAPTURE_BYTES {
+                captured_steps.insert(index - cell.start, steps);
+            }
+        }
+        let policy = Policy::new(failed.scenario.false_alarm_rate, failed.report.baseline);
+        Ok(Self { saved, cell, captured_steps, policy })
+    }
+
+    /// The captured rows that are wrong again in `rerun`, by their captured steps. They are judged
+    /// in their old place in the run, so that a faint fault is pooled with the same rows.
+    fn onsets(&self, rerun: &[Measured]) -> BTreeMap<usize, usize> {
+        let Range { start, end } = self.cell;
+        let rows = [&self.saved[..start], rerun, &self.saved[end..]].concat();
+        let flags = judge::flag(&rows, &self.policy).flags.into_iter();
+        flags
+            .filter(|flag| matches!(flag.sign, Sign::Logits | Sign::NonFinite))
+            .filter_map(|flag| Some((flag.row.checked_sub(start)?, flag.onset)))
+            .filter(|(row, onset)| {
+                *row < rerun.len() && self.captured_steps.get(row).is_some_and(|end| onset < end)
+            })
+            .collect()
+    }
+}
+
+/// Each step that is worth comparing, with the sets that it is in.
+fn steps_to_compare(row: &Measured, window: Range<usize>) -> BTreeMap<usize, Vec<Over>> {
+    let wrong = telling_steps(row, window);
+    let alone =
+        wrong.first().into_iter().flat_map(|&first| [(0, Over::Prefill), (first, Over::Onset)]);
+    let alone = alone.filter(|&(step, _)| !row.steps[step].fragile);
+    let mut sets: BTreeMap<usize, Vec<Over>> = BTreeMap::new();
+    for (step, set) in wrong.iter().map(|&step| (step, Over::Wrong)).chain(alone) {
+        sets.entry(step).or_default().push(set);
+    }
+    sets
+}
+
+/// The steps of `window` whose logits show the fault. A fault can pass, and a NaN never does.
+fn telling_steps(row: &Measured, window: Range<usize>) -> Vec<usize> {
+    let window = window.start..window.end.min(row.steps.len());
+    if !window.is_empty() && row.steps[window.start].non_finite {
+        return vec![window.start];
+    }
+    let finite: Vec<usize> = window.take_while(|&step| !row.steps[step].non_finite).collect();
+    let shows = |&step: &usize| {
+        let errors = row.steps[step].errors.filter(|_| !row.steps[step].fragile);
+        errors.is_some_and(|errors| errors.head.ratio().max(errors.plain.ratio()) > ALLOWANCE)
+    };
+    let telling: Vec<usize> = finite.iter().copied().filter(shows).collect();
+    if telling.is_empty() { finite } else { telling }
+}

@@ -1,0 +1,66 @@
+//! A saved run, and the finding that is followed.
+
+use std::path::Path;
+
+use clap::ValueEnum;
+
+use crate::data::{Finding, Manifest, Report, Scenario, Shape, Tokenised, plan};
+use crate::device::{BackendFlags, Kind};
+use crate::pipeline::{Folder, reports};
+use crate::support::{Error, Result, words};
+
+pub struct Failed {
+    pub folder: Folder,
+    pub manifest: Manifest,
+    pub report: Report,
+    pub scenario: Scenario,
+    pub kind: Kind,
+    /// An index into the report's findings.
+    pub index: usize,
+}
+
+impl Failed {
+    /// Without an `index`, takes the first finding that is not a known failure. `options` override
+    /// the saved ones.
+    pub fn open(path: &Path, index: Option<usize>, options: &BackendFlags) -> Result<Self> {
+        let folder = Folder::open(path)?.locked()?;
+        let (manifest, report) = (folder.manifest()?, reports::read(&folder)?);
+        let run = folder.path().display();
+        if report.findings.is_empty() {
+            return Err(Error::input(
+                format!("{run} has no finding to narrow down. {}", report.summary),
+                "give a run whose verdict is `fail`",
+            ));
+        }
+        let news = report.findings.iter().position(|finding| finding.known.is_none());
+        let index = index.or(news).unwrap_or(0);
+        if report.findings.get(index).is_none_or(|finding| finding.rows.is_empty()) {
+            let count = words::count(report.findings.len(), "finding");
+            return Err(Error::input(format!("{run} has only {count}"), "lower --finding"));
+        }
+        let kind = Kind::from_str(&manifest.backend.name, false).ok();
+        let Some(kind) = kind.filter(|_| folder.scenario().is_file()) else {
+            return Err(Error::input(
+                format!("{run} has no scenario and backend to run again"),
+                "give a folder that `logitdiff run` wrote; a capture cannot be repeated",
+            ));
+        };
+        let mut scenario = folder.saved_scenario()?;
+        // The graphs of this installation are what is being examined, so they may be kept.
+        scenario.backend.set("recompile", false);
+        scenario.backend = options.0.clone().or(scenario.backend);
+        scenario.false_alarm_rate = report.false_alarm_rate;
+        scenario.validate()?;
+        kind.precheck(&scenario.backend)?;
+        Ok(Self { folder, manifest, report, scenario, kind, index })
+    }
+
+    pub fn finding(&self) -> &Finding {
+        &self.report.findings[self.index]
+    }
+
+    /// What the run was compiled for at `batch`.
+    pub fn shape(&self, batch: usize, prompts: &[Tokenised]) -> Shape {
+        plan::shape(batch, &plan::cells(&self.scenario, prompts))
+    }
+}

@@ -1,0 +1,113 @@
+//! The weights of punctuation and other symbols.
+
+use super::{Reader, USUAL_RUN};
+use crate::tools::scan::detect::atoms::Joint;
+use crate::tools::scan::detect::words::Class;
+
+const SENTENCE_MARKS: &str = ",.;:!?";
+
+impl Reader<'_> {
+    pub(super) fn symbol(&mut self, at: usize, symbol: char) -> f32 {
+        let joint = self.atoms[at].joint;
+        let is_spaced_after = self.atoms.get(at + 1).is_none_or(|next| next.joint != Joint::Glued);
+        let previous = self.symbol_before(at, 1).filter(|_| joint == Joint::Glued);
+        let word = self.word_before(at).filter(|word| word.span.len() > 1);
+        let wants_more = matches!(
+            word.and_then(|word| self.class_of(word)),
+            Some(Class::Article | Class::Conjunction | Class::Preposition)
+        );
+        if wants_more && is_spaced_after && joint == Joint::Glued && "-)]/&_".contains(symbol) {
+            return 2.0;
+        }
+        if let Some(opened) = "([{".find(symbol) {
+            self.open.extend(")]}".chars().nth(opened));
+            self.opened = Some(at);
+            return 0.0;
+        }
+        if ")]}".contains(symbol) {
+            return match self.open.pop() {
+                Some(expected) if expected == symbol => {
+                    self.run = 0;
+                    -1.2
+                }
+                Some(_) => 1.5,
+                // An excerpt may close what it never opened, and lists have "a)".
+                None if self.run > USUAL_RUN => 1.5,
+                None if self.word_before(at).is_some_and(|word| word.span.len() > 1) => 0.8,
+                None if joint == Joint::Space && self.leads_to_word(at) => 0.8,
+                None if symbol == ']'
+                    && previous != Some(']')
+                    && matches!(joint, Joint::Space | Joint::Glued) =>
+                {
+                    0.8
+                }
+                None => 0.0,
+            };
+        }
+        if symbol == '_'
+            && self.open.is_empty()
+            && self.word_before(at).is_some()
+            && self.leads_to_word(at)
+            && self.run > 1
+        {
+            return 0.5;
+        }
+        if SENTENCE_MARKS.contains(symbol) {
+            return self.sentence_mark(at, symbol, previous, is_spaced_after);
+        }
+        if joint != Joint::Glued && is_spaced_after && "=|+-*<>&".contains(symbol)
+            || "=，。、".contains(symbol)
+        {
+            self.run /= 2;
+            return -0.6;
+        }
+        0.0
+    }
+
+    fn sentence_mark(
+        &mut self,
+        at: usize,
+        mark: char,
+        previous: Option<char>,
+        is_spaced_after: bool,
+    ) -> f32 {
+        let word = self.word_before(at).cloned();
+        let class = word.as_ref().and_then(|word| self.class_of(word));
+        let is_code = !self.open.is_empty();
+        if let Some(previous) = previous.filter(|&c| SENTENCE_MARKS.contains(c)) {
+            return match (previous, mark) {
+                ('.', '.') | (':', ':') | ('!' | '?', '!' | '?' | '.') => 0.0,
+                ('.', _) if is_spaced_after => 0.0,
+                (',', ',') => 0.35,
+                // An editor's command, as in ":!ls".
+                (':', '!') if !is_spaced_after => -1.0,
+                _ if is_code => 0.2,
+                _ => 1.5,
+            };
+        }
+        if !is_spaced_after {
+            let starts_line = self.atoms[at].joint == Joint::Line && at > 0;
+            let is_linking = matches!(class, Some(Class::Article | Class::Conjunction));
+            let is_prose = word.is_some_and(|word| word.joint == Joint::Space) && !is_code;
+            return if mark == ',' && (starts_line || is_linking && is_prose) { 1.5 } else { 0.0 };
+        }
+        let is_alone = self.atoms[at].joint != Joint::Glued && ",.".contains(mark);
+        let dangles = word.is_some_and(|word| word.span.len() > 1)
+            && match class {
+                Some(Class::Article) => true,
+                Some(Class::Conjunction) => mark == '.',
+                _ => false,
+            };
+        let next_is_lower =
+            self.atoms.get(at + 1).is_some_and(|next| self.letters(next)[0].is_lowercase());
+        self.run = if mark == '.' && next_is_lower { self.run } else { self.run / 4 };
+        match mark {
+            _ if dangles && !is_code => 2.5,
+            _ if is_alone && self.atoms[at].joint != Joint::Space && at > 0 => 1.2,
+            _ if is_alone => 0.4,
+            '.' if next_is_lower => 0.6,
+            _ if self.leads_to_word(at) => -0.25,
+            _ => 0.0,
+        }
+    }
+}

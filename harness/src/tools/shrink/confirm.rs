@@ -1,0 +1,91 @@
+//! Runs the scenario that was written, from its file, as `logitdiff run` will.
+
+use super::Limits;
+use super::case::Case;
+use super::trials::{self, Record};
+use crate::data::{Manifest, Report, Scenario};
+use crate::pipeline::{Device, Folder, JudgeOptions, Run};
+use crate::reference::measure::Reference;
+use crate::support::{Error, Progress, Result, escape, files};
+use crate::tools::rerun::Failed;
+
+pub struct Confirmed {
+    pub scenario: Scenario,
+    pub report: Report,
+    /// An index into the report's findings.
+    pub finding: usize,
+    pub note: Option<String>,
+}
+
+/// The trials were all compiled for the saved run's lengths, and a scenario is compiled for its
+/// own. Where that loses the fault, the case from before rows were cut takes its place.
+pub fn smallest(
+    failed: &Failed,
+    reference: &Reference,
+    record: &Record,
+    mut folder: Folder,
+    limits: Limits,
+    progress: &dyn Progress,
+) -> Result<Confirmed> {
+    let cases = || record.kept.iter().map(|(case, _)| case);
+    let (Some(first), Some(last)) = (cases().next(), cases().next_back()) else {
+        return Err(gone(&folder));
+    };
+    let uncut = first.with_batch(last.largest_batch());
+    let mut candidates = vec![last, &uncut, first];
+    candidates.dedup();
+    for (index, case) in candidates.into_iter().enumerate() {
+        if index > 0 {
+            let out = folder.path().to_owned();
+            drop(folder);
+            folder = Folder::create(Some(&out), "")?;
+        }
+        let (scenario, report) = run_case(failed, reference, case, &folder, limits, progress)?;
+        let same = report.findings.iter().position(|it| trials::is_same(failed.finding(), it));
+        if let Some(finding) = same {
+            let note = "A smaller case failed in its trial but not when run alone: the fault \
+                depends on the compiled length, or comes and goes.";
+            return Ok(Confirmed {
+                scenario,
+                report,
+                finding,
+                note: (index > 0).then(|| note.into()),
+            });
+        }
+    }
+    Err(gone(&folder))
+}
+
+fn gone(folder: &Folder) -> Error {
+    Error::inconclusive(
+        format!("the case in {} failed in its trial, but not again", folder.path().display()),
+        "the fault comes and goes: repeat the run with more --steps, and shrink that",
+    )
+}
+
+fn run_case(
+    failed: &Failed,
+    reference: &Reference,
+    case: &Case,
+    folder: &Folder,
+    limits: Limits,
+    progress: &dyn Progress,
+) -> Result<(Scenario, Report)> {
+    let (model, path) = (reference.model, folder.scenario());
+    files::write(&path, case.readable(model).to_toml()?.as_bytes())?;
+    let path = path.to_string_lossy();
+    let mut scenario = Scenario::load(&path)?;
+    // The file lacks the credentials that a URL may have had.
+    scenario.backend = case.scenario().backend.clone();
+
+    let command =
+        escape::shell_command(&["logitdiff", "run", &path, "--backend", failed.kind.name]);
+    let manifest = Manifest::of(&scenario, failed.kind.name, command);
+    let (device, place) =
+        (Device::BuiltIn(failed.kind, limits.memory), |_: &_, _: &mut _| Ok(folder.clone()));
+    let mut run = Run::record_on(device, scenario.clone(), manifest, place, progress)?;
+    let report =
+        run.judge(&JudgeOptions { max_memory: limits.memory, ..Default::default() }, progress)?;
+    folder.drop_traces(&run.manifest);
+    Ok((scenario, report))
+}
