@@ -32,7 +32,7 @@ static MODEL_TOKEN: LazyLock<Regex> = LazyLock::new(|| {
 /// What comes before a value: `NAME=`, `'name': '`, `--name `, or a URL's `user:`.
 static BEFORE_VALUE: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
-        r#"(?x) //[^\s/:@]*: (?<password>[^\s/]+)@
+        r#"(?x) //[^\s/:@]*: (?<password>[^\s/]+|[^\s/0-9][^\s@]*)@
         | (?: --(?<flag>[A-Za-z][\w-]*)(?:=|\ +) | (?<name>[A-Za-z_][\w-]*) \\?["']? \ ?[=:]\ ? )"#,
     )
 });

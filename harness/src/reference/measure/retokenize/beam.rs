@@ -101,6 +101,9 @@ impl<'v> Beam<'v> {
         children.sort_by(|a, b| {
             (a.0 - cheapest[a.1]).total_cmp(&(b.0 - cheapest[b.1])).then(b.1.cmp(&a.1))
         });
+        // Nor may those that are further along crowd out the cheapest of all.
+        let least = (0..children.len()).min_by(|&a, &b| children[a].0.total_cmp(&children[b].0));
+        least.into_iter().filter(|&at| at >= WIDTH).for_each(|at| children.swap(at, WIDTH - 1));
         for (cost, reach, parent, id, cursor) in children.into_iter().take(WIDTH) {
             let mut child = Hypothesis { branch: parent.branch.clone(), cursor, cost };
             child.branch.tokens.push(id);
@@ -155,7 +158,7 @@ mod tests {
     const SAMPLED: Sampling = Sampling { temperature: 1.0, ..Sampling::GREEDY };
 
     /// The tokens found for `text`, by a model that is sure of `script` for as long as a row
-    /// follows it, and has no opinion after that.
+    /// follows it, and mildly favours "a" after that.
     fn found(script: &[u32], text: &str, change: impl Fn(&mut Row)) -> Row {
         let vocabulary = Vocabulary::from_bytes(TOKENS.map(Vec::from).into(), vec![0]);
         let mut row = Row::example(0, script.len());
@@ -165,6 +168,7 @@ mod tests {
         while beam.live() > 0 {
             let logits = |branch: &mut Branch| {
                 let mut logits = [0.0; TOKENS.len()];
+                logits[1] = 1.0;
                 let rest = script.strip_prefix(&branch.tokens[row.prompt_tokens.len()..]);
                 rest.and_then(<[u32]>::first).inspect(|&&next| logits[next as usize] = 9.0);
                 logits
