@@ -63,12 +63,11 @@ pub fn run(args: Args) -> Result<Exit> {
     } = args;
     let options = CheckOptions {
         revision,
-        dtype: precision.dtype,
+        dtype: None,
         sampling: args.sampling.over(Sampling::GREEDY),
         stop_tokens,
         out,
-        weights: precision.weights,
-        kv_cache: precision.kv_cache,
+        numerics: precision.declared()?,
         axes,
         logits,
         prompts,

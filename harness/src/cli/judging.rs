@@ -9,17 +9,12 @@ use crate::support::{Error, Result, escape, files, http, secrets};
 
 #[derive(clap::Args)]
 pub struct Precision {
-    /// The precision that the device claims
-    #[arg(long, value_enum)]
-    pub dtype: Option<Dtype>,
+    #[command(flatten)]
+    pub flags: Declared,
 
-    /// Declare that the device quantises its weights
-    #[arg(long, value_enum, value_name = "FORMAT")]
-    pub weights: Option<Quant>,
-
-    /// Declare that the device quantises its KV cache
-    #[arg(long, value_enum, value_name = "FORMAT")]
-    pub kv_cache: Option<Quant>,
+    /// Declare the device's numerics by a preset or a TOML file. The flags above override it
+    #[arg(long, value_name = "PRESET|FILE")]
+    numerics: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -68,12 +63,8 @@ impl Judging {
 }
 
 impl Precision {
-    pub fn over(&self, base: Recipe) -> Recipe {
-        Recipe {
-            dtype: self.dtype.unwrap_or(base.dtype),
-            weights: self.weights.or(base.weights),
-            cache: self.kv_cache.or(base.cache),
-        }
+    pub fn declared(&self) -> Result<Declared> {
+        Ok(self.flags.or(self.numerics.as_deref().map(Declared::load).transpose()?.unwrap_or_default()))
     }
 }
 

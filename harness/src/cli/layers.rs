@@ -18,7 +18,7 @@ pub fn run(args: &rerun::Args) -> Result<Exit> {
     let failed = args.open()?;
     layers::precheck(&failed)?;
     let model = Model::recorded(&failed.manifest.model, args.model.as_deref(), &progress)?;
-    let reference = Reference::new(&model, failed.manifest.precision, args.max_memory)?;
+    let reference = Reference::new(&model, failed.manifest.numerics(), args.max_memory)?;
     let logs = failed.folder.path().join("logs/layers");
     let mut device = Device::start(&failed, &model, args.max_memory, &logs, &progress)?;
     let found = layers::find(&failed, &reference, &mut device, &progress)?;

@@ -66,6 +66,9 @@ enum Command {
     Faults(lists::FaultsArgs),
     /// List the built-in scenarios, or print one to copy
     Scenarios { name: Option<String> },
+    /// List the presets of numerics, or print one to copy
+    #[command(after_help = lists::FORMATS)]
+    Numerics { name: Option<String> },
     /// Find the SDK release or package version with which a failure began
     #[command(after_help = bisect::EXAMPLES)]
     Bisect(Box<bisect::Args>),
@@ -132,6 +135,7 @@ fn dispatch(command: Command) -> Result<Exit> {
         Command::Scan(args) => scan::run(&args),
         Command::Faults(args) => lists::faults(&args),
         Command::Scenarios { name } => lists::scenarios(name.as_deref()),
+        Command::Numerics { name } => lists::numerics(name.as_deref()),
         Command::Bisect(args) => bisect::run(&args),
         Command::Shrink(args) => shrink::run(&args),
         Command::Layers(args) => layers::run(&args),

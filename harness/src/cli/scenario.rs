@@ -59,9 +59,9 @@ impl Flags {
             (scenario.model, scenario.revision) = (model.clone(), None);
         }
         scenario.revision = self.revision.clone().or(scenario.revision);
-        let recipe = self.precision.over(scenario.recipe());
-        (scenario.dtype, scenario.weights, scenario.kv_cache) =
-            (recipe.dtype, recipe.weights, recipe.cache);
+        scenario.set_recipe(self.precision.declared()?.over(scenario.recipe()));
+        // The flag is also Neuron's option of that name.
+        self.precision.flags.tp.into_iter().for_each(|tp| scenario.backend.set("tp", tp));
         scenario.batch = self.batch.clone().unwrap_or(scenario.batch);
         scenario.seed = self.seed.map_or(scenario.seed, u64::from);
         scenario.sampling = self.sampling.over(scenario.sampling);

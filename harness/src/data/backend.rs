@@ -43,6 +43,9 @@ pub struct Description {
     pub versions: BTreeMap<String, String>,
     /// Whatever else changes numerics, such as `instance_type`, `stack`, `tp` and `device`.
     pub facts: BTreeMap<String, String>,
+    /// How the backend says that it rounds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) numerics: Option<Declared>,
     /// The ways of serving that the backend left out or replaced.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub not_checked: BTreeSet<String>,

@@ -119,6 +119,12 @@ impl Manifest {
         manifest
     }
 
+    /// What the twin follows: what was declared, over what the backend states.
+    pub fn numerics(&self) -> Recipe {
+        let stated = self.backend.numerics.unwrap_or_default();
+        Declared::from(self.precision).over(stated.over(Recipe::EXACT))
+    }
+
     pub fn set_plan(&mut self, plan: Vec<PlannedCell>) {
         self.cells = plan.iter().map(|cell| cell.id.clone()).collect();
         self.plan = plan;

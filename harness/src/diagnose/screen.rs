@@ -42,7 +42,7 @@ fn candidates(replayer: &Replayer) -> Vec<Candidate> {
         candidates.push((Change::Theta(rope.theta * 0.9).everywhere(), slip / 0.1));
     }
     if recipe.cache.is_none() {
-        let fp8 = Change::CacheBits { format: Quant::Fp8, scaled: false };
+        let fp8 = Change::CacheIn(Quant::FP8.unscaled());
         candidates.push((fp8.in_decode(), 0.3));
     }
     let candidate = |(fault, least)| Candidate { hypothesis: Hypothesis::Attention(fault), least };

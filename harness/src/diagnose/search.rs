@@ -263,7 +263,7 @@ fn winner(convincing: &[Trial], suspects: &[Suspect]) -> Option<Confirmed> {
 }
 
 fn quantised_weights(replayer: &mut Replayer, probe: &Probe) -> Result<Option<Quant>> {
-    for format in [Quant::Int8, Quant::Fp8] {
+    for format in [Quant::INT8, Quant::FP8] {
         let recipe = Recipe { weights: Some(format), ..Recipe::EXACT };
         // With no room to keep converted weights, since they are used once.
         let decoder = Decoder::new(replayer.reference.model, recipe).with_memory(Some(0));

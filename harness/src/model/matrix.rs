@@ -32,7 +32,18 @@ impl Matrix {
         Self { bytes, offset, row_stride, column_stride, rows, columns, dtype }
     }
 
+    /// `bytes` are its rows in turn.
+    pub fn dense(bytes: Vec<u8>, dtype: Dtype, [rows, columns]: [usize; 2]) -> Self {
+        assert_eq!(bytes.len(), rows * columns * dtype.size());
+        Self::view(Arc::new(bytes), 0, dtype, [rows, columns], [columns, 1])
+    }
+
+    pub fn columns(&self, columns: Range<usize>) -> Self {
+        self.clone().transposed().slice(columns).transposed()
+    }
+
     /// A matrix in memory, whose rows `fill` writes in turn.
+    #[cfg(test)]
     pub fn collect(
         dtype: Dtype,
         [rows, columns]: [usize; 2],
@@ -44,7 +55,7 @@ impl Matrix {
             fill(row, &mut values);
             dtype.encode(&values, &mut bytes);
         }
-        Self::view(Arc::new(bytes), 0, dtype, [rows, columns], [columns, 1])
+        Self::dense(bytes, dtype, [rows, columns])
     }
 
     pub(super) fn transposed(self) -> Self {

@@ -25,8 +25,7 @@ pub struct CheckOptions {
     pub stop_tokens: Vec<u32>,
     /// Where to save the run, if not in a new folder under `logitdiff-runs`.
     pub out: Option<PathBuf>,
-    pub(crate) weights: Option<Quant>,
-    pub(crate) kv_cache: Option<Quant>,
+    pub(crate) numerics: Declared,
     pub(crate) axes: Option<Axes>,
     pub(crate) logits: Option<String>,
     pub(crate) prompts: Option<PathBuf>,
@@ -60,7 +59,7 @@ impl Run {
         let model = Model::load(model, given.revision.as_deref(), progress)?;
         let options = capture::Options {
             sampling: given.sampling,
-            dtype: given.dtype,
+            dtype: given.dtype.or(given.numerics.dtype),
             axes: given.axes,
             logits: given.logits.clone(),
             prompts: given.prompts.as_ref().map(|path| prompt_ids(path, &model)).transpose()?,
@@ -83,7 +82,7 @@ impl Run {
         drop(exact);
         capture.notes.iter().for_each(|note| progress.note(&format!("note: {note}")));
 
-        let recipe = Recipe { dtype: capture.dtype, weights: given.weights, cache: given.kv_cache };
+        let recipe = Recipe { dtype: capture.dtype, ..given.numerics.over(Recipe::EXACT) };
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let rate = Scenario::default().false_alarm_rate;
         let mut manifest = Manifest::new(given.command.clone(), name, model.id()?, recipe, rate);

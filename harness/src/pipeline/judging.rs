@@ -64,8 +64,8 @@ impl Run {
         };
         let mut reference = None;
         if let Some(model) = &model {
-            let store = Store::open(options.goldens.as_deref(), model, manifest.precision)?;
-            let made = Reference::new(model, manifest.precision, options.max_memory)?;
+            let store = Store::open(options.goldens.as_deref(), model, manifest.numerics())?;
+            let made = Reference::new(model, manifest.numerics(), options.max_memory)?;
             let reference = reference.insert(made.with_goldens(store));
             let versions =
                 reduce::reduce(reference, folder, manifest, std::mem::take(traces), progress)?;

@@ -26,7 +26,7 @@ pub fn render(report: &Report) -> String {
         format!(
             "Model {} in {} on {}, scenario {}, {}",
             code(&report.model.name),
-            phrases::precision(report.precision),
+            report.precision.to_string(),
             text(&phrases::backend(&report.backend.name)),
             code(&report.scenario),
             text(&phrases::moment(&report.started)),

@@ -23,23 +23,13 @@ pub fn outcome(own: Verdict, is_known: bool) -> &'static str {
     if own == Verdict::Pass && is_known { "KNOWN" } else { verdict(own) }
 }
 
-/// "bf16", or "bf16 with int8 weights".
-pub fn precision(recipe: Recipe) -> String {
-    let weights = recipe.weights.map(|format| format!("{format} weights"));
-    let cache = recipe.cache.map(|format| format!("{format} KV cache"));
-    match words::list(weights.into_iter().chain(cache)) {
-        quantised if quantised.is_empty() => recipe.dtype.to_string(),
-        quantised => format!("{} with {quantised}", recipe.dtype),
-    }
-}
-
 pub fn backend(name: &str) -> String {
     format!("{name}{}", if name == "sim" { " (a simulator, not a device)" } else { "" })
 }
 
 /// What ran, and on what.
 pub fn subject(report: &Report) -> String {
-    let (precision, backend) = (precision(report.precision), backend(&report.backend.name));
+    let (precision, backend) = (report.precision.to_string(), backend(&report.backend.name));
     let label = report.label.as_ref().map_or_else(String::new, |label| format!(" ({label})"));
     format!("{} in {precision} on {backend}{label}, {}", report.model.name, report.scenario)
 }

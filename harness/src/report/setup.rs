@@ -10,7 +10,7 @@ use crate::data::Report;
 use crate::support::{escape, words};
 
 /// Scenario keys that change no number, or that the report states itself.
-const LEFT_OUT: [&str; 10] = [
+const LEFT_OUT: [&str; 14] = [
     "schema",
     "label",
     "name",
@@ -20,6 +20,10 @@ const LEFT_OUT: [&str; 10] = [
     "dtype",
     "weights",
     "kv_cache",
+    "activations",
+    "modules",
+    "tp",
+    "stochastic_rounding",
     "false_alarm_rate",
 ];
 pub const FINGERPRINT: &str = "model fingerprint";
@@ -61,7 +65,7 @@ pub fn read(report: &Report, toml: Option<&str>) -> Setup {
     let mut settings = report.backend.facts.clone();
     let stated = [
         ("model", report.model.name.clone()),
-        ("dtype", phrases::precision(report.precision)),
+        ("dtype", report.precision.to_string()),
         ("backend", report.backend.name.clone()),
         ("scenario", report.scenario.clone()),
         ("false_alarm_rate", report.false_alarm_rate.to_string()),

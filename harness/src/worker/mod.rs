@@ -75,8 +75,8 @@ impl Worker {
 
 impl Backend for Worker {
     fn describe(&self) -> Description {
-        let Described { versions, facts, not_checked, .. } = self.described.clone();
-        Description { name: self.launch.name.clone(), versions, facts, not_checked }
+        let Described { versions, facts, numerics, not_checked, .. } = self.described.clone();
+        Description { name: self.launch.name.clone(), versions, facts, numerics, not_checked }
     }
 
     fn open(&mut self, shape: &Shape, progress: &dyn Progress) -> Outcome<Box<dyn Session + '_>> {

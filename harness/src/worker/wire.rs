@@ -94,6 +94,7 @@ pub struct Described {
     pub versions: BTreeMap<String, String>,
     pub facts: BTreeMap<String, String>,
     pub not_checked: BTreeSet<String>,
+    pub numerics: Option<Declared>,
     pub details: Map<String, Value>,
 }
 
@@ -102,6 +103,7 @@ impl Described {
         self.versions.extend(more.versions);
         self.facts.extend(more.facts);
         self.not_checked.extend(more.not_checked);
+        self.numerics = more.numerics.or(self.numerics);
         self.details.extend(more.details);
     }
 }

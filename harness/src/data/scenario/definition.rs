@@ -26,9 +26,15 @@ pub struct Scenario {
     pub revision: Option<String>,
     /// The precision that the device claims.
     pub dtype: Dtype,
-    /// Quantisation that the device declares.
+    /// A preset or file of numerics. Parsing puts it under the keys that follow.
+    pub(crate) numerics: Option<String>,
     pub(crate) weights: Option<Quant>,
+    pub(crate) activations: Option<Quant>,
     pub(crate) kv_cache: Option<Quant>,
+    pub(crate) modules: Option<Modules>,
+    pub(crate) tp: Option<usize>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) stochastic_rounding: bool,
     pub batch: Vec<usize>,
     pub steps: usize,
     /// Moves prompts between slots, and picks the forced text and sampling seeds.
@@ -85,8 +91,13 @@ impl Default for Scenario {
             model: "HuggingFaceTB/SmolLM2-135M".into(),
             revision: None,
             dtype: Dtype::Bf16,
+            numerics: None,
             weights: None,
+            activations: None,
             kv_cache: None,
+            modules: None,
+            tp: None,
+            stochastic_rounding: false,
             batch: vec![1, 4, 32],
             steps: 32,
             seed: 0,
@@ -144,6 +155,13 @@ impl Scenario {
         let name = format!("the scenario {source}");
         let mut scenario: Self = files::parse_toml(toml, SCHEMA, &name, remedy)?;
         prompt::name_the_unnamed(&mut scenario.prompts);
+        if let Some(name) = scenario.numerics.take() {
+            let beside = Path::new(source).with_file_name(&name);
+            let preset = Declared::load(beside.to_str().filter(|_| beside.is_file()).unwrap_or(&name))?;
+            let keys: toml::Table = files::parse_toml(toml, SCHEMA, &name, remedy)?;
+            let own = Declared { dtype: keys.contains_key("dtype").then_some(scenario.dtype), ..scenario.recipe().into() };
+            scenario.set_recipe(own.or(preset).over(Recipe::plain(scenario.dtype)));
+        }
         Ok(scenario)
     }
 
@@ -164,7 +182,15 @@ impl Scenario {
     }
 
     pub(crate) fn recipe(&self) -> Recipe {
-        Recipe { dtype: self.dtype, weights: self.weights, cache: self.kv_cache }
+        let Self { dtype, weights, activations, kv_cache, modules, tp, stochastic_rounding, .. } = *self;
+        let stated = Declared { weights, activations, kv_cache, modules, tp, stochastic_rounding, ..Declared::default() };
+        stated.over(Recipe::plain(dtype))
+    }
+
+    pub(crate) fn set_recipe(&mut self, recipe: Recipe) {
+        (self.dtype, self.weights, self.activations) = (recipe.dtype, recipe.weights, recipe.activations);
+        (self.kv_cache, self.tp, self.stochastic_rounding) = (recipe.cache, recipe.tp, recipe.stochastic_rounding);
+        self.modules = Some(recipe.modules).filter(|modules| !modules.is_empty());
     }
 
     pub(crate) fn workloads(&self) -> Vec<Workload> {

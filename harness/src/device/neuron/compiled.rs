@@ -122,7 +122,7 @@ fn shapes(settings: &Value, model: &Value) -> Option<Shapes> {
     let is_on = |names: &[&str]| get(names).is_some_and(|value| *value != false);
     let batch = count(&["batch_size"])?;
     let samples = is_on(&["on_device_sampling_config", "on_device_sampling"]);
-    let weights = if settings["quantization_dtype"] == "f8e4m3" { Quant::Fp8 } else { Quant::Int8 };
+    let weights = if settings["quantization_dtype"] == "f8e4m3" { Quant::FP8 } else { Quant::INT8 };
     let continuous = match get(&["is_continuous_batching", "continuous_batching"]) {
         Some(stated) => *stated == true,
         None => {
@@ -137,7 +137,8 @@ fn shapes(settings: &Value, model: &Value) -> Option<Shapes> {
         recipe: Recipe {
             dtype: dtype(get(&["torch_dtype", "auto_cast_type"])?)?,
             weights: is_on(&["quantized"]).then_some(weights),
-            cache: is_on(&["kv_cache_quant"]).then_some(Quant::Fp8),
+            cache: is_on(&["kv_cache_quant"]).then_some(Quant::FP8),
+            ..Recipe::EXACT
         },
         continuous,
         samples,
@@ -167,7 +168,7 @@ mod tests {
         }});
         let found = read("neuron_config.json", &config).unwrap();
         assert_eq!((found.stack, found.compiler), (Stack::Nxdi, None));
-        let recipe = Recipe { cache: Some(Quant::Fp8), ..Recipe::plain(Dtype::Bf16) };
+        let recipe = Recipe { cache: Some(Quant::FP8), ..Recipe::plain(Dtype::Bf16) };
         let (continuous, samples, gives_logits) = (true, true, false);
         let expected =
             Shapes { batch: 4, seq_len: 512, tp: 8, recipe, continuous, samples, gives_logits };

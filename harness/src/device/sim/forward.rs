@@ -39,13 +39,17 @@ impl Call<'_, '_> {
 }
 
 impl Attention for Call<'_, '_> {
+    fn prefills(&self) -> Vec<std::ops::Range<usize>> {
+        self.lanes.prefills()
+    }
+
     fn attend(&mut self, layer: usize, qkv: Qkv) -> Result<Array2<f32>> {
         let mut out = self.lanes.attend(layer, qkv)?;
         if let Some(bleed) = self.bleed {
             let live = out.fold(0f32, |largest, value| largest.max(value.abs()));
             let largest = live * (1000.0 * bleed.strength).max(1.0);
             let scale = if bleed.variant == "nan" { f32::NAN } else { largest / 127.0 };
-            out.mapv_inplace(|value| Quant::Int8.round(value / scale) * scale);
+            out.mapv_inplace(|value| (value / scale).round_ties_even() * scale);
         }
         Ok(out)
     }

@@ -5,6 +5,7 @@ use std::sync::{MutexGuard, PoisonError};
 
 use candle_core::{Device, Tensor};
 
+use super::linear::Band;
 use super::routing::{NearTies, Noted, Routing};
 use super::{Decoder, ops};
 use crate::model::weights::Mlp;
@@ -28,6 +29,7 @@ impl Decoder<'_> {
         experts: &[Mlp],
         input: &Tensor,
         margins: &mut [f32],
+        band: Band,
     ) -> Result<Tensor> {
         let (config, formats) = (&self.model.config, self.formats());
         let Some(settings) = &config.experts else { return Ok(input.zeros_like()?) };
@@ -43,7 +45,7 @@ impl Decoder<'_> {
                 continue;
             }
             let chosen = input.index_select(&Tensor::new(&tokens[..], &Device::Cpu)?, 0)?;
-            ops::with_values(&self.mlp(expert, &chosen)?, |changes| {
+            ops::with_values(&self.mlp(expert, &chosen, band)?, |changes| {
                 let rows = changes.chunks(config.hidden).zip(tokens).zip(weights);
                 for ((change, &token), &weight) in rows {
                     let sums = &mut output[token as usize * config.hidden..];
@@ -59,7 +61,7 @@ impl Decoder<'_> {
                 }
             })?;
         }
-        formats.output.round_all(&mut output);
+        formats.output.round(&mut output);
         ops::tensor(output, config.hidden)
     }
 }

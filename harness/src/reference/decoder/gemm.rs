@@ -29,11 +29,11 @@ pub enum Order {
     Adaptive,
 }
 
-/// `x W^T + bias`, rounded to `dtype`.
+/// `x W^T + bias`, rounded as `recipe` rounds results.
 pub struct Product<'a> {
     pub weights: Operand,
     pub bias: Option<&'a [f32]>,
-    pub dtype: Dtype,
+    pub recipe: Recipe,
     pub order: Order,
 }
 
@@ -77,7 +77,7 @@ impl Product<'_> {
                 *sum += bias;
             }
         }
-        self.dtype.round_all(sums);
+        self.recipe.round(sums);
         for (row, sums) in out.rows_mut().into_iter().zip(sums.chunks(OUTPUTS)) {
             let Some(row) = row.into_slice() else { continue };
             row.copy_from_slice(&sums[..row.len()]);
@@ -277,8 +277,8 @@ mod tests {
             });
             let input: Vec<f32> = (0..tokens * depth).map(|i| dtype.round(noise(7 * i * i))).collect();
             let bias: Vec<f32> = (0..outputs).map(noise).collect();
-            let weights = Operand::new(&matrix, dtype, None);
-            let product = Product { weights, bias: Some(&bias), dtype, order };
+            let weights = Operand::new(&matrix, dtype);
+            let product = Product { weights, bias: Some(&bias), recipe: Recipe::plain(dtype), order };
             let [mut fast, mut plain] = [(); 2].map(|()| vec![f32::NAN; tokens * outputs]);
             // SAFETY: this is a unit test.
             unsafe { crate::reference::decoder::paired::write(&product, &matrix, &input, &mut fast) };
@@ -305,8 +305,8 @@ mod tests {
             let expected = expected.flatten_all()?.to_vec1::<f32>()?;
             for arch in [Arch::new(), Arch::Scalar] {
                 for order in [Order::Fixed, Order::Adaptive] {
-                    let weights = Operand::new(&matrix, Dtype::F32, None);
-                    let product = Product { weights, bias: Some(&bias), dtype: Dtype::F32, order };
+                    let weights = Operand::new(&matrix, Dtype::F32);
+                    let product = Product { weights, bias: Some(&bias), recipe: Recipe::EXACT, order };
                     let mut ours = vec![f32::NAN; expected.len()];
                     product.write_on(arch, &input, &mut ours);
                     prop_assert!(ours.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 3e-4));

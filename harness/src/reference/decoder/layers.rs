@@ -3,12 +3,12 @@
 use candle_core::Tensor;
 use ndarray::{Array2, ArrayViewMut2};
 
-use super::gemm::{Order, Product};
+use super::linear::Band;
 use super::memory::BAND;
 use super::ops::{self, Activate, Normalise};
 use super::{Attention, Block, Decoder, Qkv, parallel};
 use crate::data::Quant;
-use crate::model::weights::{FeedForward, Layer, Linear, Mlp, Norm};
+use crate::model::weights::{FeedForward, Layer, Mlp, Norm};
 use crate::model::{Matrix, NormKind};
 use crate::support::{Error, Result, interrupt, kernels};
 
@@ -29,12 +29,14 @@ impl Decoder<'_> {
         let shape = (tokens.len(), config.hidden);
         let mut stream = self.embed(tokens, positions)?;
         let mut router_margins = vec![f32::INFINITY; tokens.len()];
+        let prefills = &attention.prefills();
         for (index, layer) in weights.layers.iter().enumerate() {
-            let mixed = attention.attend(index, self.project(layer, &stream)?)?;
-            self.add_attention(layer, &mixed, &mut stream)?;
+            let all = Band { layer: index, start: 0, prefills };
+            let mixed = attention.attend(index, self.project(layer, &stream, all)?)?;
+            self.add_attention(layer, &mixed, &mut stream, all)?;
             drop(mixed);
             attention.residual(index, Block::Attention, view(shape, &mut stream)?);
-            self.add_feed_forward(layer, &mut stream, &mut router_margins)?;
+            self.add_feed_forward(layer, &mut stream, &mut router_margins, all)?;
             attention.residual(index, Block::Mlp, view(shape, &mut stream)?);
         }
         let hidden = ops::array(self.norm(&weights.norm).apply(&stream), config.hidden)?;
@@ -58,8 +60,10 @@ impl Decoder<'_> {
         let scale = config.embedding_scale;
         let scale = if is_gemma { self.formats().steps.round(scale) } else { scale };
         let mut stream = Vec::with_capacity(tokens.len() * config.hidden);
+        let [quant, _] = self.recipe.of(Module::Embedding, (0, 1), config.hidden);
+        let quantised = quant.map(|quant| self.operand(&weights.embedding, Some(quant)).matrix);
         for (&token, &position) in tokens.iter().zip(positions) {
-            let mut row = self.rounded_row(&weights.embedding, token as usize);
+            let mut row = self.rounded_row(quantised.as_ref().unwrap_or(&weights.embedding), token as usize);
             row.iter_mut().for_each(|value| *value *= scale);
             if let Some(table) = &weights.positions {
                 let learned = self.rounded_row(table, position.min(table.rows - 1));
@@ -71,17 +75,17 @@ impl Decoder<'_> {
         Ok(stream)
     }
 
-    fn project(&self, layer: &Layer, stream: &[f32]) -> Result<Qkv> {
+    fn project(&self, layer: &Layer, stream: &[f32], all: Band) -> Result<Qkv> {
         let hidden = self.model.config.hidden;
         let widths = layer.qkv.each_ref().map(|linear| linear.matrix.rows);
         let mut outputs = widths.map(|width| Vec::with_capacity(stream.len() / hidden * width));
         let norm = self.norm(&layer.before_attention);
-        for band in stream.chunks(BAND * hidden) {
+        for (start, band) in (0..).step_by(BAND).zip(stream.chunks(BAND * hidden)) {
             interrupt::check()?;
             let input = ops::tensor(norm.apply(band), hidden)?;
             for (index, (linear, output)) in layer.qkv.iter().zip(&mut outputs).enumerate() {
                 let head_norm = layer.qk_norms.as_ref().and_then(|norms| norms.get(index));
-                let projected = self.normed(self.linear(linear, &input)?, head_norm)?;
+                let projected = self.normed(self.linear([Module::Q, Module::K, Module::V][index], linear, &input, Band { start, ..all })?, head_norm)?;
                 ops::with_values(&projected, |values| output.extend_from_slice(values))?;
             }
         }
@@ -93,18 +97,18 @@ impl Decoder<'_> {
         })
     }
 
-    fn add_attention(&self, layer: &Layer, mixed: &Array2<f32>, stream: &mut [f32]) -> Result<()> {
+    fn add_attention(&self, layer: &Layer, mixed: &Array2<f32>, stream: &mut [f32], all: Band) -> Result<()> {
         let (hidden, width) = (self.model.config.hidden, layer.output.matrix.columns);
         if mixed.dim() != (stream.len() / hidden, width) {
             return Err(candle_core::Error::msg("attention gave the wrong shape").into());
         }
         let mixed = mixed.as_standard_layout();
         let bands = mixed.as_slice().unwrap_or_default().chunks(BAND * width);
-        for (band, stream) in bands.zip(stream.chunks_mut(BAND * hidden)) {
+        for (start, (band, stream)) in (0..).step_by(BAND).zip(bands.zip(stream.chunks_mut(BAND * hidden))) {
             interrupt::check()?;
             let mut input = band.to_vec();
-            self.recipe.dtype.round_all(&mut input);
-            let change = self.linear(&layer.output, &ops::tensor(input, width)?)?;
+            self.recipe.round(&mut input);
+            let change = self.linear(Module::O, &layer.output, &ops::tensor(input, width)?, Band { start, ..all })?;
             self.add(&self.normed(change, layer.after_attention.as_ref())?, stream)?;
         }
         Ok(())
@@ -115,20 +119,21 @@ impl Decoder<'_> {
         layer: &Layer,
         stream: &mut [f32],
         margins: &mut [f32],
+        all: Band,
     ) -> Result<()> {
         let config = &self.model.config;
         let norm = self.norm(&layer.before_mlp);
         // Each expert sees only its share of a band.
         let band = BAND * config.experts.as_ref().map_or(1, |e| (e.count / e.chosen).min(4));
-        for (stream, margins) in
-            stream.chunks_mut(band * config.hidden).zip(margins.chunks_mut(band))
-        {
+        let bands = stream.chunks_mut(band * config.hidden).zip(margins.chunks_mut(band));
+        for (start, (stream, margins)) in (0..).step_by(band).zip(bands) {
             interrupt::check()?;
             let input = ops::tensor(norm.apply(stream), config.hidden)?;
             let change = match &layer.feed_forward {
-                FeedForward::Dense(mlp) => self.mlp(mlp, &input)?,
+                FeedForward::Dense(mlp) => self.mlp(mlp, &input, Band { start, ..all })?,
                 FeedForward::Sparse { router, experts } => {
-                    self.mixture(router, experts, &input, margins)?
+                    // An expert gets tokens from anywhere, so each has its own scale.
+                    self.mixture(router, experts, &input, margins, Band { prefills: &[], ..all })?
                 }
             };
             self.add(&self.normed(change, layer.after_mlp.as_ref())?, stream)?;
@@ -136,15 +141,16 @@ impl Decoder<'_> {
         Ok(())
     }
 
-    pub(super) fn mlp(&self, mlp: &Mlp, input: &Tensor) -> Result<Tensor> {
+    pub(super) fn mlp(&self, mlp: &Mlp, input: &Tensor, band: Band) -> Result<Tensor> {
         let activate =
             Activate { activation: self.model.config.activation, formats: self.formats() };
-        let inner = self.linear(mlp.gate.as_ref().unwrap_or(&mlp.up), input)?;
+        let (module, first) = mlp.gate.as_ref().map_or((Module::Up, &mlp.up), |it| (Module::Gate, it));
+        let inner = self.linear(module, first, input, band)?;
         match mlp.gate {
-            Some(_) => inner.inplace_op2(&self.linear(&mlp.up, input)?, &activate)?,
+            Some(_) => inner.inplace_op2(&self.linear(Module::Up, &mlp.up, input, band)?, &activate)?,
             None => inner.inplace_op1(&activate)?,
         }
-        self.linear(&mlp.down, &inner)
+        self.linear(Module::Down, &mlp.down, &inner, band)
     }
 
     fn add(&self, change: &Tensor, stream: &mut [f32]) -> Result<()> {
@@ -160,32 +166,9 @@ impl Decoder<'_> {
                         }
                     },
                 );
-                formats.output.round_all(row);
+                formats.output.round(row);
             });
         })
-    }
-
-    fn linear(&self, linear: &Linear, input: &Tensor) -> Result<Tensor> {
-        let mut bias = linear.bias.clone();
-        bias.iter_mut().for_each(|bias| self.recipe.dtype.round_all(bias));
-        let product = self.product(&linear.matrix, bias.as_deref(), self.recipe.weights);
-        Ok(input.apply_op1_no_bwd(&product)?)
-    }
-
-    pub(super) fn product<'b>(
-        &self,
-        matrix: &Matrix,
-        bias: Option<&'b [f32]>,
-        quant: Option<Quant>,
-    ) -> Product<'b> {
-        let (dtype, order) = (self.recipe.dtype, self.order);
-        let (room, repeated) = (self.budget.for_weights(), order == Order::Adaptive);
-        Product {
-            weights: self.prepared.get(matrix, (dtype, quant), room, repeated),
-            bias,
-            dtype,
-            order,
-        }
     }
 
     fn normed(&self, values: Tensor, norm: Option<&Norm>) -> Result<Tensor> {

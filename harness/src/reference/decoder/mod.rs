@@ -5,6 +5,7 @@ mod gemm;
 mod generate;
 mod head_space;
 mod layers;
+mod linear;
 pub mod memory;
 mod operand;
 mod ops;
@@ -39,6 +40,11 @@ use routing::Routing;
 pub trait Attention {
     /// Gives [tokens, heads * head_dim], which the decoder then rounds.
     fn attend(&mut self, layer: usize, qkv: Qkv) -> Result<Array2<f32>>;
+
+    /// The tokens that a device computes in one call, and that so share a tensor's scale.
+    fn prefills(&self) -> Vec<std::ops::Range<usize>> {
+        Vec::new()
+    }
 
     /// Called after each block has been added to the stream.
     fn residual(&mut self, _layer: usize, _block: Block, _stream: ArrayViewMut2<f32>) {}
@@ -82,6 +88,11 @@ impl<'m> Decoder<'m> {
         let (rounding, order) = (Rounding::Eager, Order::Fixed);
         let (budget, prepared) = (Budget::new(None), Arc::default());
         Self { model, recipe, rounding, order, budget, prepared, routing: Routing::Plain }
+    }
+
+    /// This decoder with other numerics. The two share the weights that they convert alike.
+    pub fn with_recipe(&self, recipe: Recipe) -> Self {
+        Self { recipe, ..self.clone() }
     }
 
     pub fn with_rounding(self, rounding: Rounding) -> Self {
@@ -129,8 +140,7 @@ impl<'m> Decoder<'m> {
             return Err(candle_core::Error::msg(why).into());
         }
         let hidden = hidden.as_standard_layout();
-        let head = self.product(&self.model.weights.head, None, None);
-        head.write(hidden.as_slice().unwrap_or_default(), logits);
+        self.apply_head(hidden.as_slice().unwrap_or_default(), logits);
         if config.logit_scale != 1.0 {
             logits.iter_mut().for_each(|logit| *logit *= config.logit_scale);
             self.recipe.dtype.round_all(logits);
@@ -149,11 +159,8 @@ impl<'m> Decoder<'m> {
     }
 
     fn formats(&self) -> ops::Formats {
-        let output = self.recipe.dtype;
-        ops::Formats {
-            steps: if self.rounding == Rounding::Eager { output } else { Dtype::F32 },
-            output,
-        }
+        let steps = if self.rounding == Rounding::Eager { self.recipe.dtype } else { Dtype::F32 };
+        ops::Formats { steps, output: self.recipe }
     }
 }
 

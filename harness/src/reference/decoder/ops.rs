@@ -56,7 +56,7 @@ pub fn with_values<R>(tensor: &Tensor, read: impl FnOnce(&[f32]) -> R) -> Result
 #[derive(Clone, Copy)]
 pub struct Formats {
     pub steps: Dtype,
-    pub output: Dtype,
+    pub output: Recipe,
 }
 
 /// Normalises each run of `gain.len()` values: a token, or one head of it.
@@ -94,7 +94,7 @@ impl Normalise {
                     }
                 },
             );
-            self.formats.output.round_all(out);
+            self.formats.output.round(out);
         });
         output
     }
@@ -130,7 +130,7 @@ impl Activate {
                     }
                 },
             );
-            self.formats.output.round_all(run);
+            self.formats.output.round(run);
         });
     }
 }

@@ -68,15 +68,26 @@ impl Decoder<'_> {
                 for_each_token(heads, |token, heads| {
                     let turn = &turns[token * rope.dims..][..rope.dims];
                     Frequencies::apply(turn, heads, config.head_dim, formats.steps);
-                    formats.output.round_all(heads);
+                    formats.output.round(heads);
                 });
             }
         }
         if let Some(quant) = self.recipe.cache {
             for cached in [&mut qkv.k, &mut qkv.v] {
-                for_each_token(cached, |_, values| {
-                    quant.round_scaled(values);
-                    formats.output.round_all(values);
+                // A device's scale would be calibrated. The row's range so far stands in for it.
+                let mut extent = Extent::default();
+                let tokens = cached.outer_iter().zip(places).filter(|_| quant.spans_tokens());
+                let extents: Vec<Extent> = tokens.map(|(values, place)| {
+                    let before = if place.position == 0 { Extent::default() } else { extent };
+                    extent = before.with(values.as_slice().unwrap_or_default());
+                    extent
+                }).collect();
+                for_each_token(cached, |token, values| {
+                    match extents.get(token) {
+                        Some(&extent) => quant.round_within(extent, values),
+                        None => quant.round_row(values),
+                    }
+                    formats.output.round(values);
                 });
             }
         }

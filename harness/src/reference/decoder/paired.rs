@@ -35,7 +35,7 @@ pub fn is_available_for(matrix: &Matrix) -> bool {
 pub fn try_product(product: &Product, input: &[f32], output: &mut [f32]) -> bool {
     let matrix = product.weights.as_stored().filter(|matrix| is_available_for(matrix));
     let is_bf16 =
-        |_: &_| product.dtype == Dtype::Bf16 && Dtype::narrowest_for(input) == Dtype::Bf16;
+        |_: &_| product.recipe.dtype == Dtype::Bf16 && Dtype::narrowest_for(input) == Dtype::Bf16;
     // SAFETY: the CPU was just found to have the instruction.
     matrix.filter(is_bf16).map(|matrix| unsafe { write(product, matrix, input, output) }).is_some()
 }

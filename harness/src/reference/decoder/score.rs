@@ -1,5 +1,7 @@
 //! Scores whole rows in one pass, packed so that a shared prefix is computed once.
 
+use std::ops::Range;
+
 use ndarray::{Array2, Array4, ArrayViewMut2, Axis, s};
 
 use super::packed::{Path, Place, Turns};
@@ -32,6 +34,8 @@ struct Pack {
     paths: Vec<Path>,
     /// The caller's index of each path.
     rows: Vec<usize>,
+    /// The tokens of each prompt that shares none.
+    prefills: Vec<Range<usize>>,
 }
 
 impl Pack {
@@ -45,6 +49,7 @@ impl Pack {
         self.places.extend((shared..row.tokens.len()).map(place));
         self.paths.push(Path { keys, first: shared, first_query });
         self.rows.push(index);
+        self.prefills.extend((shared == 0).then(|| first_query..first_query + row.prompt_len));
     }
 
     fn positions(&self) -> Vec<usize> {
@@ -60,6 +65,10 @@ struct Packed<'a, F> {
 }
 
 impl<F: FnMut(usize, Block, ArrayViewMut2<f32>)> Attention for Packed<'_, F> {
+    fn prefills(&self) -> Vec<Range<usize>> {
+        self.pack.prefills.clone()
+    }
+
     fn attend(&mut self, layer: usize, mut qkv: Qkv) -> Result<Array2<f32>> {
         self.decoder.position(layer, &mut qkv, &self.pack.places, &mut self.turns);
         let cached = [&qkv.k, &qkv.v].map(|array| array.as_slice().unwrap_or_default());
@@ -154,6 +163,8 @@ impl Decoder<'_> {
         // Under long RoPE, equal tokens have different keys if only one prompt is past the switch.
         let switched =
             |row: Sequence| config.rope(0).is_some_and(|r| r.has_switched(row.prompt_len));
+        // Where tokens share a scale, a row must neither share a prefix nor straddle a band with another.
+        let is_apart = self.recipe.spans_tokens();
         let mut order: Vec<usize> = (0..rows.len()).collect();
         order.sort_by_key(|&index| (switched(rows[index]), rows[index].tokens));
         let (mut packs, mut pack) = (Vec::new(), Pack::default());
@@ -161,11 +172,12 @@ impl Decoder<'_> {
             let row = rows[index];
             let last = pack.rows.last().map(|&last| rows[last]);
             let mut shared =
-                last.filter(|&last| switched(last) == switched(row)).map_or(0, |last| {
+                last.filter(|&last| !is_apart && switched(last) == switched(row)).map_or(0, |last| {
                     last.tokens.iter().zip(row.tokens).take_while(|(a, b)| a == b).count()
                 });
             if let Some(first) = pack.paths.first() {
                 let room = self.budget.tokens(config).min(first.keys.len() + PACK_TOKENS);
+                let room = if is_apart { room.min(super::memory::BAND) } else { room };
                 let added = row.tokens.len() - shared;
                 if added > 0 && pack.tokens.len() + added > room {
                     packs.push(std::mem::take(&mut pack));

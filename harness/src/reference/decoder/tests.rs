@@ -77,14 +77,33 @@ fn coarser_recipes_err_more() {
             (Recipe::plain(Dtype::F16), Rounding::Eager),
             (bf16, Rounding::Fused),
             (bf16, Rounding::Eager),
-            (Recipe { weights: Some(Quant::Int8), ..bf16 }, Rounding::Eager),
-            (Recipe { cache: Some(Quant::Fp8), ..bf16 }, Rounding::Eager),
+            (Recipe { weights: Some(Quant::INT8), ..bf16 }, Rounding::Eager),
+            (Recipe { cache: Some(Quant::FP8), ..bf16 }, Rounding::Eager),
         ]
         .map(|(recipe, rounding)| {
             let decoder = Decoder::new(&model, recipe).with_rounding(rounding);
             rms(&(hidden(&decoder, &row, 1) - &exact))
         });
         assert!(errors[0] > 0.0 && errors[0] < 1e-5 && errors.is_sorted(), "{family}: {errors:?}");
+    }
+}
+
+#[test]
+fn every_site_adds_error_and_keeps_rows_batch_invariant() {
+    let (_dir, model) = tiny_model("llama");
+    let (long, short) = (tokens(3, 40), tokens(3, 20));
+    let exact = hidden(&Decoder::new(&model, Recipe::EXACT), &long, 9);
+    let plain = rms(&(hidden(&Decoder::new(&model, Recipe::plain(Dtype::Bf16)), &long, 9) - &exact));
+    for toml in [
+        "weights = 'int8:tensor'", "weights = 'fp8:16x16'", "activations = 'uint8:tensor'", "activations = 'mxfp8'",
+        "kv_cache = 'int8:tensor'", "modules = {embedding = 'int4'}", "tp = 48", "stochastic_rounding = true",
+    ] {
+        let recipe = toml::from_str::<Declared>(toml).unwrap().over(Recipe::plain(Dtype::Bf16));
+        let decoder = Decoder::new(&model, recipe);
+        let alone = hidden(&decoder, &long, 9);
+        let rows = [Sequence { tokens: &short, prompt_len: 20 }, Sequence { tokens: &long, prompt_len: 9 }];
+        assert_eq!(decoder.score(&rows, &Silent).unwrap()[1].hidden, alone, "{toml}");
+        assert!(rms(&(alone - &exact)) > 1.05 * plain, "{toml}");
     }
 }
 

@@ -52,12 +52,8 @@ impl KvCache {
     pub(super) fn damage(&mut self, width: usize, change: Option<Change>) {
         let Self { keys, values } = self;
         match change {
-            Some(Change::CacheBits { format, scaled: true }) => {
-                let cells = keys.chunks_mut(width).chain(values.chunks_mut(width));
-                cells.for_each(|cell| format.round_scaled(cell));
-            }
-            Some(Change::CacheBits { format, scaled: false }) => {
-                keys.iter_mut().chain(values).for_each(|value| *value = format.round(*value));
+            Some(Change::CacheIn(format)) => {
+                keys.chunks_mut(width).chain(values.chunks_mut(width)).for_each(|it| format.round_row(it));
             }
             Some(Change::CacheRounded { bits }) => {
                 keys.iter_mut().chain(values).for_each(|value| *value = keep_bits(*value, bits));

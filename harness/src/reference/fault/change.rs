@@ -44,11 +44,8 @@ pub enum Change {
         at: usize,
         repeats: bool,
     },
-    /// The cache has 8 bits, with a scale for each token or with a scale of 1.
-    CacheBits {
-        format: Quant,
-        scaled: bool,
-    },
+    /// The cache is quantised.
+    CacheIn(Quant),
     /// The cache keeps this many mantissa bits.
     CacheRounded {
         bits: u32,

@@ -40,7 +40,7 @@ impl Hypothesis {
     pub fn is_rounding(self) -> bool {
         use Change::*;
         let Self::Attention(fault) = self else { return false };
-        matches!(fault.change, CacheBits { .. } | CacheRounded { .. } | CoarseSums { .. })
+        matches!(fault.change, CacheIn(_) | CacheRounded { .. } | CoarseSums { .. })
     }
 
     /// Scrambled heads leave a real model so unstable that it magnifies rounding tenfold or more.
@@ -73,6 +73,15 @@ impl Hypothesis {
         matches!(change, Change::CacheScale { values: 1.0, .. })
     }
 
+    /// The format that `--kv-cache` would declare this by.
+    pub fn cache_format(self) -> Option<Quant> {
+        match self {
+            Self::Attention(AttentionFault { change: Change::CacheIn(format), .. }) => Some(format),
+            Self::Attention(AttentionFault { change: Change::CacheRounded { bits: 2 }, .. }) => Some(Quant::named("fp8-e5m2:none")),
+            _ => None,
+        }
+    }
+
     pub fn needs_padding(self) -> bool {
         matches!(
             self,
@@ -98,7 +107,7 @@ impl Hypothesis {
             Tiles { keys: at, skipped: 0, .. } | WindowOf(at) | RopeSwitch { at, .. } => {
                 Some((at + 1).saturating_sub(row.prompt_tokens.len()).max(first))
             }
-            MaskLeak { .. } | PadWrite | Edited(..) | CacheBits { .. } | CacheRounded { .. } => {
+            MaskLeak { .. } | PadWrite | Edited(..) | CacheIn(_) | CacheRounded { .. } => {
                 Some(first)
             }
             CacheScale { .. } | PositionShift(_) | Theta(_) | RopeUnscaled | RopeStretched(_) => {
@@ -143,7 +152,7 @@ fn words(change: Change) -> String {
         WindowWider(keys) => format!("the window's width changed by {keys:+}"),
         WindowOf(keys) => format!("a window of {keys} keys"),
         Restart { at, .. } => format!("positions restarting after {at} tokens"),
-        CacheBits { format, .. } => format!("the cache in {format}"),
+        CacheIn(format) => format!("the cache in {format}"),
         CacheRounded { bits } => format!("a cache of {bits} mantissa bits"),
         CacheScale { keys, values } => {
             format!("cached keys multiplied by {keys:.2} and values by {values:.2}")

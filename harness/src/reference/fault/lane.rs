@@ -214,8 +214,14 @@ impl<'m> Lane<'m> {
 
     fn store(&mut self, layer: usize, position: usize, mut cells: KvCache) {
         let width = self.width();
-        if let Some(format) = self.recipe.cache {
-            cells.damage(width, Some(Change::CacheBits { format, scaled: true }));
+        match self.recipe.cache {
+            Some(format) if format.spans_tokens() => {
+                let earlier = &self.cache[layer];
+                for (new, old) in [(&mut cells.keys, &earlier.keys), (&mut cells.values, &earlier.values)] {
+                    format.round_within(Extent::default().with(old).with(new), new);
+                }
+            }
+            format => cells.damage(width, format.map(Change::CacheIn)),
         }
         cells.damage(width, self.change_in_decode(position));
         if let Some(Change::Spill { from }) = self.change(false) {
@@ -316,6 +322,16 @@ impl Lanes<'_, '_> {
 }
 
 impl Attention for Lanes<'_, '_> {
+    fn prefills(&self) -> Vec<Range<usize>> {
+        let mut end = 0;
+        let prefill = |(lane, work): &(&mut Lane, Work)| {
+            let (start, columns) = (end, lane.prefill_columns(work));
+            end += columns + work.decode.len();
+            start..start + columns
+        };
+        self.0.iter().map(prefill).collect()
+    }
+
     fn attend(&mut self, layer: usize, Qkv { mut q, mut k, mut v }: Qkv) -> Result<Array2<f32>> {
         let mut out = Array2::zeros(q.raw_dim());
         let mut rest = [&mut q, &mut k, &mut v, &mut out].map(|matrix| {

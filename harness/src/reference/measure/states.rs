@@ -43,9 +43,10 @@ impl Reference<'_> {
 
     /// The margin below which the device's rounding could choose another expert.
     pub(super) fn router_tie(&self) -> f32 {
-        let is_quantised = self.recipe.weights.is_some() || self.recipe.cache.is_some();
-        let step = self.recipe.dtype.ulp(1.0).max(if is_quantised { 0.015 } else { 1e-5 });
-        ROUTER_TIE * step
+        ROUTER_TIE * self.recipe.dtype.ulp(1.0).max(match self.recipe.is_quantised() {
+            true => (self.recipe.coarseness() / 2.0).max(0.015),
+            false => 1e-5,
+        })
     }
 
     /// Builds the goldens that these forced rows lack.

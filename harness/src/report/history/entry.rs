@@ -65,7 +65,7 @@ impl Entry {
             schema: SCHEMA,
             series: Series {
                 model: report.model.name.clone(),
-                dtype: phrases::precision(report.precision),
+                dtype: report.precision.to_string(),
                 scenario: report.scenario.clone(),
                 backend: report.backend.name.clone(),
                 label: report.label.clone(),

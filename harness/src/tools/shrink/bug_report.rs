@@ -22,7 +22,7 @@ pub fn render(failed: &Failed, confirmed: &Confirmed, size: &Size) -> Result<Str
             "{} in {} on {} disagrees with an f32 reference on the CPU by more than rounding \
              explains. The smallest case found has {size}.",
             code(&report.model.name),
-            phrases::precision(report.precision),
+            report.precision.to_string(),
             text(&phrases::backend(backend)),
         ),
     ];

@@ -15,8 +15,8 @@ pub const KIND: Kind = Kind {
         let change = match it.variant {
             "values" => Change::CacheScale { keys: 1.0, values: 1.0 + it.strength / 2.0 },
             "keys" => Change::CacheScale { keys: 1.0 + it.strength / 2.0, values: 1.0 },
-            "fp8" => Change::CacheBits { format: Quant::Fp8, scaled: false },
-            _ => Change::CacheBits { format: Quant::Int8, scaled: false },
+            "fp8" => Change::CacheIn(Quant::FP8.unscaled()),
+            _ => Change::CacheIn(Quant::INT8.unscaled()),
         };
         Some(change.in_decode())
     },
@@ -34,10 +34,8 @@ fn suspects(lineup: &mut Lineup) {
     if lineup.maybe_prefill {
         lineup.fault(&sizes, move |size| scale(size, size).everywhere());
     }
-    for format in [Quant::Fp8, Quant::Int8] {
-        for scaled in [false, true] {
-            lineup.either_way(&[], move |_| Change::CacheBits { format, scaled });
-        }
+    for format in ["fp8:none", "fp8", "int8:none", "int8", "int8:32", "bfp8"].map(Quant::named) {
+        lineup.either_way(&[], move |_| Change::CacheIn(format));
     }
     lineup.either_way(&[], |_| Change::CacheRounded { bits: 2 });
 }

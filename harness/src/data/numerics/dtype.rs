@@ -1,4 +1,4 @@
-//! Number formats, and the recipe that says which one a device uses where.
+//! The floating-point formats that a model runs in.
 
 use std::fmt;
 
@@ -56,6 +56,25 @@ impl Dtype {
                 },
             );
         }
+    }
+
+    /// Rounds up or down, with the chance that leaves no bias. A value's own bits are the draw.
+    pub(crate) fn round_all_stochastically(self, values: &mut [f32]) {
+        if self == Self::F32 {
+            return;
+        }
+        let unit = self.ulp(1.0);
+        simd::widest(
+            #[inline(always)]
+            || {
+                for value in values.iter_mut() {
+                    let gap = (Self::F32.ulp(*value) / f32::EPSILON * unit).max(f32::MIN_POSITIVE);
+                    let draw = (value.to_bits().wrapping_mul(0x9e37_79b1) >> 20) as f32 / 4096.0;
+                    *value = (*value / gap + draw).floor() * gap;
+                }
+            },
+        );
+        self.round_all(values);
     }
 
     /// Runs `work` compiled for this format and for the CPU's widest vectors. For that, the
@@ -183,88 +202,6 @@ impl fmt::Display for Dtype {
             Self::F16 => "f16",
             Self::Bf16 => "bf16",
         })
-    }
-}
-
-/// An 8-bit storage format.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
-)]
-#[serde(rename_all = "lowercase")]
-pub enum Quant {
-    Int8,
-    /// E4M3.
-    Fp8,
-}
-
-impl Quant {
-    fn largest(self) -> f32 {
-        match self {
-            Self::Int8 => 127.0,
-            Self::Fp8 => 448.0,
-        }
-    }
-
-    /// Rounds with a scale of 1, saturating.
-    #[inline(always)]
-    pub fn round(self, value: f32) -> f32 {
-        let value = value.clamp(-self.largest(), self.largest());
-        let gap = match self {
-            Self::Int8 => 1.0,
-            Self::Fp8 => (Dtype::Bf16.ulp(value) * 16.0).max(1.0 / 512.0),
-        };
-        (value / gap).round_ties_even() * gap
-    }
-
-    /// Rounds a group that shares one scale, set by its largest magnitude.
-    pub fn round_scaled(self, values: &mut [f32]) {
-        self.round_with_scale(values, self.scale(values));
-    }
-
-    pub fn scale(self, values: &[f32]) -> f32 {
-        values.iter().fold(0f32, |max, value| max.max(value.abs())) / self.largest()
-    }
-
-    pub fn round_with_scale(self, values: &mut [f32], scale: f32) {
-        if scale > 0.0 {
-            simd::widest(
-                #[inline(always)]
-                || {
-                    for value in values {
-                        *value = self.round(*value / scale) * scale;
-                    }
-                },
-            );
-        }
-    }
-}
-
-impl fmt::Display for Quant {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Int8 => "int8",
-            Self::Fp8 => "fp8",
-        })
-    }
-}
-
-/// Where a decoder rounds, and to what.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
-pub struct Recipe {
-    /// The format of activations and logits, and of weights and cache unless they are quantised.
-    pub dtype: Dtype,
-    /// The layers' matrices, with one scale for each output channel.
-    pub weights: Option<Quant>,
-    /// Cached keys and values, with one scale for each token.
-    pub cache: Option<Quant>,
-}
-
-impl Recipe {
-    /// The reference.
-    pub const EXACT: Self = Self::plain(Dtype::F32);
-
-    pub const fn plain(dtype: Dtype) -> Self {
-        Self { dtype, weights: None, cache: None }
     }
 }
 

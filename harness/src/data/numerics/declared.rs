@@ -1,0 +1,104 @@
+//! Numerics as someone states them: in flags, a preset, a file or a worker's description.
+
+use std::path::Path;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::dtype::Dtype;
+use super::quant::Quant;
+use super::recipe::{Modules, Recipe};
+
+const SCHEMA: u32 = 1;
+const LARGEST_FILE: u64 = 1 << 20;
+
+macro_rules! presets {
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("presets/", $name, ".toml")))),*] };
+}
+
+/// Names and TOML. The first line of each says what it is.
+pub const PRESETS: &[(&str, &str)] = presets!("neuron", "neuron-int8", "neuron-fp8", "tenstorrent-accuracy", "tenstorrent-performance", "vllm-fp8", "llama-cpp-q8_0", "llama-cpp-q4_k_m");
+
+/// What is not stated is left to whoever ranks lower.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, clap::Args)]
+#[serde(default, deny_unknown_fields)]
+#[command(about = None, long_about = None)]
+pub struct Declared {
+    #[arg(skip)]
+    #[serde(skip_serializing)]
+    #[schemars(skip)]
+    pub schema: u32,
+
+    /// The precision that the device claims
+    #[arg(long, value_enum)]
+    pub dtype: Option<Dtype>,
+
+    /// Declare that the device quantises its weights, such as int8 or fp8:tensor (see `logitdiff numerics`)
+    #[arg(long, value_name = "FORMAT[:SCALE]")]
+    pub weights: Option<Quant>,
+
+    /// Declare that it quantises what enters the layers' matrix products
+    #[arg(long, value_name = "FORMAT[:SCALE]")]
+    pub activations: Option<Quant>,
+
+    /// Declare that it quantises its KV cache
+    #[arg(long, value_name = "FORMAT[:SCALE]")]
+    pub kv_cache: Option<Quant>,
+
+    /// Declare modules with weights of another format, such as head=int8,down=none
+    #[arg(long, value_name = "NAME=FORMAT,...")]
+    #[schemars(with = "Option<std::collections::BTreeMap<String, String>>")]
+    pub modules: Option<Modules>,
+
+    /// Declare that it sums over this many shards. For neuron, also the degree to compile for
+    #[arg(long, value_name = "N")]
+    pub tp: Option<usize>,
+
+    /// Declare that it rounds stochastically
+    #[arg(long)]
+    pub stochastic_rounding: bool,
+}
+
+impl Declared {
+    /// A preset's name, or the path of a TOML file.
+    pub fn load(source: &str) -> Result<Self> {
+        let toml = match PRESETS.iter().find(|(name, _)| *name == source) {
+            Some((_, toml)) => (*toml).to_owned(),
+            None if Path::new(source).exists() => input::read_text(source.as_ref(), LARGEST_FILE)?,
+            None => {
+                let cause = format!("there is no preset of numerics or file named {source:?}");
+                return Err(Error::input(cause, "`logitdiff numerics` lists the presets"));
+            }
+        };
+        files::parse_toml(&toml, SCHEMA, source, "`logitdiff numerics vllm-fp8` prints a file to copy")
+    }
+
+    pub fn or(self, base: Self) -> Self {
+        Self {
+            schema: 0,
+            dtype: self.dtype.or(base.dtype),
+            weights: self.weights.or(base.weights),
+            activations: self.activations.or(base.activations),
+            kv_cache: self.kv_cache.or(base.kv_cache),
+            modules: Some(self.modules.unwrap_or_default().or(base.modules.unwrap_or_default())),
+            tp: self.tp.or(base.tp),
+            stochastic_rounding: self.stochastic_rounding || base.stochastic_rounding,
+        }
+    }
+
+    pub fn over(self, base: Recipe) -> Recipe {
+        let Self { weights, activations, kv_cache: cache, modules, tp, stochastic_rounding, .. } = self.or(base.into());
+        let (dtype, modules) = (self.dtype.unwrap_or(base.dtype), modules.unwrap_or_default());
+        // One shard sums nothing, and must find the goldens of a run that names no degree.
+        let tp = tp.filter(|&shards| shards > 1);
+        Recipe { dtype, weights, cache, activations, tp, stochastic_rounding, modules }
+    }
+}
+
+impl From<Recipe> for Declared {
+    fn from(recipe: Recipe) -> Self {
+        let Recipe { dtype, weights, cache: kv_cache, activations, tp, stochastic_rounding, modules } = recipe;
+        let (dtype, modules) = (Some(dtype), Some(modules));
+        Self { schema: 0, dtype, weights, activations, kv_cache, modules, tp, stochastic_rounding }
+    }
+}
