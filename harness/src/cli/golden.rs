@@ -9,7 +9,7 @@ use super::Exit;
 use super::console::{self, Console};
 use crate::data::{Shard, baseline};
 use crate::model::Model;
-use crate::pipeline::{Members, goldens};
+use crate::pipeline::{Members, baselines, goldens};
 use crate::reference::decoder::memory;
 use crate::reference::golden::{self, audit};
 use crate::support::{Error, Progress, Result, escape, files, words};
@@ -58,9 +58,12 @@ enum Action {
         #[arg(long)]
         dry_run: bool,
     },
-    /// Accept a reviewed run that passed as the baseline of its set-up
+    /// Accept a reviewed run as the baseline of its set-up
     Accept {
         run: PathBuf,
+        /// Why its uniform error above the limit is healthy. Every later report shows this
+        #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        reason: Option<String>,
         /// Take the place of an accepted baseline
         #[arg(long)]
         replace: bool,
@@ -82,7 +85,10 @@ pub fn run(args: &Args) -> Result<Exit> {
             progress.note(&format!("{verb} {}", words::count(pruned.len(), "golden")));
             args.show_entries(&pruned, "")
         }
-        Action::Accept { run, replace } => args.accept(&dir, run, *replace),
+        Action::Accept { run, reason, replace } => {
+            let (accepted, lines) = baselines::accept(run, &dir, reason.as_deref(), *replace)?;
+            args.say(&lines.join("\n"), json!({"accepted": accepted}))
+        }
     }
 }
 
@@ -128,11 +134,6 @@ impl Args {
         };
         self.show_entries(&entries, &none)?;
         Ok(if entries.is_empty() && count > 0 { Exit::Pass } else { Exit::Inconclusive })
-    }
-
-    fn accept(&self, dir: &Path, run: &Path, replace: bool) -> Result<Exit> {
-        let (accepted, lines) = goldens::accept(run, dir, replace)?;
-        self.say(&lines.join("\n"), json!({"accepted": accepted}))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Flags and output that every judging command shares.
 
 use super::{Exit, console};
-use crate::data::{Dtype, Quant, Recipe, Report, Sampling, check_false_alarm_rate};
+use crate::data::{Declared, Report, Sampling, check_false_alarm_rate};
 use crate::pipeline::JudgeOptions;
 use crate::reference::decoder::memory;
 use crate::report::terminal;
@@ -45,6 +45,11 @@ pub struct Judging {
     /// Names this set-up, to keep its baseline and history apart from those of others
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub label: Option<String>,
+
+    /// Fail unless the forced pass is bit-identical to the accepted run's
+    #[arg(long)]
+    bit_identical: bool,
+
     /// Print report.json and nothing else
     #[arg(long)]
     pub json: bool,
@@ -52,10 +57,11 @@ pub struct Judging {
 
 impl Judging {
     pub fn options(&self) -> JudgeOptions {
-        let Self { false_alarm_rate, max_memory, ref label, .. } = *self;
+        let Self { false_alarm_rate, max_memory, bit_identical, ref label, .. } = *self;
         JudgeOptions {
             false_alarm_rate,
             max_memory,
+            bit_identical,
             label: label.clone(),
             ..JudgeOptions::default()
         }
@@ -64,7 +70,12 @@ impl Judging {
 
 impl Precision {
     pub fn declared(&self) -> Result<Declared> {
-        Ok(self.flags.or(self.numerics.as_deref().map(Declared::load).transpose()?.unwrap_or_default()))
+        Ok(self.flags.or(self
+            .numerics
+            .as_deref()
+            .map(Declared::load)
+            .transpose()?
+            .unwrap_or_default()))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use super::{Exit, console};
-use crate::data::Scenario;
+use crate::data::{PRESETS, Scenario};
 use crate::reference::fault::{KINDS, Kind, Settings};
 use crate::support::{Error, Result, files};
 
@@ -68,7 +68,12 @@ pub fn numerics(name: Option<&str>) -> Result<Exit> {
     Ok(exit)
 }
 
-fn list_or_print([what, command]: [&str; 2], all: &[(&str, &str)], name: Option<&str>, about: fn(&str, &str) -> Result<String>) -> Result<Exit> {
+fn list_or_print(
+    [what, command]: [&str; 2],
+    all: &[(&str, &str)],
+    name: Option<&str>,
+    about: fn(&str, &str) -> Result<String>,
+) -> Result<Exit> {
     let Some(name) = name else {
         let width = all.iter().map(|(name, _)| name.len() + 1).fold(16, usize::max);
         for (name, toml) in all {
@@ -76,7 +81,12 @@ fn list_or_print([what, command]: [&str; 2], all: &[(&str, &str)], name: Option<
         }
         return Ok(Exit::Pass);
     };
-    let unknown = || Error::input(format!("there is no {what} named {name:?}"), format!("`logitdiff {command}` lists them"));
+    let unknown = || {
+        Error::input(
+            format!("there is no {what} named {name:?}"),
+            format!("`logitdiff {command}` lists them"),
+        )
+    };
     console::print(all.iter().find(|(known, _)| *known == name).ok_or_else(unknown)?.1);
     Ok(Exit::Pass)
 }

@@ -21,6 +21,10 @@ pub struct Args {
     #[arg(long, value_name = "HUB_ID|DIR")]
     pub model: Option<String>,
 
+    /// Where the baseline that the run was held to is kept [default: the cache]
+    #[arg(long, value_name = "DIR")]
+    goldens: Option<PathBuf>,
+
     /// Keep the reference within this much memory, such as 1500MB or 8GiB
     #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
     pub max_memory: Option<u64>,
@@ -36,6 +40,6 @@ pub struct Args {
 impl Args {
     pub fn open(&self) -> Result<Failed> {
         let index = self.finding.map(|number| usize::from(number) - 1);
-        Failed::open(&self.run, index, &self.options)
+        Failed::open(&self.run, index, &self.options, self.goldens.clone())
     }
 }

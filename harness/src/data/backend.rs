@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Padding, Sampling, Scores};
+use crate::data::{Declared, Padding, Sampling, Scores};
 use crate::support::{Error, Progress, Result};
 
 /// A device, or a stack that drives one.

@@ -1,12 +1,15 @@
-//! The error level of a reviewed run, which later runs of the same set-up are held to.
+//! The error and the outputs of a reviewed run, which later runs of the same set-up are held to.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Manifest, Recipe};
-use crate::support::{Result, files};
+use crate::data::{
+    Level, Manifest, Measured, Origin, Pieces, Quality, REFERENCE_VERSION, Recipe, Statistics,
+    Step, level, stats_file,
+};
+use crate::support::{Error, Result, files};
 
 const SCHEMA: u32 = 1;
 const BASELINES: &str = "baselines";
@@ -34,6 +37,26 @@ pub struct Baseline {
     /// Of the accepted run.
     pub started: String,
     pub versions: BTreeMap<String, String>,
+    /// Why an error above the limit is accepted.
+    #[serde(default)]
+    pub reason: Option<String>,
+    /// By batch size, where there is a reason.
+    #[serde(default)]
+    pub levels: BTreeMap<usize, Level>,
+    /// What the twin followed. Baselines of logitdiff 0.1 have neither this nor outputs.
+    #[serde(default)]
+    pub numerics: Option<Recipe>,
+    #[serde(default)]
+    pub quality: Option<Quality>,
+}
+
+/// A baseline, ready to hold a run to.
+#[derive(Clone)]
+pub struct Accepted {
+    pub baseline: Baseline,
+    pub rows: Vec<Measured>,
+    /// The part of the twin's error that is not the weights', which are the same in every run.
+    pub varying_share: f32,
 }
 
 impl Owner {
@@ -41,9 +64,12 @@ impl Owner {
         let model = &manifest.model;
         Self {
             model: model.fingerprint.clone().unwrap_or_else(|| model.name.clone()),
-            scenario: manifest.scenario.clone(),
+            // A capture is named after its file, which says nothing of the set-up.
+            scenario: if manifest.backend.name == "capture" { "check" } else { &manifest.scenario }
+                .into(),
             backend: manifest.backend.name.clone(),
-            precision: manifest.precision,
+            // logitdiff 0.1 had the degree only among the facts.
+            precision: Recipe { tp: None, ..manifest.precision },
             facts: manifest.backend.hardware(),
             label: manifest.label.clone(),
         }
@@ -60,18 +86,70 @@ impl Owner {
 }
 
 impl Baseline {
-    pub fn new(manifest: &Manifest, level: f32) -> Self {
-        Self {
+    /// None without logits.
+    pub fn new(manifest: &Manifest, rows: &[Measured], reason: Option<&str>) -> Option<Self> {
+        let mut by_batch: BTreeMap<usize, Vec<&Measured>> = BTreeMap::new();
+        rows.iter()
+            .filter(|_| reason.is_some())
+            .for_each(|row| by_batch.entry(row.row.batch).or_default().push(row));
+        Some(Self {
             schema: SCHEMA,
             owner: Owner::of(manifest),
-            level,
+            level: level(rows)?,
             started: manifest.started.clone(),
             versions: manifest.backend.versions.clone(),
-        }
+            reason: reason.map(Into::into),
+            levels: by_batch
+                .iter()
+                .filter_map(|(&batch, rows)| Some((batch, Level::of(rows, usize::MAX)?)))
+                .collect(),
+            numerics: Some(manifest.numerics()),
+            quality: Quality::of(rows, |step| step.harm),
+        })
     }
 
-    pub fn save(&self, dir: &Path) -> Result<()> {
+    /// That of the nearest accepted batch size.
+    pub fn level_at(&self, batch: usize) -> Option<&Level> {
+        self.levels
+            .iter()
+            .min_by_key(|(size, _)| (**size).max(batch) * 1024 / (**size).min(batch).max(1))
+            .map(|it| it.1)
+    }
+
+    fn outputs_path(&self, dir: &Path) -> PathBuf {
+        self.owner.path(dir).with_extension("safetensors")
+    }
+
+    pub fn save(&self, dir: &Path, mut rows: Vec<Measured>) -> Result<()> {
+        for step in rows.iter_mut().flat_map(|row| &mut row.steps) {
+            *step = Step {
+                digest: step.digest,
+                errors: step.errors,
+                sparse_errors: std::mem::take(&mut step.sparse_errors),
+                ..Step::default()
+            };
+        }
+        let origin = Origin { run: Some(self.started.clone()), reference: Some(REFERENCE_VERSION) };
+        stats_file::write(&self.outputs_path(dir), &Statistics::new(rows, origin, Pieces::new()))?;
         files::write_json(&self.owner.path(dir), self)
+    }
+
+    /// The accepted rows. Errors that another version of the reference took cannot be compared.
+    pub fn outputs(&self, dir: &Path) -> Result<Vec<Measured>> {
+        let Some(stored) =
+            self.numerics.map(|_| stats_file::read(&self.outputs_path(dir))).transpose()?
+        else {
+            return Ok(Vec::new());
+        };
+        if stored.origin.run.as_ref() != Some(&self.started) {
+            let cause = format!("{} is not of the accepted run", self.outputs_path(dir).display());
+            return Err(Error::input(cause, "accept the run again, with --replace"));
+        }
+        Ok(if stored.origin.reference == Some(REFERENCE_VERSION) {
+            stored.rows
+        } else {
+            Vec::new()
+        })
     }
 }
 

@@ -12,6 +12,19 @@ pub enum Sign {
     /// The tokens are not fair picks from the device's own logits.
     Picks,
     Text,
+    /// The logits or the numerics are not those of the accepted run.
+    Changed,
+}
+
+/// What a row's error is held against.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// The twin's error, or the accepted one.
+    Rows,
+    /// The same, where every row exceeds it alike.
+    Uniform,
+    /// The device's own uniform error.
+    Local,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,11 +39,12 @@ pub struct Flag {
     pub level: Option<f32>,
     /// The row shows the fault only together with others.
     pub pooled: bool,
+    pub scope: Scope,
 }
 
 impl Flag {
     pub fn new(row: usize, sign: Sign, onset: usize) -> Self {
-        Self { row, sign, onset, ratio: None, level: None, pooled: false }
+        Self { row, sign, onset, ratio: None, level: None, pooled: false, scope: Scope::Rows }
     }
 }
 
@@ -55,6 +69,9 @@ pub struct Diagnosis {
     /// What confirms it, in a sentence.
     pub reason: Option<String>,
     pub advice: Option<String>,
+    /// As in [`Finding`](super::Finding).
+    pub declare: Vec<String>,
+    pub guess: Vec<String>,
     /// How many kinds were replayed in vain.
     pub tried: usize,
     /// By row: where the confirmed mechanism says that the fault begins.

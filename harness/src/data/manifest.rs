@@ -6,8 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::{
-    CellId, Description, Failure, Origin, PlannedCell, REFERENCE_VERSION, Recipe, Row, Scenario,
-    Shard, plan,
+    CellId, Declared, Description, Failure, Origin, PlannedCell, REFERENCE_VERSION, Recipe, Row,
+    Scenario, Shard, plan,
 };
 
 /// More than a scenario or a capture can have.

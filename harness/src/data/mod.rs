@@ -6,6 +6,7 @@ mod evidence;
 mod false_alarms;
 mod known;
 pub mod layers;
+mod levels;
 mod manifest;
 mod numerics;
 mod options;
@@ -26,24 +27,25 @@ pub use backend::{
     Admission, Backend, Capabilities, Description, Failure, FailureKind, Feed, Outcome, Output,
     Session, Shape,
 };
-pub use baseline::{Baseline, Owner};
-pub use evidence::{Alignment, Diagnosis, Direction, Evidence, Flag, Question, Sign};
+pub use baseline::{Accepted, Baseline, Owner};
+pub use evidence::{Alignment, Diagnosis, Direction, Evidence, Flag, Question, Scope, Sign};
 pub use false_alarms::{check_false_alarm_rate, share_of_rate};
 pub use known::{Known, NO_CAUSE};
 pub use layers::Layers;
+pub use levels::Level;
 pub use manifest::{BatchFailure, Manifest, ModelId, new_id};
+pub use numerics::{Declared, Dtype, Extent, Module, Modules, PRESETS, Quant, Recipe, Scale};
 pub use options::{Batching, Options};
 pub use plan::{Cell, CellId, PlannedCell, Request};
-pub use numerics::{Declared, Dtype, Extent, Module, Modules, PRESETS, Quant, Recipe, Scale};
-pub use report::{BatchSummary, Example, Report, Sensitivity, SlotSummary};
+pub use report::{Acceptance, BatchSummary, Example, Quality, Report, Sensitivity, SlotSummary};
 pub use sampling::{Sampler, Sampling, argmax, regret};
 pub use scenario::{
     Message, PASSAGE, Prompt, Scenario, Schedule, Suite, Tokenised, Workload, read_prompts,
 };
 pub use setup::Setup;
 pub use shard::Shard;
-pub use stats::{ALLOWANCE, Errors, Gauge, Measured, Pick, RIVALS, Step, TextDamage, level};
+pub use stats::{ALLOWANCE, Errors, Gauge, Harm, Measured, Pick, RIVALS, Step, TextDamage, level};
 pub use stats_file::{Pieces, Statistics};
 pub use timeline::Timeline;
 pub use trace::{Origin, Padding, Pass, REFERENCE_VERSION, Row, ScoreSource, Scores, Trace};
-pub use verdict::{Finding, FlaggedRow, Symptom, Verdict};
+pub use verdict::{Finding, FlaggedRow, ROUNDING, Symptom, Verdict};

@@ -3,7 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::data::{BatchFailure, Description, Finding, Layers, ModelId, Recipe, Verdict};
+use crate::data::{
+    BatchFailure, Description, Finding, Harm, Layers, Measured, ModelId, Recipe, Step, Verdict,
+};
 
 /// Fields are only ever added.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -24,6 +26,18 @@ pub struct Report {
     /// The accepted run's `level`, where the run was held to one.
     #[serde(default)]
     pub(crate) baseline: Option<f32>,
+    /// That run, and how this one was held to it.
+    #[serde(default)]
+    pub(crate) acceptance: Option<Acceptance>,
+    /// What the device's error does to the model. Null without full logits.
+    #[serde(default)]
+    pub(crate) quality: Option<Quality>,
+    /// What its numerics alone would do.
+    #[serde(default)]
+    pub(crate) quality_of_numerics: Option<Quality>,
+    /// Hashes of the forced pass's tokens and of its logits, joined by a hyphen.
+    #[serde(default)]
+    pub(crate) forced_digest: Option<String>,
     pub(crate) false_alarm_rate: f64,
     pub(crate) batches: Vec<BatchSummary>,
     pub(crate) examples: Vec<Example>,
@@ -37,6 +51,9 @@ pub struct Report {
     pub(crate) model: ModelId,
     /// What the device claims.
     pub(crate) precision: Recipe,
+    /// The same, with what the backend or the checkpoint adds. The twin follows this.
+    #[serde(default)]
+    pub(crate) numerics: Option<Recipe>,
     pub(crate) backend: Description,
     /// Repeats the run.
     pub(crate) command: String,
@@ -53,6 +70,9 @@ pub struct BatchSummary {
     pub steps: usize,
     /// The typical error, as a multiple of what rounding alone costs. Null without logits.
     pub level: Option<f32>,
+    /// The highest healthy `level`. A run fails once its steps show beyond chance that it is above.
+    #[serde(default)]
+    pub limit: Option<f32>,
     /// Greedy tokens that differ from the reference's by a near-tie.
     pub harmless_flips: usize,
     pub slots: Vec<SlotSummary>,
@@ -64,6 +84,64 @@ pub struct SlotSummary {
     pub flagged: usize,
     /// The earliest among the flagged rows.
     pub onset: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Acceptance {
+    /// Null where the accepted run had passed.
+    pub reason: Option<String>,
+    pub started: String,
+    /// Rows with the accepted run's tokens throughout.
+    pub rows_held_to_outputs: usize,
+    pub rows_held_to_level: usize,
+    /// Of the forced pass. Null where the two runs forced other tokens, or none.
+    pub bit_identical: Option<bool>,
+}
+
+/// Against the reference, over all steps.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Quality {
+    /// The mean, in nats.
+    pub kl: f32,
+    /// The share of steps with the same best token.
+    pub top1_agreement: f32,
+    /// On the forced text. Without a forced pass, its expected value on the reference's own text.
+    pub perplexity_ratio: f32,
+}
+
+impl Quality {
+    pub fn of(rows: &[Measured], side: fn(&Step) -> Option<Harm>) -> Option<Self> {
+        let mean = |only_forced: bool, term: fn(Harm) -> f32| {
+            let rows = rows.iter().filter(|row| !only_forced || row.row.forced.is_some());
+            let terms = rows.flat_map(|row| &row.steps).filter_map(side).map(term);
+            let (count, sum) =
+                terms.fold((0.0, 0.0), |(count, sum), it| (count + 1.0, sum + f64::from(it)));
+            (count > 0.0).then(|| (sum / count) as f32)
+        };
+        let kl = mean(false, |harm| harm.kl)?;
+        Some(Self {
+            kl,
+            top1_agreement: mean(false, |harm| harm.agrees.into())?,
+            perplexity_ratio: mean(true, |harm| harm.loss).unwrap_or(kl).min(80.0).exp(),
+        })
+    }
+
+    /// Such a model no longer says what the reference would.
+    pub fn is_ruinous(&self) -> bool {
+        self.kl > 0.5 || self.top1_agreement < 0.5
+    }
+}
+
+impl std::fmt::Display for Quality {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { kl, top1_agreement, perplexity_ratio } = self;
+        let (decimals, percent) =
+            ((1.0 - kl.max(1e-5).log10().floor()).max(0.0) as usize, 100.0 * top1_agreement);
+        write!(
+            f,
+            "KL {kl:.decimals$}, top-1 agreement {percent:.1}%, perplexity {perplexity_ratio:.3}x"
+        )
+    }
 }
 
 /// A flagged row's text, split at its onset.

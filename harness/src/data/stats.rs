@@ -57,12 +57,31 @@ pub struct Step {
     /// Takes the place of `evidence` where the token depends on how noisy the device is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pick: Option<Pick>,
+    /// With full logits: what the device's error does to the model,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub harm: Option<Harm>,
+    /// and what the twin's does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub twin_harm: Option<Harm>,
+    /// A hash of the device's logits, where it gave any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub digest: Option<u64>,
     /// The best few ids of each side, with logits relative to the best.
     pub reference_top: Vec<(u32, f32)>,
     pub device_top: Vec<(u32, f32)>,
     /// Where the device gave only some ids: the error at each.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub sparse_errors: Vec<(u32, f32)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Harm {
+    /// From the reference's distribution, in nats.
+    pub kl: f32,
+    /// The rise in the forced token's negative log-probability. In a free row, its expected value.
+    pub loss: f32,
+    /// The best token is one of the reference's best.
+    pub agrees: bool,
 }
 
 /// A token against the reference's logits, where the device did not give all of its own.
@@ -94,6 +113,12 @@ pub struct Gauge {
     pub error: f32,
     /// The twin against the reference: what rounding alone costs. Above 0.
     pub noise: f32,
+}
+
+impl Errors {
+    pub fn channels(&self) -> [Gauge; 3] {
+        [self.head, self.plain, self.peak]
+    }
 }
 
 impl Gauge {

@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::data::Pass;
 
+/// The cause of an error that coarser numerics explain. It is no kind of fault.
+pub const ROUNDING: &str = "rounding";
+
 /// Ordered so that the larger of two verdicts is the verdict of both together.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
@@ -22,11 +25,20 @@ pub enum Verdict {
 #[non_exhaustive]
 pub struct Finding {
     pub summary: String,
-    /// A kind from `logitdiff faults`, or null where none was confirmed.
+    /// A kind from `logitdiff faults`, or `rounding`, or null where none was confirmed.
     pub cause: Option<String>,
     /// What that kind of fault is, in a sentence.
     #[serde(default)]
     pub meaning: Option<String>,
+    /// Every row is off alike, from step 0 or step 1.
+    #[serde(default)]
+    pub uniform: bool,
+    /// The flags that declare the numerics which were confirmed as the cause.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub declare: Vec<String>,
+    /// Flags whose numerics only match the error's size, as a bug's may.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub guess: Vec<String>,
     /// The measurements behind the finding and its cause, in sentences.
     #[serde(default)]
     pub evidence: Vec<String>,

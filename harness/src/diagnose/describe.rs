@@ -2,17 +2,38 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::data::{Finding, Flag, FlaggedRow, Measured, Sign, level};
+use crate::data::{ALLOWANCE, Finding, Flag, FlaggedRow, Measured, Report, Scope, Sign, level};
 use crate::judge::Case;
 use crate::support::{median, words};
 
 /// More runs of slots than this are counted, not listed.
 const RUNS_LISTED: usize = 4;
 
-/// Gives the case's finding its words.
-pub fn explain(rows: &[Measured], case: &Case, finding: &mut Finding) {
+/// Gives the case's finding its words. `rows` have the noise that its flags were measured by.
+pub fn explain(rows: &[Measured], case: &Case, report: &Report, finding: &mut Finding) {
     let Case { flags, diagnosis, direction } = case;
-    finding.summary = summary(rows, flags, &finding.rows);
+    let is_accepted = report.acceptance.as_ref().is_some_and(|it| it.reason.is_some());
+    let unit = match flags[0].scope {
+        Scope::Local => "the device's own usual error",
+        _ if is_accepted => "what was accepted",
+        _ => "what rounding costs",
+    };
+    finding.summary = match (flags[0].scope, flags[0].sign, finding.level) {
+        (Scope::Uniform, Sign::Changed, _) => {
+            "The backend's numerics are coarser than in the accepted run".into()
+        }
+        (Scope::Uniform, _, Some(level)) => {
+            let limits =
+                report.batches.iter().filter_map(|batch| batch.limit).filter(|_| !is_accepted);
+            let limit = words::times(limits.reduce(f32::max).unwrap_or(ALLOWANCE));
+            format!(
+                "Every row is off {}: uniformly {}x {unit}; the limit is {limit}x",
+                when(&finding.rows),
+                words::times(level)
+            )
+        }
+        _ => summary(rows, flags, &finding.rows),
+    };
     let in_vain = (diagnosis.tried > 0)
         .then(|| format!("No replay of {} known kinds matched it.", diagnosis.tried));
     let direction = direction.as_ref().map(|(fault, share)| {
@@ -23,8 +44,11 @@ pub fn explain(rows: &[Measured], case: &Case, finding: &mut Finding) {
         format!("The error is no larger than rounding can be, but it has a direction{how}.")
     });
     // The terminal shows the last sentence.
-    let parts =
-        [Vec::from_iter(in_vain), evidence(rows, flags), Vec::from_iter(diagnosis.reason.clone())];
+    let parts = [
+        Vec::from_iter(in_vain),
+        evidence(rows, flags, unit),
+        Vec::from_iter(diagnosis.reason.clone()),
+    ];
     finding.evidence = parts.concat();
     let at = if finding.cause.is_some() { 0 } else { finding.evidence.len() };
     finding.evidence.splice(at..at, direction);
@@ -40,6 +64,7 @@ fn summary(rows: &[Measured], flags: &[Flag], hit: &[FlaggedRow]) -> String {
     let all = |sign| flags.iter().all(|flag| flag.sign == sign);
     let (verb, rest) = match flags[0].sign {
         Sign::Text => (["has", "have"], " broken characters in the text"),
+        Sign::Changed => (["differs", "differ"], " from the accepted run in some bit"),
         Sign::Picks => (["picks", "pick"], " tokens that the device's own logits do not allow"),
         _ if all(Sign::NonFinite) => (["gives", "give"], " NaN or infinite logits"),
         _ if all(Sign::Tokens) => (["gives", "give"], " tokens that the reference would not"),
@@ -120,7 +145,7 @@ fn when(hit: &[FlaggedRow]) -> String {
     }
 }
 
-fn evidence(rows: &[Measured], flags: &[Flag]) -> Vec<String> {
+fn evidence(rows: &[Measured], flags: &[Flag], unit: &str) -> Vec<String> {
     let Some(typical) = median(flags.iter().filter_map(|flag| flag.level)) else {
         return Vec::new();
     };
@@ -137,9 +162,6 @@ fn evidence(rows: &[Measured], flags: &[Flag]) -> Vec<String> {
             words::count(pooled, "row")
         ));
     }
-    lines.push(format!(
-        "The error is {} times what rounding costs{against}.",
-        words::times(typical)
-    ));
+    lines.push(format!("The error is {} times {unit}{against}.", words::times(typical)));
     lines
 }

@@ -7,6 +7,7 @@ mod describe;
 mod fit;
 mod pattern;
 mod replay;
+mod rounding;
 mod screen;
 mod search;
 mod suspects;
@@ -16,8 +17,10 @@ mod tests;
 pub use describe::explain;
 use pattern::Match;
 pub use replay::Replayer;
+use rounding::Recognised;
+pub use rounding::varying_share;
 
-use crate::data::{Diagnosis, Evidence, Flag, Question, Sign};
+use crate::data::{Diagnosis, Evidence, Flag, Question, Scope, Sign};
 use crate::support::{Result, words};
 
 pub fn answer(replayer: &mut Replayer, question: Question, evidence: &mut Evidence) -> Result<()> {
@@ -30,6 +33,10 @@ pub fn answer(replayer: &mut Replayer, question: Question, evidence: &mut Eviden
             let diagnosis = match flags[0].sign {
                 Sign::Picks => confirmed(pattern::of_picks(replayer.rows, &flags)),
                 Sign::Text => confirmed(pattern::of_text(replayer.rows, &flags)),
+                Sign::Changed => Diagnosis::default(),
+                Sign::Logits if flags[0].scope == Scope::Uniform => {
+                    diagnose_uniform(replayer, &flags)?
+                }
                 Sign::Logits | Sign::NonFinite | Sign::Tokens => diagnose(replayer, &flags)?,
             };
             evidence.diagnoses.push((flags, diagnosis));
@@ -42,6 +49,23 @@ fn confirmed(cause: Option<Match>) -> Diagnosis {
     let Some((kind, reason)) = cause else { return Diagnosis::default() };
     let (cause, advice) = (Some(kind.name), Some(kind.advice.into()));
     Diagnosis { cause, reason: Some(reason), advice, ..Diagnosis::default() }
+}
+
+/// Numerics come first: under quantised weights, a loose match with a fault would be chance.
+fn diagnose_uniform(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
+    replayer.progress.begin("Replaying coarser numerics on the reference", 0);
+    let guess = match rounding::recognise(replayer, flags)? {
+        Some(
+            Recognised::Confirmed(diagnosis) | Recognised::Guess { diagnosis, has_weights: true },
+        ) => return Ok(diagnosis),
+        Some(Recognised::Guess { diagnosis, .. }) => Some(diagnosis),
+        None => None,
+    };
+    let fault = diagnose(replayer, flags)?;
+    Ok(guess
+        .filter(|_| fault.cause.is_none())
+        .map(|guess| Diagnosis { tried: fault.tried, ..guess })
+        .unwrap_or(fault))
 }
 
 fn diagnose(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
@@ -64,7 +88,13 @@ fn diagnose(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
                  chance allows."
             ),
         };
+        let format = hypothesis.cache_format().filter(|_| flags[0].scope != Scope::Local);
+        let declare = format.map_or(Vec::new(), |it| vec!["--kv-cache".into(), it.to_string()]);
+        let advice = format
+            .map(|it| format!("If the device is meant to round so, declare it: --kv-cache {it}"));
         return Ok(Diagnosis {
+            advice: advice.or(Some(kind.advice.into())),
+            declare,
             alignments: screen::fainter_rows(replayer, flags, hypothesis)?,
             onsets: screen::onsets(rows, hypothesis),
             ..confirmed(Some((kind, reason)))
@@ -77,13 +107,5 @@ fn diagnose(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
     if cause.is_none() && outcome.tried == 0 {
         cause = by_tokens::search(replayer, flags)?;
     }
-    Ok(match outcome.weights {
-        _ if cause.is_some() => confirmed(cause),
-        Some(format) => Diagnosis {
-            reason: Some(format!("The reference with {format} weights repeats the error.")),
-            advice: Some(format!("If that is intended, declare it with --weights {format}.")),
-            ..Diagnosis::default()
-        },
-        None => Diagnosis { tried: outcome.tried, ..Diagnosis::default() },
-    })
+    Ok(Diagnosis { tried: if cause.is_some() { 0 } else { outcome.tried }, ..confirmed(cause) })
 }

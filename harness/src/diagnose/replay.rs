@@ -109,15 +109,6 @@ impl<'a> Replayer<'a> {
         Ok(effects)
     }
 
-    /// What running a row's steps under another recipe changes.
-    pub fn effect_of(&mut self, decoder: &Decoder<'a>, row: usize, steps: usize) -> Result<Effect> {
-        self.compute_unchanged(BTreeSet::from([(row, false, steps)]))?;
-        let computed = compute(decoder, vec![self.fresh(row, steps, None, false)])?;
-        let change =
-            &computed[0].hidden - &self.unchanged[&(row, false)].hidden.slice(s![..steps, ..]);
-        self.observed_as(row, change.view())
-    }
-
     /// The largest attention score at each of a row's first steps.
     pub fn largest_scores(&mut self, row: usize, steps: usize) -> Result<Vec<f32>> {
         self.compute_unchanged(BTreeSet::from([(row, false, steps)]))?;

@@ -5,8 +5,7 @@ use std::collections::HashSet;
 use super::fit::{Effect, Fit, Probe};
 use super::replay::{Replay, Replayer};
 use super::suspects::{self, Round, Suspect};
-use crate::data::{Flag, Quant, Recipe, Timeline, timeline};
-use crate::reference::decoder::Decoder;
+use crate::data::{Flag, Timeline, timeline};
 use crate::reference::fault::{Hypothesis, Kind, kinds};
 use crate::support::{Result, median};
 
@@ -32,8 +31,6 @@ pub struct Outcome {
     pub confirmed: Option<Confirmed>,
     /// Kinds that were replayed.
     pub tried: usize,
-    /// Undeclared quantisation of the weights, which is no listed kind.
-    pub weights: Option<Quant>,
 }
 
 /// One suspect at one size: for each probe, its best hypothesis.
@@ -89,9 +86,7 @@ pub fn search(replayer: &mut Replayer, flags: &[Flag]) -> Result<Outcome> {
             return Ok(Outcome { confirmed: winner(&convincing, &suspects), ..Outcome::default() });
         }
     }
-    let is_everywhere = 2 * flags.len() > replayer.rows.len();
-    let weights = if is_everywhere { quantised_weights(replayer, &probes[0])? } else { None };
-    Ok(Outcome { confirmed: None, tried: tried.len(), weights })
+    Ok(Outcome { confirmed: None, tried: tried.len() })
 }
 
 /// The convincing trials, best first. Only the first `few` probes see every suspect.
@@ -260,16 +255,4 @@ fn winner(convincing: &[Trial], suspects: &[Suspect]) -> Option<Confirmed> {
         rows: best.explained().count(),
         ratios: [ratio(0)?, ratio(1)?],
     })
-}
-
-fn quantised_weights(replayer: &mut Replayer, probe: &Probe) -> Result<Option<Quant>> {
-    for format in [Quant::INT8, Quant::FP8] {
-        let recipe = Recipe { weights: Some(format), ..Recipe::EXACT };
-        // With no room to keep converted weights, since they are used once.
-        let decoder = Decoder::new(replayer.reference.model, recipe).with_memory(Some(0));
-        if probe.fit(&replayer.effect_of(&decoder, probe.row, probe.steps)?).explains(false) {
-            return Ok(Some(format));
-        }
-    }
-    Ok(None)
 }

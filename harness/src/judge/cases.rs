@@ -5,12 +5,16 @@ use std::collections::{BTreeMap, HashSet};
 use super::flags::Policy;
 use super::{aligned, symptom};
 use crate::data::{
-    ALLOWANCE, Diagnosis, Evidence, Finding, Flag, FlaggedRow, Measured, Question, Sign, level,
+    ALLOWANCE, Diagnosis, Evidence, Finding, Flag, FlaggedRow, Measured, Question, Scope, Sign,
+    level,
 };
 use crate::support::median;
 
 /// The part of the false-alarm budget that goes to the test of direction.
 const DIRECTION_SHARE: f64 = 0.1;
+
+/// An error of this many times the noise has a sharp onset.
+const GROSS: f32 = 4.0;
 
 /// The rows of one fault.
 pub struct Case {
@@ -29,27 +33,66 @@ pub struct Inquiry<'a> {
 
 impl Inquiry<'_> {
     pub fn cases(&mut self, flags: &[Flag]) -> Vec<Case> {
-        let of = |signs: &[Sign]| -> Vec<Flag> {
-            flags.iter().copied().filter(|flag| signs.contains(&flag.sign)).collect()
+        let of = |signs: &[Sign], is_uniform: bool| -> Vec<Flag> {
+            let is_one = |flag: &Flag| {
+                signs.contains(&flag.sign) && (flag.scope == Scope::Uniform) == is_uniform
+            };
+            flags.iter().copied().filter(is_one).collect()
         };
-        let mut cases = self.nan_apart(of(&[Sign::NonFinite]), of(&[Sign::Logits, Sign::Tokens]));
-        if cases.is_empty() {
-            cases.extend(self.case(of(&[Sign::NonFinite, Sign::Logits, Sign::Tokens])));
+        let wrong = of(&[Sign::NonFinite, Sign::Logits, Sign::Tokens], false);
+        let uniform = self.uniform(of(&[Sign::Logits], true), &wrong);
+        let mut cases = self.apart(wrong);
+        // A fault in every row is larger in some.
+        if let Some(cause) = uniform
+            .as_ref()
+            .and_then(|it| it.diagnosis.cause)
+            .filter(|_| uniform.iter().all(|it| it.diagnosis.declare.is_empty()))
+        {
+            let is_mild = |case: &Case| {
+                case.flags.iter().all(|flag| flag.level.is_some_and(|it| it < 2.0 * GROSS))
+            };
+            cases.retain(|case| case.diagnosis.cause.map_or(!is_mild(case), |own| own != cause));
         }
+        cases.extend(uniform);
         cases.extend(
-            [Sign::Picks, Sign::Text].into_iter().filter_map(|sign| self.case(of(&[sign]))),
+            [Sign::Picks, Sign::Text, Sign::Changed]
+                .into_iter()
+                .filter_map(|sign| self.case(of(&[sign], false))),
         );
         cases
     }
 
-    /// NaN rows are a case of their own where they have a cause of their own.
-    fn nan_apart(&mut self, nan: Vec<Flag>, finite: Vec<Flag>) -> Vec<Case> {
-        let apart = if finite.is_empty() { None } else { self.case(nan) };
-        let Some(apart) = apart.filter(|it| it.diagnosis.cause.is_some()) else {
-            return Vec::new();
-        };
-        let rest = self.case(finite).filter(|rest| rest.diagnosis.cause != apart.diagnosis.cause);
-        rest.map_or(Vec::new(), |rest| vec![apart, rest])
+    /// Its cause is sought in the rows that have no other fault, if there are any.
+    fn uniform(&mut self, flags: Vec<Flag>, others: &[Flag]) -> Option<Case> {
+        let others: HashSet<usize> = others.iter().map(|flag| flag.row).collect();
+        let (mut rest, mut spared): (Vec<Flag>, Vec<Flag>) =
+            flags.into_iter().partition(|it| others.contains(&it.row));
+        if spared.is_empty() {
+            spared.append(&mut rest);
+        }
+        let mut case = self.case(spared)?;
+        let known: HashSet<usize> = case.flags.iter().map(|flag| flag.row).collect();
+        case.flags.extend(rest.into_iter().filter(|flag| !known.contains(&flag.row)));
+        case.flags.sort_by_key(|flag| flag.row);
+        Some(case)
+    }
+
+    /// Two cases where the rows fall into two patterns, unless one cause covers both.
+    fn apart(&mut self, flags: Vec<Flag>) -> Vec<Case> {
+        let (nan, finite): (Vec<Flag>, Vec<Flag>) =
+            flags.iter().partition(|it| it.sign == Sign::NonFinite);
+        let is_by_nan = !nan.is_empty() && !finite.is_empty();
+        let parts =
+            if is_by_nan { Some([nan, finite]) } else { by_slot_and_onset(self.rows, &flags) };
+        if let Some([first, second]) = parts
+            && let Some(first) =
+                self.case(first).filter(|it| !is_by_nan || it.diagnosis.cause.is_some())
+            && let Some(second) = self.case(second)
+            && (first.diagnosis.cause.is_none() || first.diagnosis.cause != second.diagnosis.cause)
+        {
+            return vec![first, second];
+        }
+        Vec::from_iter(self.case(flags))
     }
 
     fn case(&mut self, mut flags: Vec<Flag>) -> Option<Case> {
@@ -60,7 +103,8 @@ impl Inquiry<'_> {
             return Some(Case { flags, diagnosis: Diagnosis::default(), direction: None });
         };
         let carriers = diagnosis.alignments.iter().filter(|it| it.holds_all_of_it());
-        flags.extend(carriers.map(|it| self.faint(it.row, &diagnosis.onsets)));
+        let scope = flags[0].scope;
+        flags.extend(carriers.map(|it| Flag { scope, ..self.faint(it.row, &diagnosis.onsets) }));
         flags.sort_by_key(|flag| flag.row);
         for flag in flags.iter_mut().filter(|flag| flag.sign == Sign::Logits) {
             place_onset(&self.rows[flag.row], flag, diagnosis.onsets.get(&flag.row));
@@ -68,11 +112,10 @@ impl Inquiry<'_> {
         Some(Case { flags, diagnosis: diagnosis.clone(), direction: None })
     }
 
-    /// A fault below the noise, in the rows that are not `flagged`.
-    pub fn by_direction(&mut self, flagged: &HashSet<usize>, policy: &Policy) -> Option<Case> {
+    /// A fault below the noise, among `rows`.
+    pub fn by_direction(&mut self, rows: Vec<usize>, policy: &Policy) -> Option<Case> {
         let budget = policy.false_alarm_rate * DIRECTION_SHARE;
         let Some(direction) = &self.evidence.direction else {
-            let rows = (0..self.rows.len()).filter(|row| !flagged.contains(row)).collect();
             self.open.get_or_insert(Question::Direction { rows, budget });
             return None;
         };
@@ -84,8 +127,28 @@ impl Inquiry<'_> {
 
     fn faint(&self, row: usize, onsets: &BTreeMap<usize, usize>) -> Flag {
         let (onset, level) = (onsets.get(&row).copied().unwrap_or(0), level([&self.rows[row]]));
-        Flag { row, sign: Sign::Logits, onset, ratio: level, level, pooled: true }
+        Flag { ratio: level, level, pooled: true, ..Flag::new(row, Sign::Logits, onset) }
     }
+}
+
+/// Two sets of slots, each of which goes grossly wrong at a step and a position of its own.
+fn by_slot_and_onset(rows: &[Measured], flags: &[Flag]) -> Option<[Vec<Flag>; 2]> {
+    let earliest = flags.iter().map(|flag| flag.onset).min()?;
+    let (early, late): (Vec<Flag>, Vec<Flag>) =
+        flags.iter().partition(|it| it.onset <= earliest + 1);
+    let (first, last) =
+        (late.iter().map(|it| it.onset).min()?, late.iter().map(|it| it.onset).max()?);
+    let slot = |flag: &Flag| (rows[flag.row].row.batch, rows[flag.row].row.slot);
+    let slots: HashSet<_> = early.iter().map(slot).collect();
+    // Rows of different lengths reach one bad position at different steps, or are past it at once.
+    let edge = rows[late[0].row].position(late[0].onset);
+    let follows_edge =
+        |it: &Flag| it.onset.abs_diff(edge.saturating_sub(rows[it.row].position(0)).max(1)) <= 1;
+    let is_distinct = last <= first + 1
+        && first > earliest + 3
+        && late.iter().all(|flag| !slots.contains(&slot(flag)) && flag.ratio > Some(GROSS))
+        && !flags.iter().all(follows_edge);
+    is_distinct.then_some([early, late])
 }
 
 /// A faint fault takes some steps to show, but its mechanism says where it began.
@@ -103,9 +166,9 @@ fn place_onset(row: &Measured, flag: &mut Flag, predicted: Option<&usize>) {
 }
 
 impl Case {
-    /// Otherwise it is about the sampler or the text.
+    /// Otherwise it is about the sampler, the text, or a change that may be harmless.
     pub fn is_in_forward_pass(&self) -> bool {
-        !matches!(self.flags[0].sign, Sign::Picks | Sign::Text)
+        !matches!(self.flags[0].sign, Sign::Picks | Sign::Text | Sign::Changed)
     }
 
     /// Without its words.
@@ -129,6 +192,9 @@ impl Case {
         Finding {
             cause: self.diagnosis.cause.map(Into::into),
             level: median(self.flags.iter().filter_map(|flag| flag.level)),
+            uniform: self.flags[0].scope == Scope::Uniform,
+            declare: self.diagnosis.declare.clone(),
+            guess: self.diagnosis.guess.clone(),
             rows: self.flags.iter().map(flagged).collect(),
             ..Finding::default()
         }

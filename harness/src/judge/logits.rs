@@ -1,8 +1,9 @@
 //! Flags rows by their logits: alone, pooled, and for values that are not finite.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
-use super::band::{Band, CHANNELS, critical_value};
+use super::band::{Band, CHANNELS};
 use super::onset::{self, Profile};
 use super::pooled::Pool;
 use super::segments;
@@ -20,24 +21,29 @@ struct Hit {
     pooled: bool,
 }
 
-pub fn judge(
-    rows: &[Measured],
-    budget: f64,
-    accepted: Option<f32>,
-) -> (Vec<Flag>, Option<Sensitivity>) {
+pub struct Outcome {
+    pub flags: Vec<Flag>,
+    pub sensitivity: Option<Sensitivity>,
+    /// By row: the highest healthy level.
+    pub limits: Vec<f32>,
+}
+
+pub fn judge(rows: &[Measured], budget: f64, accepted: Option<f32>) -> Outcome {
     // The accepted level is the head channel's, and says nothing of the others.
     let band =
         |channel: usize| Band::new(rows, CHANNELS[channel], accepted.filter(|_| channel == 0));
     let bands: Vec<Band> = (0..CHANNELS.len()).map(band).collect();
     let share = budget / 2.0 / bands.len() as f64;
-    let critical =
-        critical_value(share, rows.iter().map(|r| segments::tests_in(r.steps.len())).sum());
-
+    let (each_row, mut margins) = (share / rows.len().max(1) as f64, HashMap::new());
     let alone = |row: usize| {
-        let hit = |(channel, band)| {
+        let hit = |(channel, band): (usize, &Band)| {
+            let steps = band.signals[row].iter().flatten().count();
+            let margins = margins
+                .entry((channel, steps))
+                .or_insert_with(|| segments::margins(band, each_row, steps));
             Some(Hit {
                 channel,
-                stretch: segments::first_above(band, row, critical)?,
+                stretch: segments::first_above(band, row, margins)?,
                 pooled: false,
             })
         };
@@ -69,7 +75,7 @@ pub fn judge(
         let has_recovered = lasting < Some(RECOVERED) && ratio > Some(2.0 * RECOVERED);
         let level = if has_recovered { ratio } else { lasting };
         flags[row] =
-            Some(Flag { row, sign: Sign::Logits, onset, ratio, level, pooled: hit.pooled });
+            Some(Flag { ratio, level, pooled: hit.pooled, ..Flag::new(row, Sign::Logits, onset) });
     }
     for (row, flag) in flags.iter_mut().enumerate() {
         let onset = rows[row].steps.iter().position(|step| step.non_finite);
@@ -77,7 +83,11 @@ pub fn judge(
             *flag = Some(Flag::new(row, Sign::NonFinite, onset));
         }
     }
-    (flags.into_iter().flatten().collect(), sensitivity(rows, &bands[0], &pools[0], critical))
+    Outcome {
+        flags: flags.into_iter().flatten().collect(),
+        sensitivity: sensitivity(rows, &bands[0], &pools[0], each_row),
+        limits: bands[0].ceilings.iter().map(|ceiling| ceiling.exp()).collect(),
+    }
 }
 
 /// The level of this device's healthy steps, where enough rows are clean to show it.
@@ -87,16 +97,17 @@ fn clean_level(band: &Band, hits: &[Option<Hit>]) -> f32 {
     level.map_or(-0.1, |level| level.clamp(-0.5, 0.0))
 }
 
-fn sensitivity(rows: &[Measured], band: &Band, pool: &Pool, critical: f32) -> Option<Sensitivity> {
+fn sensitivity(rows: &[Measured], band: &Band, pool: &Pool, budget: f64) -> Option<Sensitivity> {
     let errors = rows.iter().flat_map(|row| &row.steps).filter_map(|step| step.errors);
     let noise = median(errors.map(|errors| errors.head.noise))?;
     let ceiling = band.ceilings.iter().copied().fold(0.0, f32::max);
     let steps = median(rows.iter().map(|row| row.steps.len() as f32))? as usize;
-    let in_one_row = segments::margin(band, critical, steps.max(1));
+    let margins = segments::margins(band, budget, steps.max(1));
+    let (in_one_step, in_one_row) = (margins.first()?.1, margins.last()?.1);
     Some(Sensitivity {
         in_every_row: (ceiling + pool.reach().unwrap_or(in_one_row).min(in_one_row)).exp(),
         in_one_row: (ceiling + in_one_row).exp(),
-        in_one_step: (ceiling + segments::margin(band, critical, 1)).exp(),
+        in_one_step: (ceiling + in_one_step).exp(),
         noise,
     })
 }

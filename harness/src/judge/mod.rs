@@ -2,6 +2,7 @@
 //!
 //! Nothing here touches a file, a model or a backend.
 
+mod accepted;
 pub mod aligned;
 mod band;
 mod cases;
@@ -16,9 +17,10 @@ mod ruling;
 mod segments;
 mod symptom;
 mod tokens;
+mod uniform;
 
 pub use cases::Case;
-pub use flags::{Policy, flag};
+pub use flags::{Policy, flag, is_uniform};
 pub use ruling::{Ruling, rule};
 
 #[cfg(test)]

@@ -5,12 +5,15 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use super::cases::{Case, Inquiry};
 use super::coverage::{self, Coverage};
 use super::flags::{Judgement, Policy};
-use super::known;
+use super::{accepted, known};
 use crate::data::{
-    BatchSummary, Evidence, Finding, Manifest, Measured, Question, Report, SlotSummary, Verdict,
-    level,
+    ALLOWANCE, BatchSummary, Diagnosis, Evidence, Finding, Flag, Manifest, Measured, Quality,
+    Question, ROUNDING, Recipe, Report, Scope, Sign, SlotSummary, Verdict, level,
 };
 use crate::support::words;
+
+/// The level below which a device cannot be rounding as it was declared to.
+const FINER_THAN_DECLARED: f32 = 0.6;
 
 pub struct Ruling {
     /// Its findings have no words yet.
@@ -29,8 +32,9 @@ pub fn rule(
     judgement: &Judgement,
     evidence: &Evidence,
 ) -> Ruling {
-    let mut inquiry = Inquiry { rows, evidence, open: None };
+    let mut inquiry = Inquiry { rows: judgement.rows(rows, Scope::Rows), evidence, open: None };
     let mut cases = inquiry.cases(&judgement.flags);
+    cases.extend(coarser_numerics(manifest, rows, policy));
     let marked = |cases: &[Case]| {
         let mut findings: Vec<Finding> = cases.iter().map(|case| case.finding(rows)).collect();
         let notes = known::mark(&mut findings, &policy.known, manifest);
@@ -54,17 +58,38 @@ pub fn rule(
             let rows = words::count(flagged.len(), "row");
             format!("Faults smaller than a known failure, in the {rows} that it hits")
         }));
-        if let Some(case) = inquiry.by_direction(&flagged, policy) {
+        // An accepted error has a direction of its own, which only its outputs take off.
+        let held = judgement.held.as_ref().filter(|held| held.acceptance.reason.is_some());
+        let mut spared =
+            held.map_or_else(|| (0..rows.len()).collect(), |held| held.matched.clone());
+        spared.retain(|row| !flagged.contains(row));
+        if let Some(case) = inquiry.by_direction(spared, policy) {
             cases.insert(0, case);
             (findings, notes) = marked(&cases);
         }
     }
 
     let sizes: BTreeSet<usize> = manifest.cells.iter().map(|cell| cell.batch).collect();
-    let summary = |batch| summarise(batch, rows, &findings, &coverage, manifest);
+    let summary = |batch| {
+        let limits = rows.iter().zip(&judgement.limits).filter(|(row, _)| row.row.batch == batch);
+        let summary = summarise(batch, rows, &findings, &coverage, manifest);
+        BatchSummary {
+            limit: summary.level.and(limits.map(|(_, &limit)| limit).reduce(f32::max)),
+            ..summary
+        }
+    };
     let batches: Vec<BatchSummary> = sizes.into_iter().map(summary).collect();
     notes.extend(known::now_passing(&policy.known, manifest, &findings, &batches));
     notes.extend(manifest.notes.iter().cloned());
+    let (numerics, quality_of_numerics) =
+        (manifest.numerics(), Quality::of(rows, |step| step.twin_harm));
+    notes.extend(remarks(numerics, level(rows), quality_of_numerics));
+    let acceptance = judgement.held.as_ref().map(|held| held.acceptance.clone());
+    if policy.requires_identical && acceptance.as_ref().and_then(|it| it.bit_identical).is_none() {
+        doubts.push(
+            "Whether the logits are bit-identical: no accepted run forced the same tokens".into(),
+        );
+    }
     let whole = if !manifest.failures.is_empty() {
         Verdict::Error
     } else if judgement.conclusive && doubts.is_empty() {
@@ -82,7 +107,12 @@ pub fn rule(
         errors: manifest.failures.clone(),
         not_checked: [doubts, coverage.gaps].concat(),
         notes,
-        baseline: policy.accepted_level,
+        baseline: policy.accepted.as_ref().map(|it| it.baseline.level).or(policy.accepted_level),
+        acceptance,
+        quality: Quality::of(rows, |step| step.harm),
+        quality_of_numerics,
+        forced_digest: accepted::forced_digest(rows),
+        numerics: Some(numerics),
         sensitivity: judgement.sensitivity.filter(|_| verdict == Verdict::Pass),
         false_alarm_rate: policy.false_alarm_rate,
         batches,
@@ -97,6 +127,43 @@ pub fn rule(
         started: manifest.started.clone(),
     };
     Ruling { report, cases, open: inquiry.open }
+}
+
+/// The twin follows what a backend states, so it would excuse a silent change to coarser numerics.
+fn coarser_numerics(manifest: &Manifest, rows: &[Measured], policy: &Policy) -> Option<Case> {
+    let (was, now) = (policy.accepted.as_ref()?.baseline.numerics?, manifest.numerics());
+    let flag = |row| Flag { scope: Scope::Uniform, ..Flag::new(row, Sign::Changed, 0) };
+    let diagnosis = Diagnosis {
+        cause: Some(ROUNDING),
+        reason: Some(format!("The accepted run had {was}, and this one has {now}.")),
+        advice: Some(
+            "If that is intended, run `logitdiff golden accept --replace` on this run.".into(),
+        ),
+        declare: now.flags(&was),
+        ..Diagnosis::default()
+    };
+    let case = Case { flags: (0..rows.len()).map(flag).collect(), diagnosis, direction: None };
+    (now.is_coarser_than(&was) && !rows.is_empty()).then_some(case)
+}
+
+/// Numerics that are declared too coarse blind the test, and a twin excuses whatever harm it copies.
+fn remarks(
+    numerics: Recipe,
+    level: Option<f32>,
+    quality: Option<Quality>,
+) -> impl Iterator<Item = String> {
+    let finer = level.filter(|&level| numerics.is_quantised() && level < FINER_THAN_DECLARED).map(|level| {
+        format!(
+            "Warning: the device's error is only {} of what {numerics} would make. It is finer than declared, so faults \
+             up to {} times its own error pass; declare less",
+            words::level(level),
+            words::times(ALLOWANCE / level.max(1e-3))
+        )
+    });
+    let ruinous = quality
+        .filter(Quality::is_ruinous)
+        .map(|it| format!("Warning: {numerics} alone ruins this model: {it}"));
+    finer.into_iter().chain(ruinous)
 }
 
 fn summarise(
@@ -141,6 +208,7 @@ fn summarise(
         rows: own().count(),
         steps: own().map(|(_, row)| row.steps.len()).sum(),
         level: level(own().map(|(_, row)| row)),
+        limit: None,
         harmless_flips,
         slots,
     }
@@ -166,7 +234,7 @@ fn headline(
         Verdict::Inconclusive
             if batches.iter().all(|batch| batch.verdict == Verdict::Pass) && has_doubts =>
         {
-            format!("No fault in {rows}, but a golden or a shard is not in order")
+            format!("No fault in {rows}, but not all could be checked")
         }
         Verdict::Inconclusive => format!("Too little was compared to say: {rows} and {steps}"),
         Verdict::Error => {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::capture::{self, Axes, Vocabulary};
 use super::{Folder, Run};
 use crate::data::{
-    CellId, Dtype, Manifest, PlannedCell, Quant, Recipe, Sampling, Scenario, read_prompts,
+    CellId, Declared, Dtype, Manifest, PlannedCell, Recipe, Sampling, Scenario, read_prompts,
 };
 use crate::model::Model;
 use crate::reference::decoder::{Decoder, Scored, Sequence};

@@ -33,7 +33,17 @@ const OURS: [&str; 12] = [
 pub struct Folder {
     path: PathBuf,
     /// Keeps other runs out while this one writes.
-    _lock: Option<Arc<File>>,
+    _lock: Option<Arc<Lock>>,
+}
+
+#[derive(Debug)]
+struct Lock(File);
+
+impl Drop for Lock {
+    /// Closing would not do: a child that another thread has just forked shares the lock.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
 }
 
 impl Folder {
@@ -74,7 +84,7 @@ impl Folder {
                 "wait for it, or give each run its own --out",
             ));
         }
-        Ok(Self { _lock: Some(Arc::new(dir)), ..self })
+        Ok(Self { _lock: Some(Arc::new(Lock(dir))), ..self })
     }
 
     /// The latest folder that [`Self::create`] made by itself for `name`.

@@ -2,15 +2,17 @@
 
 use std::path::PathBuf;
 
-use super::{Run, advice, examples, layers, reduce, reports};
-use crate::data::{Evidence, Known, Manifest, Measured, Owner, Report, share_of_rate};
+use super::{Run, advice, baselines, examples, layers, reduce, reports};
+use crate::data::{
+    Evidence, Known, Manifest, Measured, Owner, Question, ROUNDING, Report, Scope, share_of_rate,
+};
 use crate::diagnose::{self, Replayer};
 use crate::judge::{self, Policy, Ruling, known};
 use crate::model::Model;
 use crate::reference::fault::KINDS;
-use crate::reference::golden::{self, Store, Unusable};
+use crate::reference::golden::{Store, Unusable};
 use crate::reference::measure::Reference;
-use crate::support::{Progress, Result, words};
+use crate::support::{Error, Progress, Result, words};
 
 /// Unusable goldens that a report names one by one.
 const GOLDENS_NAMED: usize = 3;
@@ -31,13 +33,17 @@ pub struct JudgeOptions {
     pub max_memory: Option<u64>,
     /// Names the set-up, for baselines and known failures.
     pub label: Option<String>,
+    /// Any change in the logits of the accepted run's forced pass is a finding.
+    pub bit_identical: bool,
+    /// Whose baseline to use, if not the run's own.
+    pub(crate) owner: Option<Owner>,
     /// How many members share the false-alarm rate, where the run is one of a suite.
     pub(crate) suite_size: Option<usize>,
 }
 
 impl JudgeOptions {
     pub(crate) fn known(&self) -> Result<Vec<Known>> {
-        let causes: Vec<&str> = KINDS.iter().map(|kind| kind.name).collect();
+        let causes: Vec<&str> = KINDS.iter().map(|kind| kind.name).chain([ROUNDING]).collect();
         self.known_failures.as_deref().map_or(Ok(Vec::new()), |path| Known::read(path, &causes))
     }
 }
@@ -78,12 +84,15 @@ impl Run {
                 .iter()
                 .for_each(|it| note_unusable(it, &mut policy.doubts, &mut notes));
         }
-        match Owner::of(manifest).find(&options.goldens.clone().unwrap_or_else(golden::default_dir))
-        {
-            Ok(baseline) => policy.accepted_level = baseline.map(|baseline| baseline.level),
-            Err(error) => policy.doubts.push(format!("The baseline was not used: {error}")),
-        }
         let (rows, pieces) = folder.rows(manifest)?;
+        let owner = options.owner.clone().unwrap_or_else(|| Owner::of(manifest));
+        policy.requires_identical = options.bit_identical;
+        match baselines::hold(&mut policy, &owner, options.goldens.as_deref(), reference.as_ref()) {
+            Err(error @ Error::Input { .. }) => {
+                policy.doubts.push(format!("The baseline was not used: {error}"))
+            }
+            other => other?,
+        }
         let mut report = examine(reference.as_ref(), manifest, &rows, &policy, progress)?;
         report.notes.extend(notes);
         report.layers = layers::of_findings(folder, manifest, &report.findings)?;
@@ -104,18 +113,24 @@ pub fn examine(
     progress: &dyn Progress,
 ) -> Result<Report> {
     let (judgement, mut evidence) = (judge::flag(rows, policy), Evidence::default());
-    let mut replayer = reference.map(|reference| Replayer::new(reference, rows, progress));
+    let replayer =
+        |scope| reference.map(|it| Replayer::new(it, judgement.rows(rows, scope), progress));
+    let mut replayers = [Scope::Rows, Scope::Local].map(replayer);
     loop {
         let Ruling { mut report, cases, open } =
             judge::rule(manifest, rows, policy, &judgement, &evidence);
-        if let Some((replayer, question)) = replayer.as_mut().zip(open) {
+        let is_local =
+            matches!(&open, Some(Question::Cause(flags)) if flags[0].scope == Scope::Local);
+        if let Some((replayer, question)) = replayers[usize::from(is_local)].as_mut().zip(open) {
             diagnose::answer(replayer, question, &mut evidence)?;
             continue;
         }
-        for (case, finding) in cases.iter().zip(&mut report.findings) {
-            diagnose::explain(rows, case, finding);
+        let mut findings = std::mem::take(&mut report.findings);
+        for (case, finding) in cases.iter().zip(&mut findings) {
+            diagnose::explain(judgement.rows(rows, case.flags[0].scope), case, &report, finding);
             finding.advice = advice::of(case, rows, manifest);
         }
+        report.findings = findings;
         reports::add_meanings(&mut report);
         return Ok(report);
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::Folder;
 use super::suite::{self, SuiteManifest};
-use crate::data::{Manifest, Measured, Pieces, Report};
+use crate::data::{Manifest, Measured, Pieces, ROUNDING, Report};
 use crate::reference::fault::Kind;
 use crate::report::diff::{self, Diff, Side};
 use crate::report::suite::{Member, Summary};
@@ -17,7 +17,13 @@ const LARGEST_SCENARIO: u64 = 256 << 20;
 pub fn add_meanings(report: &mut Report) {
     for finding in &mut report.findings {
         let kind = finding.cause.as_deref().and_then(|cause| Kind::named(cause).ok());
-        finding.meaning = kind.map(|kind| kind.what.into()).or(finding.meaning.take());
+        let rounding = finding
+            .cause
+            .as_ref()
+            .filter(|it| *it == ROUNDING)
+            .map(|_| "The device rounds more coarsely than was declared.");
+        finding.meaning =
+            kind.map(|kind| kind.what).or(rounding).map(Into::into).or(finding.meaning.take());
     }
 }
 

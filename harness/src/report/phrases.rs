@@ -2,9 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::data::{
-    BatchSummary, Example, Failure, Finding, FlaggedRow, Pass, Recipe, Report, Verdict,
-};
+use crate::data::{BatchSummary, Example, Failure, Finding, FlaggedRow, Pass, Report, Verdict};
 use crate::support::words;
 
 pub const ONSET_MARK: &str = ">>";

@@ -59,6 +59,29 @@ pub fn peak(values: &[f32]) -> f32 {
     fold(values, f32::abs, |a, b| if b > a { b } else { a })
 }
 
+/// A hash of the bits that is fast rather than secure. A change in any one value changes it.
+pub fn digest(values: &[f32]) -> u64 {
+    let mix = |state: u32, value: &f32| {
+        (state.rotate_left(13) ^ value.to_bits()).wrapping_mul(0x9e37_79b1)
+    };
+    let (blocks, rest) = values.as_chunks::<LANES>();
+    let mut lanes = [0; LANES];
+    simd::widest(
+        #[inline(always)]
+        || {
+            for block in blocks {
+                for lane in 0..LANES {
+                    lanes[lane] = mix(lanes[lane], &block[lane]);
+                }
+            }
+        },
+    );
+    let words = lanes.into_iter().chain(rest.iter().map(|value| value.to_bits()));
+    words.fold(0, |state, word| {
+        (state.rotate_left(29) ^ u64::from(word)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    })
+}
+
 pub fn all_finite(values: &[f32]) -> bool {
     average(values, |value| value * 0.0) == 0.0
 }

@@ -102,7 +102,7 @@ impl Process {
                     }
                     more.not_checked =
                         more.not_checked.iter().map(|gap| secrets::redact(gap)).collect();
-                    self.described.extend(more);
+                    self.described.extend(*more);
                 }
                 Message::Failure { kind, message, remedy } => {
                     // Only the user interrupts, and such a failure is never stored.

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::data::{
-    Admission, Capabilities, Dtype, FailureKind, Feed, Output, Padding, Sampling, Scores, Shape,
+    Admission, Capabilities, Declared, Dtype, FailureKind, Feed, Output, Padding, Sampling, Scores,
+    Shape,
 };
 use crate::support::{Result, secrets};
 
@@ -77,7 +78,7 @@ pub enum Message {
         message: String,
         remedy: Option<String>,
     },
-    Description(Described),
+    Description(Box<Described>),
     Phase {
         phase: Phase,
         #[serde(default)]

@@ -12,6 +12,7 @@ mod known;
 mod layers;
 mod nightly;
 mod not_bugs;
+mod numerics;
 mod output;
 mod prompts;
 mod reported;

@@ -97,6 +97,10 @@ pub struct Args {
     #[arg(long, value_name = "DIR", conflicts_with = "test")]
     pub goldens: Option<PathBuf>,
 
+    /// Call a version bad once its forced pass is not bit-identical to the accepted run's
+    #[arg(long, conflicts_with = "test")]
+    pub bit_identical: bool,
+
     /// Keep the reference within this much memory, such as 1500MB or 8GiB
     #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
     pub max_memory: Option<u64>,

@@ -100,6 +100,7 @@ impl Subject {
         arguments.extend(scenario.backend.get::<String>("url").map(|url| format!("--url={url}")));
         arguments.extend(args.goldens.iter().map(|dir| format!("--goldens={}", dir.display())));
         arguments.extend(args.max_memory.map(|bytes| format!("--max-memory={bytes}B")));
+        arguments.extend(args.bit_identical.then(|| "--bit-identical".into()));
         Ok(Test::Scenario { text: scenario.to_toml()?, arguments })
     }
 }

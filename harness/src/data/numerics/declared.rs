@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::dtype::Dtype;
 use super::quant::Quant;
 use super::recipe::{Modules, Recipe};
+use crate::support::{Error, Result, files, input};
 
 const SCHEMA: u32 = 1;
 const LARGEST_FILE: u64 = 1 << 20;
@@ -17,10 +18,21 @@ macro_rules! presets {
 }
 
 /// Names and TOML. The first line of each says what it is.
-pub const PRESETS: &[(&str, &str)] = presets!("neuron", "neuron-int8", "neuron-fp8", "tenstorrent-accuracy", "tenstorrent-performance", "vllm-fp8", "llama-cpp-q8_0", "llama-cpp-q4_k_m");
+pub const PRESETS: &[(&str, &str)] = presets!(
+    "neuron",
+    "neuron-int8",
+    "neuron-fp8",
+    "tenstorrent-accuracy",
+    "tenstorrent-performance",
+    "vllm-fp8",
+    "llama-cpp-q8_0",
+    "llama-cpp-q4_k_m"
+);
 
 /// What is not stated is left to whoever ranks lower.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, clap::Args)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, clap::Args,
+)]
 #[serde(default, deny_unknown_fields)]
 #[command(about = None, long_about = None)]
 pub struct Declared {
@@ -70,7 +82,12 @@ impl Declared {
                 return Err(Error::input(cause, "`logitdiff numerics` lists the presets"));
             }
         };
-        files::parse_toml(&toml, SCHEMA, source, "`logitdiff numerics vllm-fp8` prints a file to copy")
+        files::parse_toml(
+            &toml,
+            SCHEMA,
+            source,
+            "`logitdiff numerics vllm-fp8` prints a file to copy",
+        )
     }
 
     pub fn or(self, base: Self) -> Self {
@@ -87,7 +104,9 @@ impl Declared {
     }
 
     pub fn over(self, base: Recipe) -> Recipe {
-        let Self { weights, activations, kv_cache: cache, modules, tp, stochastic_rounding, .. } = self.or(base.into());
+        let Self {
+            weights, activations, kv_cache: cache, modules, tp, stochastic_rounding, ..
+        } = self.or(base.into());
         let (dtype, modules) = (self.dtype.unwrap_or(base.dtype), modules.unwrap_or_default());
         // One shard sums nothing, and must find the goldens of a run that names no degree.
         let tp = tp.filter(|&shards| shards > 1);
@@ -97,7 +116,15 @@ impl Declared {
 
 impl From<Recipe> for Declared {
     fn from(recipe: Recipe) -> Self {
-        let Recipe { dtype, weights, cache: kv_cache, activations, tp, stochastic_rounding, modules } = recipe;
+        let Recipe {
+            dtype,
+            weights,
+            cache: kv_cache,
+            activations,
+            tp,
+            stochastic_rounding,
+            modules,
+        } = recipe;
         let (dtype, modules) = (Some(dtype), Some(modules));
         Self { schema: 0, dtype, weights, activations, kv_cache, modules, tp, stochastic_rounding }
     }

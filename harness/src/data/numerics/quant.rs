@@ -7,6 +7,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 
 use super::format::{FORMATS, Format, Scaling};
+use crate::support::{Result, simd};
 
 /// ggml's K-quants need rows of whole blocks of this size.
 const SUPER_BLOCK: usize = 256;
@@ -41,7 +42,8 @@ impl Extent {
     #[inline(always)]
     pub fn with(self, values: &[f32]) -> Self {
         // The bits of a magnitude order as it does, and integers vectorise.
-        let most = |sign: i32| values.iter().fold(0, |most, it| most.max(it.to_bits() as i32 ^ sign));
+        let most =
+            |sign: i32| values.iter().fold(0, |most, it| most.max(it.to_bits() as i32 ^ sign));
         let [most, least] = [most(0), most(i32::MIN)].map(|bits| f32::from_bits(bits as u32));
         Self { least: self.least.min(-least), most: self.most.max(most) }
     }
@@ -139,12 +141,15 @@ impl Quant {
             Scaling::ZeroPoint => (most - least) / high,
             Scaling::Signed => (if most > -least { most } else { least }) / (low - 1.0),
             Scaling::PowerOfTwo => power_of_two(peak) / power_of_two(high),
-            Scaling::Fp8Scale => nearest(peak / high, &Format { least_gap: f32::MIN_POSITIVE, ..FORMATS[1] }),
+            Scaling::Fp8Scale => {
+                nearest(peak / high, &Format { least_gap: f32::MIN_POSITIVE, ..FORMATS[1] })
+            }
         };
         match format.scaling {
             Scaling::Signed => low -= 1.0,
             Scaling::ZeroPoint => {
-                low = if self.scale == Scale::None { 0.0 } else { (least / scale).round_ties_even() };
+                low =
+                    if self.scale == Scale::None { 0.0 } else { (least / scale).round_ties_even() };
                 high += low;
             }
             _ => {}
@@ -153,7 +158,13 @@ impl Quant {
             for value in values {
                 // Not `clamp`, which would panic on NaN bounds. NaN values stay NaN.
                 let scaled = *value / scale;
-                let held = if scaled < low { low } else if scaled > high { high } else { scaled };
+                let held = if scaled < low {
+                    low
+                } else if scaled > high {
+                    high
+                } else {
+                    scaled
+                };
                 *value = nearest(held, format) * scale;
             }
         }
@@ -179,7 +190,8 @@ impl std::str::FromStr for Quant {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim().to_lowercase();
-        let (name, scale) = text.split_once(':').map_or((&*text, None), |(a, b)| (a.trim(), Some(b.trim())));
+        let (name, scale) =
+            text.split_once(':').map_or((&*text, None), |(a, b)| (a.trim(), Some(b.trim())));
         let Some(index) = FORMATS.iter().position(|format| format.name == name) else {
             let names = FORMATS.map(|format| format.name).join(", ");
             return Err(format!("there is no format named {name:?}; use one of {names}"));
@@ -191,11 +203,17 @@ impl std::str::FromStr for Quant {
             Some("tensor") => Some(Scale::Tensor),
             Some("none") => Some(Scale::None),
             Some(sizes) => match sizes.split_once('x') {
-                Some((rows, columns)) => size(rows).zip(size(columns)).map(|(r, c)| Scale::Block(r, c)),
+                Some((rows, columns)) => {
+                    size(rows).zip(size(columns)).map(|(r, c)| Scale::Block(r, c))
+                }
                 None => size(sizes).map(Scale::Group),
             },
         };
-        let unknown = || format!("{text:?} has no valid scale; use row, tensor, none, a group such as 32 or a block such as 128x128");
+        let unknown = || {
+            format!(
+                "{text:?} has no valid scale; use row, tensor, none, a group such as 32 or a block such as 128x128"
+            )
+        };
         Ok(Self { format: index as u8, scale: scale.ok_or_else(unknown)? })
     }
 }

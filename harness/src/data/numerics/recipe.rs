@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::dtype::Dtype;
 use super::quant::Quant;
+use crate::support::{Result, words};
 
 /// Goldens and baselines are found by a hash of its JSON, so a field at its default is left out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -57,18 +58,34 @@ impl Recipe {
 
     pub const fn plain(dtype: Dtype) -> Self {
         let modules = Modules([None; MODULES.len()]);
-        Self { dtype, weights: None, cache: None, activations: None, tp: None, stochastic_rounding: false, modules }
+        Self {
+            dtype,
+            weights: None,
+            cache: None,
+            activations: None,
+            tp: None,
+            stochastic_rounding: false,
+            modules,
+        }
     }
 
     /// The formats of a module's weights and of its input, in `layer` of `layers`.
-    pub fn of(&self, module: Module, (layer, layers): (usize, usize), width: usize) -> [Option<Quant>; 2] {
+    pub fn of(
+        &self,
+        module: Module,
+        (layer, layers): (usize, usize),
+        width: usize,
+    ) -> [Option<Quant>; 2] {
         let formats = match self.modules.0[module as usize] {
             Some(Some(own)) => [Some(own), self.activations],
-            None if !matches!(module, Module::Head | Module::Embedding) => [self.weights, self.activations],
+            None if !matches!(module, Module::Head | Module::Embedding) => {
+                [self.weights, self.activations]
+            }
             _ => [None; 2],
         };
         // llama.cpp's mixture: the first and last eighth of the layers, and every third between.
-        let is_favoured = layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
+        let is_favoured =
+            layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
         let more_bits = is_favoured && matches!(module, Module::V | Module::Down);
         formats.map(|format| format.map(|it| it.for_rows(width, more_bits)))
     }
@@ -84,7 +101,8 @@ impl Recipe {
     pub fn is_coarser_than(&self, other: &Self) -> bool {
         let sites = |it: &Self| {
             let plain = Self::plain(it.dtype).coarseness();
-            [it.weights, it.cache, it.activations].map(|site| site.map_or(plain, Quant::coarseness).max(plain))
+            [it.weights, it.cache, it.activations]
+                .map(|site| site.map_or(plain, Quant::coarseness).max(plain))
         };
         sites(self).into_iter().zip(sites(other)).any(|(own, theirs)| own > 1.2 * theirs)
             || self.tp.unwrap_or(1) > other.tp.unwrap_or(1)
@@ -122,7 +140,8 @@ impl Recipe {
                 ("--stochastic-rounding", it.stochastic_rounding.then(String::new)),
             ]
         };
-        let changed = words(self).into_iter().zip(words(claimed)).filter(|(own, theirs)| own != theirs);
+        let changed =
+            words(self).into_iter().zip(words(claimed)).filter(|(own, theirs)| own != theirs);
         let flags = changed.filter_map(|((flag, value), _)| Some([flag.to_owned(), value?]));
         flags.flatten().filter(|word| !word.is_empty()).collect()
     }
@@ -162,8 +181,10 @@ impl TryFrom<BTreeMap<String, String>> for Modules {
     fn try_from(table: BTreeMap<String, String>) -> Result<Self, String> {
         let mut modules = Self::default();
         for (name, format) in table {
-            let unknown = || format!("there is no module named {name:?}; use {}", MODULES.join(", "));
-            let index = MODULES.iter().position(|known| *known == name.trim()).ok_or_else(unknown)?;
+            let unknown =
+                || format!("there is no module named {name:?}; use {}", MODULES.join(", "));
+            let index =
+                MODULES.iter().position(|known| *known == name.trim()).ok_or_else(unknown)?;
             modules.0[index] = Some((format.trim() != "none").then(|| format.parse()).transpose()?);
         }
         Ok(modules)
@@ -173,7 +194,11 @@ impl TryFrom<BTreeMap<String, String>> for Modules {
 impl From<Modules> for BTreeMap<String, String> {
     fn from(modules: Modules) -> Self {
         let name = |format: Option<Quant>| format.map_or("none".into(), String::from);
-        MODULES.iter().zip(modules.0).filter_map(|(key, it)| Some((key.to_string(), name(it?)))).collect()
+        MODULES
+            .iter()
+            .zip(modules.0)
+            .filter_map(|(key, it)| Some((key.to_string(), name(it?))))
+            .collect()
     }
 }
 
@@ -189,7 +214,8 @@ impl std::str::FromStr for Modules {
 
 impl std::fmt::Display for Modules {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let pairs = BTreeMap::from(*self).into_iter().map(|(name, format)| format!("{name}={format}"));
+        let pairs =
+            BTreeMap::from(*self).into_iter().map(|(name, format)| format!("{name}={format}"));
         f.write_str(&pairs.collect::<Vec<_>>().join(","))
     }
 }
@@ -201,12 +227,16 @@ mod tests {
     #[test]
     fn a_recipe_of_the_first_release_has_the_json_that_keys_its_goldens() {
         let json = r#"{"dtype":"bf16","weights":"int8","cache":null}"#;
-        assert_eq!(serde_json::to_string(&serde_json::from_str::<Recipe>(json).unwrap()).unwrap(), json);
+        assert_eq!(
+            serde_json::to_string(&serde_json::from_str::<Recipe>(json).unwrap()).unwrap(),
+            json
+        );
     }
 
     #[test]
     fn the_head_is_left_out_unless_it_is_named() {
-        let base = Recipe { weights: Some(Quant::INT8), activations: Some(Quant::FP8), ..Recipe::EXACT };
+        let base =
+            Recipe { weights: Some(Quant::INT8), activations: Some(Quant::FP8), ..Recipe::EXACT };
         let recipe = Recipe { modules: "head=int4,down=none".parse().unwrap(), ..base };
         let of = |recipe: Recipe, module| recipe.of(module, (0, 4), 64);
         assert_eq!([of(base, Module::Head), of(recipe, Module::Down)], [[None; 2]; 2]);

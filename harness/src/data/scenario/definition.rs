@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::{builtin, prompt};
-use crate::data::{Dtype, Options, Pass, Prompt, Quant, Recipe, Sampling};
+use crate::data::{Declared, Dtype, Modules, Options, Pass, Prompt, Quant, Recipe, Sampling};
 use crate::support::{Error, Result, files, input};
 
 const SCHEMA: u32 = 1;
@@ -157,9 +157,13 @@ impl Scenario {
         prompt::name_the_unnamed(&mut scenario.prompts);
         if let Some(name) = scenario.numerics.take() {
             let beside = Path::new(source).with_file_name(&name);
-            let preset = Declared::load(beside.to_str().filter(|_| beside.is_file()).unwrap_or(&name))?;
+            let preset =
+                Declared::load(beside.to_str().filter(|_| beside.is_file()).unwrap_or(&name))?;
             let keys: toml::Table = files::parse_toml(toml, SCHEMA, &name, remedy)?;
-            let own = Declared { dtype: keys.contains_key("dtype").then_some(scenario.dtype), ..scenario.recipe().into() };
+            let own = Declared {
+                dtype: keys.contains_key("dtype").then_some(scenario.dtype),
+                ..scenario.recipe().into()
+            };
             scenario.set_recipe(own.or(preset).over(Recipe::plain(scenario.dtype)));
         }
         Ok(scenario)
@@ -182,14 +186,26 @@ impl Scenario {
     }
 
     pub(crate) fn recipe(&self) -> Recipe {
-        let Self { dtype, weights, activations, kv_cache, modules, tp, stochastic_rounding, .. } = *self;
-        let stated = Declared { weights, activations, kv_cache, modules, tp, stochastic_rounding, ..Declared::default() };
+        let Self {
+            dtype, weights, activations, kv_cache, modules, tp, stochastic_rounding, ..
+        } = *self;
+        let stated = Declared {
+            weights,
+            activations,
+            kv_cache,
+            modules,
+            tp,
+            stochastic_rounding,
+            ..Declared::default()
+        };
         stated.over(Recipe::plain(dtype))
     }
 
     pub(crate) fn set_recipe(&mut self, recipe: Recipe) {
-        (self.dtype, self.weights, self.activations) = (recipe.dtype, recipe.weights, recipe.activations);
-        (self.kv_cache, self.tp, self.stochastic_rounding) = (recipe.cache, recipe.tp, recipe.stochastic_rounding);
+        (self.dtype, self.weights, self.activations) =
+            (recipe.dtype, recipe.weights, recipe.activations);
+        (self.kv_cache, self.tp, self.stochastic_rounding) =
+            (recipe.cache, recipe.tp, recipe.stochastic_rounding);
         self.modules = Some(recipe.modules).filter(|modules| !modules.is_empty());
     }
 

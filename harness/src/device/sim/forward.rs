@@ -6,7 +6,6 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::Simulator;
-use crate::data::Quant;
 use crate::reference::decoder::{Attention, Block, Qkv};
 use crate::reference::fault::{Injection, Lanes, kinds};
 use crate::support::{Error, Result};

@@ -11,7 +11,7 @@ use super::operand::Operand;
 use super::panel::{Strided, transpose};
 use super::parallel;
 use super::tile::{self, Aligned, MANY_ROWS, ROWS};
-use crate::data::Dtype;
+use crate::data::Recipe;
 
 /// A task's panels, `TOKENS` by at most `DEPTH`, stay in the second-level cache.
 pub const TOKENS: usize = 128;
@@ -252,6 +252,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::data::Dtype;
     use crate::model::Matrix;
 
     fn noise(seed: usize) -> f32 {

@@ -7,7 +7,7 @@ use super::linear::Band;
 use super::memory::BAND;
 use super::ops::{self, Activate, Normalise};
 use super::{Attention, Block, Decoder, Qkv, parallel};
-use crate::data::Quant;
+use crate::data::Module;
 use crate::model::weights::{FeedForward, Layer, Mlp, Norm};
 use crate::model::{Matrix, NormKind};
 use crate::support::{Error, Result, interrupt, kernels};
@@ -63,7 +63,8 @@ impl Decoder<'_> {
         let [quant, _] = self.recipe.of(Module::Embedding, (0, 1), config.hidden);
         let quantised = quant.map(|quant| self.operand(&weights.embedding, Some(quant)).matrix);
         for (&token, &position) in tokens.iter().zip(positions) {
-            let mut row = self.rounded_row(quantised.as_ref().unwrap_or(&weights.embedding), token as usize);
+            let mut row =
+                self.rounded_row(quantised.as_ref().unwrap_or(&weights.embedding), token as usize);
             row.iter_mut().for_each(|value| *value *= scale);
             if let Some(table) = &weights.positions {
                 let learned = self.rounded_row(table, position.min(table.rows - 1));
@@ -85,7 +86,15 @@ impl Decoder<'_> {
             let input = ops::tensor(norm.apply(band), hidden)?;
             for (index, (linear, output)) in layer.qkv.iter().zip(&mut outputs).enumerate() {
                 let head_norm = layer.qk_norms.as_ref().and_then(|norms| norms.get(index));
-                let projected = self.normed(self.linear([Module::Q, Module::K, Module::V][index], linear, &input, Band { start, ..all })?, head_norm)?;
+                let projected = self.normed(
+                    self.linear(
+                        [Module::Q, Module::K, Module::V][index],
+                        linear,
+                        &input,
+                        Band { start, ..all },
+                    )?,
+                    head_norm,
+                )?;
                 ops::with_values(&projected, |values| output.extend_from_slice(values))?;
             }
         }
@@ -97,18 +106,31 @@ impl Decoder<'_> {
         })
     }
 
-    fn add_attention(&self, layer: &Layer, mixed: &Array2<f32>, stream: &mut [f32], all: Band) -> Result<()> {
+    fn add_attention(
+        &self,
+        layer: &Layer,
+        mixed: &Array2<f32>,
+        stream: &mut [f32],
+        all: Band,
+    ) -> Result<()> {
         let (hidden, width) = (self.model.config.hidden, layer.output.matrix.columns);
         if mixed.dim() != (stream.len() / hidden, width) {
             return Err(candle_core::Error::msg("attention gave the wrong shape").into());
         }
         let mixed = mixed.as_standard_layout();
         let bands = mixed.as_slice().unwrap_or_default().chunks(BAND * width);
-        for (start, (band, stream)) in (0..).step_by(BAND).zip(bands.zip(stream.chunks_mut(BAND * hidden))) {
+        for (start, (band, stream)) in
+            (0..).step_by(BAND).zip(bands.zip(stream.chunks_mut(BAND * hidden)))
+        {
             interrupt::check()?;
             let mut input = band.to_vec();
             self.recipe.round(&mut input);
-            let change = self.linear(Module::O, &layer.output, &ops::tensor(input, width)?, Band { start, ..all })?;
+            let change = self.linear(
+                Module::O,
+                &layer.output,
+                &ops::tensor(input, width)?,
+                Band { start, ..all },
+            )?;
             self.add(&self.normed(change, layer.after_attention.as_ref())?, stream)?;
         }
         Ok(())
@@ -144,10 +166,13 @@ impl Decoder<'_> {
     pub(super) fn mlp(&self, mlp: &Mlp, input: &Tensor, band: Band) -> Result<Tensor> {
         let activate =
             Activate { activation: self.model.config.activation, formats: self.formats() };
-        let (module, first) = mlp.gate.as_ref().map_or((Module::Up, &mlp.up), |it| (Module::Gate, it));
+        let (module, first) =
+            mlp.gate.as_ref().map_or((Module::Up, &mlp.up), |it| (Module::Gate, it));
         let inner = self.linear(module, first, input, band)?;
         match mlp.gate {
-            Some(_) => inner.inplace_op2(&self.linear(Module::Up, &mlp.up, input, band)?, &activate)?,
+            Some(_) => {
+                inner.inplace_op2(&self.linear(Module::Up, &mlp.up, input, band)?, &activate)?
+            }
             None => inner.inplace_op1(&activate)?,
         }
         self.linear(Module::Down, &mlp.down, &inner, band)

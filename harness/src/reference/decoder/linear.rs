@@ -7,8 +7,10 @@ use candle_core::Tensor;
 use super::gemm::{Order, Product};
 use super::operand::Operand;
 use super::{Decoder, ops, parallel};
+use crate::data::{Extent, Module, Quant};
 use crate::model::Matrix;
 use crate::model::weights::Linear;
+use crate::support::{Result, kernels};
 
 /// Where in the model and among the tokens a product is.
 #[derive(Clone, Copy)]
@@ -20,18 +22,31 @@ pub struct Band<'a> {
 }
 
 impl Decoder<'_> {
-    pub(super) fn linear(&self, module: Module, linear: &Linear, input: &Tensor, band: Band) -> Result<Tensor> {
+    pub(super) fn linear(
+        &self,
+        module: Module,
+        linear: &Linear,
+        input: &Tensor,
+        band: Band,
+    ) -> Result<Tensor> {
         let Matrix { rows: outputs, columns: width, .. } = linear.matrix;
         let mut bias = linear.bias.clone();
         bias.iter_mut().for_each(|bias| self.recipe.dtype.round_all(bias));
-        let [weights, inputs] = self.recipe.of(module, (band.layer, self.model.config.layers), width);
+        let [weights, inputs] =
+            self.recipe.of(module, (band.layer, self.model.config.layers), width);
         let input = match inputs {
-            Some(quant) => ops::tensor(ops::with_values(input, |it| self.quantised(it, width, quant, band))?, width)?,
+            Some(quant) => ops::tensor(
+                ops::with_values(input, |it| self.quantised(it, width, quant, band))?,
+                width,
+            )?,
             None => input.clone(),
         };
         let product = self.product(&linear.matrix, bias.as_deref(), weights);
         match self.recipe.tp.filter(|_| matches!(module, Module::O | Module::Down)) {
-            Some(shards) => ops::tensor(ops::with_values(&input, |it| self.sharded(&product, it, shards))?, outputs),
+            Some(shards) => ops::tensor(
+                ops::with_values(&input, |it| self.sharded(&product, it, shards))?,
+                outputs,
+            ),
             None => Ok(input.apply_op1_no_bwd(&product)?),
         }
     }
@@ -49,8 +64,18 @@ impl Decoder<'_> {
         self.prepared.get(matrix, (self.recipe.dtype, quant), room, repeated)
     }
 
-    pub(super) fn product<'b>(&self, matrix: &Matrix, bias: Option<&'b [f32]>, quant: Option<Quant>) -> Product<'b> {
-        Product { weights: self.operand(matrix, quant), bias, recipe: self.recipe, order: self.order }
+    pub(super) fn product<'b>(
+        &self,
+        matrix: &Matrix,
+        bias: Option<&'b [f32]>,
+        quant: Option<Quant>,
+    ) -> Product<'b> {
+        Product {
+            weights: self.operand(matrix, quant),
+            bias,
+            recipe: self.recipe,
+            order: self.order,
+        }
     }
 
     fn quantised(&self, input: &[f32], width: usize, quant: Quant, band: Band) -> Vec<f32> {
@@ -61,7 +86,9 @@ impl Decoder<'_> {
             quant.round_within(Extent::default().with(shared), shared);
         }
         parallel::for_each_row(&mut values, width, |token, row| {
-            if !quant.spans_tokens() || !band.prefills.iter().any(|it| it.contains(&(band.start + token))) {
+            if !quant.spans_tokens()
+                || !band.prefills.iter().any(|it| it.contains(&(band.start + token)))
+            {
                 quant.round_row(row);
             }
             self.recipe.dtype.round_all(row);
@@ -76,8 +103,10 @@ impl Decoder<'_> {
         let (mut sums, mut part) = (vec![0.0; size], vec![0.0; size]);
         for shard in 0..shards {
             let columns = shard * width / shards..(shard + 1) * width / shards;
-            let own: Vec<f32> = input.chunks(width).flat_map(|it| &it[columns.clone()]).copied().collect();
-            let (weights, bias) = (whole.weights.columns(columns), whole.bias.filter(|_| shard == 0));
+            let own: Vec<f32> =
+                input.chunks(width).flat_map(|it| &it[columns.clone()]).copied().collect();
+            let (weights, bias) =
+                (whole.weights.columns(columns), whole.bias.filter(|_| shard == 0));
             Product { weights, bias, ..*whole }.write(&own, &mut part);
             parallel::for_each_row(&mut sums, outputs, |token, sums| {
                 kernels::axpy(1.0, &part[token * outputs..][..outputs], sums);

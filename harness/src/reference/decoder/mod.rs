@@ -95,6 +95,11 @@ impl<'m> Decoder<'m> {
         Self { recipe, ..self.clone() }
     }
 
+    /// This decoder, with converted weights of its own that go when it does.
+    pub fn apart(&self) -> Self {
+        Self { prepared: Arc::default(), ..self.clone() }
+    }
+
     pub fn with_rounding(self, rounding: Rounding) -> Self {
         let order = if rounding == Rounding::Fused { Order::Adaptive } else { Order::Fixed };
         Self { rounding, order, ..self }

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
 use super::parallel;
-
-use crate::data::{Dtype, Quant};
+use crate::data::{Dtype, Extent, Quant, Scale};
 use crate::model::Matrix;
+use crate::support::simd;
 
 #[derive(Clone)]
 pub struct Operand {
@@ -17,7 +17,10 @@ pub struct Operand {
 
 impl Operand {
     pub fn new(matrix: &Matrix, dtype: Dtype) -> Self {
-        Self { matrix: matrix.clone(), rounding: if matrix.dtype == dtype { Dtype::F32 } else { dtype } }
+        Self {
+            matrix: matrix.clone(),
+            rounding: if matrix.dtype == dtype { Dtype::F32 } else { dtype },
+        }
     }
 
     pub fn columns(&self, columns: std::ops::Range<usize>) -> Self {
@@ -63,7 +66,10 @@ impl Prepared {
         if quant.is_none() && matrix.has_contiguous_rows() && !(rounds && repeated) {
             return Operand::new(matrix, dtype);
         }
-        let (key, bytes) = ((matrix.identity(), dtype, quant), (matrix.rows * matrix.columns * dtype.size()) as u64);
+        let (key, bytes) = (
+            (matrix.identity(), dtype, quant),
+            (matrix.rows * matrix.columns * dtype.size()) as u64,
+        );
         let state = || self.state.lock().unwrap_or_else(PoisonError::into_inner);
         let (known, has_room) = {
             let state = state();
@@ -91,13 +97,18 @@ fn converted(matrix: &Matrix, dtype: Dtype, quant: Option<Quant>) -> Matrix {
     };
     let width = quant.map_or(columns, |quant| quant.columns(columns));
     // The scales that several rows share.
-    let mut extents = vec![vec![Extent::default(); columns.div_ceil(width)]; usize::from(height > 1) * rows.div_ceil(height)];
+    let mut extents = vec![
+        vec![Extent::default(); columns.div_ceil(width)];
+        usize::from(height > 1) * rows.div_ceil(height)
+    ];
     for row in (0..rows).filter(|_| height > 1) {
         let (values, extents) = (matrix.row(row), &mut extents[row / height]);
         simd::widest(
             #[inline(always)]
-            || for (extent, group) in extents.iter_mut().zip(values.chunks(width)) {
-                *extent = extent.with(group);
+            || {
+                for (extent, group) in extents.iter_mut().zip(values.chunks(width)) {
+                    *extent = extent.with(group);
+                }
             },
         );
     }
@@ -106,7 +117,10 @@ fn converted(matrix: &Matrix, dtype: Dtype, quant: Option<Quant>) -> Matrix {
     parallel::for_each(64 * rows * columns, tasks, |encoded: &mut Vec<u8>, (row, out)| {
         let mut values = matrix.row(row);
         match (quant, extents.get(row / height)) {
-            (Some(quant), Some(extents)) => values.chunks_mut(width).zip(extents).for_each(|(group, &it)| quant.round_within(it, group)),
+            (Some(quant), Some(extents)) => values
+                .chunks_mut(width)
+                .zip(extents)
+                .for_each(|(group, &it)| quant.round_within(it, group)),
             (Some(quant), None) => quant.round_row(&mut values),
             (None, _) => {}
         }

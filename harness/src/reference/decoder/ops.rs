@@ -6,7 +6,7 @@ use candle_core::{
 use ndarray::Array2;
 
 use super::parallel;
-use crate::data::Dtype;
+use crate::data::{Dtype, Recipe};
 use crate::model::{Activation, NormKind};
 use crate::support::{Error, Result, kernels::exp, kernels::sum_pairs};
 

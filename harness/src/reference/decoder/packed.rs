@@ -8,7 +8,7 @@ use pulp::{Arch, Simd, WithSimd};
 
 use super::tile::{self, Aligned, ROWS};
 use super::{Decoder, Qkv, parallel};
-use crate::data::Dtype;
+use crate::data::{Dtype, Extent};
 use crate::model::{Config, Frequencies, Rope};
 use crate::support::{Result, interrupt, kernels::softmax_in_place};
 
@@ -77,11 +77,13 @@ impl Decoder<'_> {
                 // A device's scale would be calibrated. The row's range so far stands in for it.
                 let mut extent = Extent::default();
                 let tokens = cached.outer_iter().zip(places).filter(|_| quant.spans_tokens());
-                let extents: Vec<Extent> = tokens.map(|(values, place)| {
-                    let before = if place.position == 0 { Extent::default() } else { extent };
-                    extent = before.with(values.as_slice().unwrap_or_default());
-                    extent
-                }).collect();
+                let extents: Vec<Extent> = tokens
+                    .map(|(values, place)| {
+                        let before = if place.position == 0 { Extent::default() } else { extent };
+                        extent = before.with(values.as_slice().unwrap_or_default());
+                        extent
+                    })
+                    .collect();
                 for_each_token(cached, |token, values| {
                     match extents.get(token) {
                         Some(&extent) => quant.round_within(extent, values),

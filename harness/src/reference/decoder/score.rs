@@ -171,8 +171,9 @@ impl Decoder<'_> {
         for index in order {
             let row = rows[index];
             let last = pack.rows.last().map(|&last| rows[last]);
-            let mut shared =
-                last.filter(|&last| !is_apart && switched(last) == switched(row)).map_or(0, |last| {
+            let mut shared = last
+                .filter(|&last| !is_apart && switched(last) == switched(row))
+                .map_or(0, |last| {
                     last.tokens.iter().zip(row.tokens).take_while(|(a, b)| a == b).count()
                 });
             if let Some(first) = pack.paths.first() {

@@ -2,7 +2,7 @@ use approx::assert_abs_diff_eq;
 use ndarray::{Axis, s};
 
 use super::*;
-use crate::data::Quant;
+use crate::data::{Declared, Quant};
 use crate::model::tiny;
 use crate::support::Silent;
 
@@ -93,15 +93,25 @@ fn every_site_adds_error_and_keeps_rows_batch_invariant() {
     let (_dir, model) = tiny_model("llama");
     let (long, short) = (tokens(3, 40), tokens(3, 20));
     let exact = hidden(&Decoder::new(&model, Recipe::EXACT), &long, 9);
-    let plain = rms(&(hidden(&Decoder::new(&model, Recipe::plain(Dtype::Bf16)), &long, 9) - &exact));
+    let plain =
+        rms(&(hidden(&Decoder::new(&model, Recipe::plain(Dtype::Bf16)), &long, 9) - &exact));
     for toml in [
-        "weights = 'int8:tensor'", "weights = 'fp8:16x16'", "activations = 'uint8:tensor'", "activations = 'mxfp8'",
-        "kv_cache = 'int8:tensor'", "modules = {embedding = 'int4'}", "tp = 48", "stochastic_rounding = true",
+        "weights = 'int8:tensor'",
+        "weights = 'fp8:16x16'",
+        "activations = 'uint8:tensor'",
+        "activations = 'mxfp8'",
+        "kv_cache = 'int8:tensor'",
+        "modules = {embedding = 'int4'}",
+        "tp = 48",
+        "stochastic_rounding = true",
     ] {
         let recipe = toml::from_str::<Declared>(toml).unwrap().over(Recipe::plain(Dtype::Bf16));
         let decoder = Decoder::new(&model, recipe);
         let alone = hidden(&decoder, &long, 9);
-        let rows = [Sequence { tokens: &short, prompt_len: 20 }, Sequence { tokens: &long, prompt_len: 9 }];
+        let rows = [
+            Sequence { tokens: &short, prompt_len: 20 },
+            Sequence { tokens: &long, prompt_len: 9 },
+        ];
         assert_eq!(decoder.score(&rows, &Silent).unwrap()[1].hidden, alone, "{toml}");
         assert!(rms(&(alone - &exact)) > 1.05 * plain, "{toml}");
     }

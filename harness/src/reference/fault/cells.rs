@@ -53,7 +53,9 @@ impl KvCache {
         let Self { keys, values } = self;
         match change {
             Some(Change::CacheIn(format)) => {
-                keys.chunks_mut(width).chain(values.chunks_mut(width)).for_each(|it| format.round_row(it));
+                keys.chunks_mut(width)
+                    .chain(values.chunks_mut(width))
+                    .for_each(|it| format.round_row(it));
             }
             Some(Change::CacheRounded { bits }) => {
                 keys.iter_mut().chain(values).for_each(|value| *value = keep_bits(*value, bits));

@@ -1,6 +1,6 @@
 //! A hypothesis of what a device did to a row, which the reference can replay.
 
-use crate::data::Row;
+use crate::data::{Quant, Row};
 use crate::reference::fault::{AttentionFault, Change, Rounded};
 
 /// `from` is the index of another measured row.
@@ -77,7 +77,9 @@ impl Hypothesis {
     pub fn cache_format(self) -> Option<Quant> {
         match self {
             Self::Attention(AttentionFault { change: Change::CacheIn(format), .. }) => Some(format),
-            Self::Attention(AttentionFault { change: Change::CacheRounded { bits: 2 }, .. }) => Some(Quant::named("fp8-e5m2:none")),
+            Self::Attention(AttentionFault {
+                change: Change::CacheRounded { bits: 2 }, ..
+            }) => Some(Quant::named("fp8-e5m2:none")),
             _ => None,
         }
     }

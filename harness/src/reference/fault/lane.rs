@@ -9,7 +9,7 @@ use super::cells::{KvCache, Overwrite};
 use super::change::{AttentionFault, Change, PadQueries, Site};
 use super::rotary::Rotation;
 use super::softmax;
-use crate::data::{Padding, Recipe};
+use crate::data::{Extent, Padding, Recipe};
 use crate::model::Config;
 use crate::reference::decoder::{Attention, Qkv};
 use crate::support::{Result, kernels::axpy, kernels::dot, kernels::largest};
@@ -217,7 +217,9 @@ impl<'m> Lane<'m> {
         match self.recipe.cache {
             Some(format) if format.spans_tokens() => {
                 let earlier = &self.cache[layer];
-                for (new, old) in [(&mut cells.keys, &earlier.keys), (&mut cells.values, &earlier.values)] {
+                for (new, old) in
+                    [(&mut cells.keys, &earlier.keys), (&mut cells.values, &earlier.values)]
+                {
                     format.round_within(Extent::default().with(old).with(new), new);
                 }
             }

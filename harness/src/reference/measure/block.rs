@@ -184,7 +184,9 @@ impl Reference<'_> {
                 "give --model the model that the device ran",
             ));
         }
-        let observed = Observed { scores, token, sampling: row.sampling, dtype: self.recipe.dtype };
+        let forced = row.forced.as_ref().and_then(|tokens| tokens.get(visit.step)).copied();
+        let observed =
+            Observed { scores, token, forced, sampling: row.sampling, dtype: self.recipe.dtype };
         Ok(Step { ends_text: config.eos.contains(&token), ..compare(expected, observed, error) })
     }
 

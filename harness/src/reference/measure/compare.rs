@@ -21,6 +21,8 @@ const ORDINARY_SHIFT: f32 = 64.0;
 pub struct Observed {
     pub scores: Scores,
     pub token: u32,
+    /// The token that was fed next in its place.
+    pub forced: Option<u32>,
     pub sampling: Sampling,
     /// What the device claims.
     pub dtype: Dtype,
@@ -29,7 +31,7 @@ pub struct Observed {
 /// With full logits, `error` receives the centred error, and the head gauge's error is left
 /// for the caller to fill in from its projection.
 pub fn compare(expected: &Expected, observed: Observed, error: &mut [f32]) -> Step {
-    let Observed { mut scores, token, sampling, dtype } = observed;
+    let Observed { mut scores, token, forced, sampling, dtype } = observed;
     let vocabulary = expected.logits.len();
     // An id that the model lacks is taken as worse than any that it has.
     let logit = expected.logits.get(token as usize).copied();
@@ -39,16 +41,22 @@ pub fn compare(expected: &Expected, observed: Observed, error: &mut [f32]) -> St
         regret: expected.best_logit() - logit,
         surprise: expected.log_total - logit,
         entropy: expected.entropy,
+        twin_harm: Some(expected.harm(None, forced)),
         reference_top: relative(&expected.top),
         ..Step::default()
     };
     match &mut scores {
         Scores::Full(logits) => {
             logits.truncate(vocabulary);
+            step.digest = Some(vectors::digest(logits));
             step.device_top = relative(&vectors::top(logits, TOKENS_SHOWN));
             step.non_finite = !mend_underflow(expected, logits);
             if !step.non_finite {
                 step.errors = Some(full_errors(expected, logits, dtype, error));
+                step.harm = step
+                    .device_top
+                    .first()
+                    .map(|best| expected.harm(Some((error, best.0)), forced));
             }
         }
         Scores::Top(top) => {
@@ -60,6 +68,9 @@ pub fn compare(expected: &Expected, observed: Observed, error: &mut [f32]) -> St
             });
             top.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
             step.device_top = relative(top);
+            step.digest = Some(vectors::digest(&Vec::from_iter(
+                top.iter().flat_map(|&(id, value)| [id as f32, value]),
+            )));
             if !step.non_finite && top.len() > 1 {
                 step.errors = Some(top_errors(expected, top, dtype, &mut step.sparse_errors));
             }
@@ -168,6 +179,7 @@ mod tests {
         let observed = Observed {
             scores: Scores::Full(device),
             token,
+            forced: None,
             sampling: Sampling::GREEDY,
             dtype: Dtype::Bf16,
         };
@@ -212,6 +224,23 @@ mod tests {
             device[id] = bad;
             prop_assert!(step(&reference, device).non_finite);
         }
+    }
+
+    #[test]
+    fn the_kl_divergence_is_that_of_its_definition() {
+        let [reference, device]: [Vec<f32>; 2] = [1.0, 1.001]
+            .map(|pace| (0..VOCABULARY).map(|id| (id as f32 * pace).sin() * 6.0).collect());
+        let chances = |logits: &[f32]| {
+            let weights = logits.iter().map(|&logit| f64::from(logit).exp());
+            Vec::from_iter(weights.clone().map(|weight| weight / weights.clone().sum::<f64>()))
+        };
+        let kl: f64 =
+            chances(&reference).iter().zip(chances(&device)).map(|(p, q)| p * (p / q).ln()).sum();
+        approx::assert_relative_eq!(
+            step(&reference, device).harm.unwrap().kl,
+            kl as f32,
+            max_relative = 0.01
+        );
     }
 
     #[test]

@@ -1,9 +1,9 @@
 //! What the reference and the twin say of one position, whichever rows reach it.
 
-use crate::data::Dtype;
+use crate::data::{Dtype, Harm};
 use crate::support::{
-    Quadrature, kernels::dot, kernels::log_total_and_entropy, vectors, vectors::centre_errors,
-    vectors::peak, vectors::rms_about,
+    Quadrature, kernels, kernels::dot, kernels::log_total_and_entropy, simd, vectors,
+    vectors::centre_errors, vectors::peak, vectors::rms_about,
 };
 
 /// As many as servers give log-probabilities for.
@@ -36,6 +36,8 @@ pub struct Expected<'a> {
     pub needs_projection: bool,
     /// The share of white noise's power that falls in the head's column space.
     pub head_share: f32,
+    /// What [`Self::divergence`] gives for the twin.
+    twin_divergence: [f32; 2],
 }
 
 /// The twin's logits, and its hidden state's error in the head's coordinates.
@@ -81,7 +83,9 @@ impl<'a> Expected<'a> {
             head_share,
             needs_projection: plain * plain > 1.4 * drift_power,
             twin_errors,
+            twin_divergence: [0.0; 2],
         };
+        expected.twin_divergence = expected.divergence(twin_errors);
         expected.top_noise = expected.noise_among(expected.top.iter().map(|&(id, _)| id));
         expected
     }
@@ -97,6 +101,47 @@ impl<'a> Expected<'a> {
         let errors: Vec<f32> =
             ids.filter_map(|id| self.twin_errors.get(id as usize)).copied().collect();
         rms_about(&errors, vectors::mean(&errors)).in_quadrature(self.floor)
+    }
+
+    /// The KL divergence that these errors make, and how far they raise the log of the softmax's sum.
+    fn divergence(&self, errors: &[f32]) -> [f32; 2] {
+        let total = self.log_total;
+        let [mean, sum] = simd::widest(
+            #[inline(always)]
+            || {
+                [
+                    kernels::sum_pairs(
+                        self.logits,
+                        errors,
+                        #[inline(always)]
+                        |logit, error| kernels::exp(logit - total) * error,
+                    ),
+                    kernels::sum_pairs(
+                        self.logits,
+                        errors,
+                        #[inline(always)]
+                        |logit, error| kernels::exp((logit - total + error).min(60.0)),
+                    ),
+                ]
+            },
+        );
+        let rise = if errors.is_empty() { 0.0 } else { sum.max(f32::MIN_POSITIVE).ln() };
+        [(rise - mean).max(0.0), rise]
+    }
+
+    /// What `errors` do to the model, or with none, the twin's. `forced` is the token fed next.
+    pub fn harm(&self, errors: Option<(&[f32], u32)>, forced: Option<u32>) -> Harm {
+        let error = |errors: &[f32], id: u32| errors.get(id as usize).copied().unwrap_or(0.0);
+        let ([kl, rise], errors, best) = match errors {
+            Some((errors, best)) => (self.divergence(errors), errors, best),
+            None => {
+                let own = |&(id, logit): &(u32, f32)| logit + error(self.twin_errors, id);
+                let best = self.top.iter().rev().max_by(|a, b| own(a).total_cmp(&own(b)));
+                (self.twin_divergence, self.twin_errors, best.map_or(0, |it| it.0))
+            }
+        };
+        let agrees = self.logits.get(best as usize) == Some(&self.best_logit());
+        Harm { kl, loss: forced.map_or(kl, |id| rise - error(errors, id)), agrees }
     }
 
     pub fn best_logit(&self) -> f32 {

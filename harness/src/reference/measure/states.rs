@@ -43,10 +43,11 @@ impl Reference<'_> {
 
     /// The margin below which the device's rounding could choose another expert.
     pub(super) fn router_tie(&self) -> f32 {
-        ROUTER_TIE * self.recipe.dtype.ulp(1.0).max(match self.recipe.is_quantised() {
-            true => (self.recipe.coarseness() / 2.0).max(0.015),
-            false => 1e-5,
-        })
+        ROUTER_TIE
+            * self.recipe.dtype.ulp(1.0).max(match self.recipe.is_quantised() {
+                true => (self.recipe.coarseness() / 2.0).max(0.015),
+                false => 1e-5,
+            })
     }
 
     /// Builds the goldens that these forced rows lack.

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::data::{Report, Verdict};
-use crate::report::phrases;
 use crate::report::setup::{self, Setup};
 
 pub const SCHEMA: u32 = 1;

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use self::band::{Profile, Sample};
 use crate::data::{
-    ALLOWANCE, Cell, FlaggedRow, Layers, Measured, Output, Shape, Sign, layers::Outcome,
+    ALLOWANCE, Cell, FlaggedRow, Layers, Measured, Output, Scope, Shape, Sign, layers::Outcome,
     layers::Over, plan,
 };
 use crate::judge::{self, Policy};
@@ -125,6 +125,7 @@ struct Target {
     /// By row of the cell.
     captured_steps: BTreeMap<usize, usize>,
     policy: Policy,
+    is_uniform: bool,
 }
 
 impl Target {
@@ -160,8 +161,8 @@ impl Target {
                 captured_steps.insert(index - cell.start, steps);
             }
         }
-        let policy = Policy::new(failed.scenario.false_alarm_rate, failed.report.baseline);
-        Ok(Self { saved, cell, captured_steps, policy })
+        let policy = failed.policy(reference)?;
+        Ok(Self { saved, cell, captured_steps, policy, is_uniform: failed.finding().uniform })
     }
 
     /// The captured rows that are wrong again in `rerun`, by their captured steps. They are judged
@@ -172,6 +173,7 @@ impl Target {
         let flags = judge::flag(&rows, &self.policy).flags.into_iter();
         flags
             .filter(|flag| matches!(flag.sign, Sign::Logits | Sign::NonFinite))
+            .filter(|flag| self.is_uniform || flag.scope != Scope::Uniform)
             .filter_map(|flag| Some((flag.row.checked_sub(start)?, flag.onset)))
             .filter(|(row, onset)| {
                 *row < rerun.len() && self.captured_steps.get(row).is_some_and(|end| onset < end)

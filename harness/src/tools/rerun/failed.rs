@@ -1,12 +1,14 @@
 //! A saved run, and the finding that is followed.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 
-use crate::data::{Finding, Manifest, Report, Scenario, Shape, Tokenised, plan};
+use crate::data::{Finding, Manifest, Owner, Report, Scenario, Shape, Tokenised, plan};
 use crate::device::{BackendFlags, Kind};
-use crate::pipeline::{Folder, reports};
+use crate::judge::Policy;
+use crate::pipeline::{Folder, baselines, reports};
+use crate::reference::measure::Reference;
 use crate::support::{Error, Result, words};
 
 pub struct Failed {
@@ -17,12 +19,18 @@ pub struct Failed {
     pub kind: Kind,
     /// An index into the report's findings.
     pub index: usize,
+    pub goldens: Option<PathBuf>,
 }
 
 impl Failed {
     /// Without an `index`, takes the first finding that is not a known failure. `options` override
     /// the saved ones.
-    pub fn open(path: &Path, index: Option<usize>, options: &BackendFlags) -> Result<Self> {
+    pub fn open(
+        path: &Path,
+        index: Option<usize>,
+        options: &BackendFlags,
+        goldens: Option<PathBuf>,
+    ) -> Result<Self> {
         let folder = Folder::open(path)?.locked()?;
         let (manifest, report) = (folder.manifest()?, reports::read(&folder)?);
         let run = folder.path().display();
@@ -52,7 +60,25 @@ impl Failed {
         scenario.false_alarm_rate = report.false_alarm_rate;
         scenario.validate()?;
         kind.precheck(&scenario.backend)?;
-        Ok(Self { folder, manifest, report, scenario, kind, index })
+        Ok(Self { folder, manifest, report, scenario, kind, index, goldens })
+    }
+
+    pub fn owner(&self) -> Owner {
+        Owner { label: self.report.label.clone(), ..Owner::of(&self.manifest) }
+    }
+
+    /// What the run was judged by.
+    pub fn policy(&self, reference: &Reference) -> Result<Policy> {
+        let mut policy = Policy::new(self.report.false_alarm_rate, self.report.baseline);
+        if self.report.acceptance.as_ref().is_some_and(|it| it.reason.is_some()) {
+            baselines::hold(&mut policy, &self.owner(), self.goldens.as_deref(), Some(reference))?;
+            let cause = "the run was held to an accepted one, which is not found";
+            policy
+                .accepted
+                .as_ref()
+                .ok_or_else(|| Error::input(cause, "give the run's --goldens"))?;
+        }
+        Ok(policy)
     }
 
     pub fn finding(&self) -> &Finding {

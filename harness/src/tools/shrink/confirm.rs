@@ -84,8 +84,15 @@ fn run_case(
     let (device, place) =
         (Device::BuiltIn(failed.kind, limits.memory), |_: &_, _: &mut _| Ok(folder.clone()));
     let mut run = Run::record_on(device, scenario.clone(), manifest, place, progress)?;
-    let report =
-        run.judge(&JudgeOptions { max_memory: limits.memory, ..Default::default() }, progress)?;
+    let report = run.judge(
+        &JudgeOptions {
+            max_memory: limits.memory,
+            goldens: failed.goldens.clone(),
+            owner: Some(failed.owner()),
+            ..Default::default()
+        },
+        progress,
+    )?;
     folder.drop_traces(&run.manifest);
     Ok((scenario, report))
 }

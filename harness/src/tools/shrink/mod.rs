@@ -60,7 +60,7 @@ pub fn run(
         progress,
         shape: failed.shape(1, &prompts),
         draft: folder.scenario(),
-        false_alarm_rate: failed.scenario.false_alarm_rate,
+        policy: failed.policy(&reference)?,
         record: Record::default(),
     };
     let searched = trials.shrink(&whole);

@@ -22,10 +22,10 @@ const SHORTEST_ON_NEURON: usize = 3;
 
 impl Trials<'_, '_> {
     pub fn shrink(&mut self, whole: &Case) -> Result<()> {
-        let rate = self.false_alarm_rate;
-        self.false_alarm_rate = (rate / STRICTER).max(1e-9);
+        let rate = self.policy.false_alarm_rate;
+        self.policy.false_alarm_rate = (rate / STRICTER).max(1e-9);
         if !self.isolate(whole)? {
-            self.false_alarm_rate = rate;
+            self.policy.false_alarm_rate = rate;
             self.forget_rejections();
             if !self.holds(whole.clone())? {
                 return Err(Error::inconclusive(

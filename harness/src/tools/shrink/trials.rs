@@ -30,7 +30,7 @@ pub struct Trials<'a, 'm> {
     pub shape: Shape,
     /// Holds the smallest case so far, should the search be interrupted.
     pub draft: PathBuf,
-    pub false_alarm_rate: f64,
+    pub policy: Policy,
     pub record: Record,
 }
 
@@ -131,12 +131,11 @@ impl Trials<'_, '_> {
                 Err(failure) => return Ok(Err(failure)),
             }
         }
-        let policy = Policy::new(self.false_alarm_rate, None);
         let report = pipeline::examine(
             Some(self.reference),
             &self.failed.manifest,
             &rows,
-            &policy,
+            &self.policy,
             &Silent,
         )?;
         Ok(Ok(report.findings))
