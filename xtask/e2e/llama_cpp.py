@@ -27,6 +27,20 @@ def converted(model: str, dtype: str = "f16") -> Path:
     return tools.cached(name, Path(__file__).read_text(), make) / "model.gguf"
 
 
+def quantised(model: str, kind: str) -> Path:
+    """The same, through llama-quantize."""
+
+    def make(folder: Path) -> None:
+        folder.mkdir()
+        program = tools.conda_program("llama-server", "llama.cpp=*=cpu*").with_name(
+            "llama-quantize"
+        )
+        command = [program, converted(model), folder / "model.gguf", kind]
+        subprocess.run(list(map(str, command)), check=True, capture_output=True)
+
+    return tools.cached(f"gguf-{model.replace('/', '--')}-{kind}", kind, make) / "model.gguf"
+
+
 def convert(source: Path, target: Path, dtype: str) -> None:
     import gguf
     from safetensors.torch import load_file

@@ -3,7 +3,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from . import healthy, kinds, planted, strengths, table
+from . import coarse, healthy, kinds, planted, resampling, strengths, table
 from .bench import Bench
 from .prompts import SETS
 
@@ -12,15 +12,20 @@ PARTS = {
     "drawn": kinds.drawn_jobs,
     "planted": planted.jobs,
     "independent": healthy.independent_jobs,
+    "independent-tiny": healthy.tiny_jobs,
+    "coarse": coarse.jobs,
+    "uniform": coarse.uniform_jobs,
+    "accepted": coarse.accepted_jobs,
     "strengths": strengths.jobs,
     "kinds": kinds.real_jobs,
 }
+FIXTURES = {"statistics": resampling.jobs}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="cargo xtask scorecard")
     parser.add_argument("--set", choices=SETS, default="report", help="the prompts and seeds")
-    parser.add_argument("--parts", nargs="*", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--parts", nargs="*", choices=PARTS | FIXTURES, default=list(PARTS))
     parser.add_argument("--only", default="", help="run only the jobs whose name holds this")
     args = parser.parse_args()
 
@@ -30,7 +35,7 @@ def main() -> None:
     results = home / hashlib.sha256(binary.read_bytes()).hexdigest()[:12]
     bench = Bench(binary, SETS[args.set], home / "inputs", results, args.only)
     for part in args.parts:
-        bench.run(part, PARTS[part](bench))
+        bench.run(part, (PARTS | FIXTURES)[part](bench))
     print(f"\n{table.render(bench)}\nEach job's result is in {results}")
 
 

@@ -59,6 +59,36 @@ def independent_jobs(bench: Bench) -> Jobs:
     return jobs
 
 
+def tiny_jobs(bench: Bench) -> Jobs:
+    shapes = (
+        [(32, 32)] * 50
+        + [(2, 1024)] * 30
+        + [(rows, n) for rows in (1, 4, 8, 12) for n in (4, 16, 32, 64)] * 20
+    )
+    return {
+        f"{n}-{rows}x{steps}": partial(tiny, bench, n, rows, steps)
+        for n, (rows, steps) in enumerate(shapes)
+    }
+
+
+def tiny(bench: Bench, index: int, count: int, steps: int) -> Json:
+    from . import torch_engine
+
+    rng, families = bench.sample.rng(f"tiny-{index}"), FAMILIES.split()
+    # transformers rotates Phi-3's whole batch by its longest row, which is no healthy engine.
+    families.remove("phi3")
+    model = bench.tiny(families[index % len(families)], rng.randrange(4))
+    dtype, kernel = rng.choice(["bf16", "bf16", "f16", "f32"]), rng.choice(["eager", "sdpa"])
+    prompts = [
+        " ".join(rng.sample(bench.sample.texts, rng.choice([1, 1, 2]))) for _ in range(count)
+    ]
+    with bench.scratch() as folder:
+        torch_engine.capture(folder / "capture", model, prompts, steps, dtype, kernel)
+        report = planted.check(bench, folder / "capture", model, "--dtype", dtype)
+    shape = "1,024 steps" if steps > 1000 else "batch 32" if count == 32 else "up to 12 rows"
+    return {"engine": f"transformers, tiny models, {shape}", "dtype": dtype, **outcome(report)}
+
+
 def in_transformers(bench: Bench, job: str, model: str, dtype: str, kernel: str) -> Json:
     from . import torch_engine
 

@@ -162,7 +162,26 @@ def difr(rows: list[Row]) -> Judgement:
     return Judgement([], score)
 
 
+def aws_equivalence(rows: list[Row]) -> Judgement:
+    """Its limit on KL is calibrated for each model, and is left out."""
+
+    def norms(values: Array) -> Array:
+        return np.linalg.norm(values, axis=-1)
+
+    ratios = [norms(r.logits - r.reference) / (norms(r.twin - r.reference) + 1e-30) for r in rows]
+    dots = [(r.logits * r.reference).sum(-1) / norms(r.logits) / norms(r.reference) for r in rows]
+    agrees = np.concatenate([r.logits.argmax(-1) == r.reference.argmax(-1) for r in rows])
+
+    def score(steps: int) -> float:
+        return float(np.quantile(np.concatenate([row[:steps] for row in ratios]), 0.95))
+
+    is_aligned = np.quantile(np.concatenate(dots), 0.05) >= 0.95
+    passes = score(HORIZONS[-1]) < 1.2 and is_aligned and agrees.mean() > 0.5
+    return Judgement([~(row < 1.2) for row in ratios], score, not passes)
+
+
 RULES = {
+    "AWS Equivalence": aws_equivalence,
     "vllm-neuron": vllm_neuron,
     "NxD Inference": nxd_inference,
     "vLLM": vllm,

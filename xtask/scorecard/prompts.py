@@ -23,30 +23,30 @@ TUNING = (
 )
 
 REPORT = (
-    "The first thing a new beekeeper learns is",
-    "SELECT name, COUNT(*) FROM orders WHERE",
-    "Rain fell on the tin roof all night, and by morning the river had",
-    "Translate to German: the train leaves at noon.",
-    "A prime number is",
-    "Ingredients:\n- 2 eggs\n- 100 g flour\n-",
-    "Why do cats purr?",
-    "The court held that the contract was void because",
-    "fn main() {\n    let mut total = 0;\n",
-    "El tiempo en Madrid hoy es",
-    "Breaking news:",
-    "In the third quarter, revenue rose 12% to $4.1 billion, while",
-    "Roses are red,\nviolets are",
-    "The mitochondria",
-    "To reset the router, hold the button on the back for",
-    "| City | Population |\n|---|---|\n| Oslo |",
-    "Once the glacier had retreated, the valley",
-    "今天天气很好，我们",  # noqa: RUF001
-    "User: Can you recommend a book?\nAssistant:",
-    "17 + 25 =",
-    "My grandmother always said that a garden",
-    '{"name": "widget", "price":',
-    "The Treaty of Westphalia ended",
-    "Thanks",
+    "Before you sharpen a chisel, check that",
+    "UPDATE accounts SET balance = balance -",
+    "Snow had closed the pass by noon, so the drivers",
+    "Rewrite in plain English: the lessee shall remit payment.",
+    "An enzyme is",
+    "Packing list:\n- tent\n- two lamps\n-",
+    "How do tides work?",
+    "The appeal was dismissed on the ground that",
+    "for (int i = 0; i < n; i++) {\n    if (",
+    "Der Zug nach Hamburg fährt heute",
+    "Weather warning:",
+    "Exports fell 3.5% in March to 18 million tonnes, as",
+    "Twinkle, twinkle, little",
+    "The cerebellum",
+    "If the printer shows error 41, open the rear tray and",
+    "name,age,town\nAmira,34,",
+    "When the mine closed, most families",
+    "明日の会議は午後",
+    "Customer: My parcel never came.\nAgent:",
+    "144 / 12 =",
+    "Our coach used to tell us that a match",
+    "version: 2\nservices:\n  web:",
+    "The Hanseatic League traded",
+    "Sorry",
 )
 
 
@@ -63,4 +63,4 @@ class Sample:
         return self.rng(job).sample(self.texts, count)
 
 
-SETS = {"tuning": Sample("tuning", TUNING), "report": Sample("report", REPORT)}
+SETS = {"tuning": Sample("tuning", TUNING), "report": Sample("report-2", REPORT)}

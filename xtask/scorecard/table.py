@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from math import comb
 from statistics import median
 
 from . import peers, planted
@@ -40,14 +41,58 @@ class Limits:
 
 
 def false_alarms(bench: Bench) -> str:
+    independent = bench.saved("independent") + bench.saved("independent-tiny")
     groups = {"`sim`, tiny models": bench.saved("simulated")}
-    groups |= grouped(bench.saved("independent"), lambda run: run["engine"])
+    groups |= grouped(independent, lambda run: run["engine"])
     lines: list[list[object]] = [
         [name, share(runs, lambda run: run["alarm"]), f"{max(run['level'] for run in runs):.2f}"]
         for name, runs in groups.items()
         if runs
     ]
-    return markdown(["Healthy runs", "Alarms", "Highest level"], lines)
+    alarms = sum(run["alarm"] for run in independent)
+    bound = f"Independent engines: under {upper_bound(alarms, len(independent)):.1%}, at 95%.\n"
+    return markdown(["Healthy runs", "Alarms", "Highest level"], lines) + "\n" + bound
+
+
+def upper_bound(alarms: int, runs: int) -> float:
+    """One-sided Clopper-Pearson."""
+
+    def chance(rate: float) -> float:
+        return sum(comb(runs, n) * rate**n * (1 - rate) ** (runs - n) for n in range(alarms + 1))
+
+    return next((n / 10**4 for n in range(10**4) if chance(n / 10**4) < 0.05), 1)
+
+
+def coarse_devices(bench: Bench) -> str:
+    def verdict(run: Json | None) -> str:
+        return f"{'FAIL' if run['alarm'] else 'pass'} at {run['level']:.2f}" if run else "-"
+
+    def line(run: Json) -> list[object]:
+        causes = ", ".join(cause or "null" for cause in run["undeclared"]["causes"])
+        offered = f"`{run['offered']['flags']}`" if run["offered"] else "-"
+        verdicts = [verdict(run[key]) for key in ("declared", "undeclared", "offered")]
+        placed = {True: "yes", False: "NO", None: "-"}[run["slot_placed"]]
+        return [run["job"], *verdicts[:2], causes or "-", offered, verdicts[2], placed]
+
+    header = [
+        "Device",
+        "Declared",
+        "Undeclared",
+        "Causes",
+        "Flags offered",
+        "With those",
+        "Slot placed",
+    ]
+    uniform = bench.saved("uniform")
+    levels = [run["level"] for run in uniform] or [0]
+    lines = [
+        markdown(header, map(line, bench.saved("coarse"))),
+        f"Uniform faults from {min(levels):.1f}x to {max(levels):.1f}x: "
+        f"{share(uniform, lambda run: run['alarm'])} caught, "
+        f"{share(uniform, lambda run: run['excused'])} taken for rounding.",
+        *(f"Accepted: {run}" for run in bench.saved("accepted")),
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def kind(run: Json) -> str:
@@ -85,6 +130,10 @@ def wrong_causes(runs: list[Json]) -> int:
     return sum(any(c not in (None, run["cause"]) for c in run["causes"]) for run in runs)
 
 
+def is_found(row: Json) -> bool:
+    return row["onset"] is not None
+
+
 def in_transformers(bench: Bench) -> str:
     lines: list[list[object]] = []
     for model, runs in grouped(bench.saved("planted"), lambda run: run["model"]).items():
@@ -98,11 +147,14 @@ def in_transformers(bench: Bench) -> str:
                 share(unlisted, lambda run: run["causes"] == [None]),
                 wrong_causes(runs),
                 sum(true is None and found is not None for true, found in pairs),
+                share([{"onset": it} for true, it in pairs if true is not None], is_found),
                 located(runs, lambda run: run["onsets"]),
             ]
         )
     header = ["Planted in transformers", "Caught", "Right cause", "Unlisted, null", "Wrong cause"]
-    return markdown([*header, "Clean rows blamed", "Faulty rows placed within a step"], lines)
+    return markdown(
+        [*header, "Clean rows blamed", "Faulty rows found", "Placed within a step"], lines
+    )
 
 
 def without_logits(bench: Bench) -> str:
@@ -187,5 +239,11 @@ def render(bench: Bench) -> str:
     healthy = [run for run in bench.saved("independent") if "peers" in run]
     healthy += [run for run in bench.saved("strengths") if not run["fault"]]
     limits = [Limits(healthy, by_model) for by_model in (False, True)]
-    tables = [false_alarms(bench), injected(bench), in_transformers(bench), without_logits(bench)]
+    tables = [
+        false_alarms(bench),
+        coarse_devices(bench),
+        injected(bench),
+        in_transformers(bench),
+        without_logits(bench),
+    ]
     return "\n".join([*tables, against_peers(bench, healthy, limits), strengths(bench, limits)])

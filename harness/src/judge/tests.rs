@@ -1,38 +1,62 @@
+use std::sync::LazyLock;
+
+use half::f16;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use rand::seq::SliceRandom;
+use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use rand_distr::StandardNormal;
 
 use super::*;
-use crate::data::{Errors, Gauge, Measured, Row, Step};
+use crate::data::{
+    Errors, Evidence, Finding, Gauge, Manifest, Measured, Row, Scenario, Scope, Step,
+};
 
 fn policy() -> Policy {
     Policy::new(0.01, None)
 }
 
-/// Rows whose error is the noise times `ratio(slot, step)`, with a healthy device's scatter.
+/// Steps that are drawn together, so that neighbours stay as alike as they were.
+const BLOCK: usize = 16;
+
+/// What healthy engines gave, by engine, row and step. `cargo xtask scorecard --parts statistics` writes it.
+static ENGINES: LazyLock<Vec<Vec<Vec<Errors>>>> = LazyLock::new(|| {
+    let bytes = std::fs::read(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../golden/statistics/healthy.safetensors"
+    ))
+    .unwrap();
+    let mut tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap().tensors();
+    tensors.sort_by(|a, b| a.0.cmp(&b.0));
+    let engine = |(_, tensor): &(_, safetensors::tensor::TensorView)| {
+        let values: Vec<f32> =
+            tensor.data().as_chunks().0.iter().map(|&it| f16::from_le_bytes(it).to_f32()).collect();
+        let step = |it: &[f32]| {
+            let [head, plain, peak] =
+                [0, 2, 4].map(|at| Gauge { error: it[at], noise: it[at + 1] });
+            Errors { plain, head, peak }
+        };
+        values.chunks(6 * tensor.shape()[1]).map(|row| row.chunks(6).map(step).collect()).collect()
+    };
+    tensors.iter().map(engine).collect()
+});
+
+/// Rows resampled in blocks from one engine's, with their error multiplied by `ratio(slot, step)`.
 fn run(seed: u64, rows: usize, steps: usize, ratio: impl Fn(usize, usize) -> f32) -> Vec<Measured> {
     let mut rng = ChaCha8Rng::seed_from_u64(seed);
-    let mut draw = |deviation: f32| (rng.sample::<f32, _>(StandardNormal) * deviation).exp();
+    let engine = &ENGINES[seed as usize % ENGINES.len()];
     let row = |slot: usize| {
-        let luck = draw(0.1);
-        let step = |step: usize| {
-            let noise = 0.05 * draw(0.2);
-            let gauge = Gauge { error: noise * luck * draw(0.25) * ratio(slot, step), noise };
-            Step {
-                errors: Some(Errors { plain: gauge, head: gauge, peak: gauge }),
-                spread: 2.5,
-                ..Step::default()
-            }
+        let source = engine.choose(&mut rng).unwrap();
+        let blocks = std::iter::repeat_with(|| {
+            &source[rng.random_range(0..=source.len() - BLOCK)..][..BLOCK]
+        });
+        let step = |(step, errors): (usize, &Errors)| {
+            let [head, plain, peak] =
+                errors.channels().map(|it| Gauge { error: it.error * ratio(slot, step), ..it });
+            Step { errors: Some(Errors { plain, head, peak }), spread: 2.5, ..Step::default() }
         };
-        Measured {
-            row: Row { batch: rows, ..Row::example(slot, steps) },
-            steps: (0..steps).map(step).collect(),
-            text_damage: None,
-            residuals: Default::default(),
-        }
+        let drawn = blocks.flatten().take(steps).enumerate().map(step).collect();
+        Measured::example(Row { batch: rows, ..Row::example(slot, steps) }, drawn)
     };
     (0..rows).map(row).collect()
 }
@@ -70,13 +94,58 @@ proptest! {
     }
 }
 
+/// In how many of `runs` the test of single rows alarms, and the pooled one alone.
+fn alarms(runs: u64, rows: usize, steps: usize) -> [usize; 2] {
+    let flags = |seed| flag(&run(seed, rows, steps, |_, _| 1.0), &policy()).flags;
+    let is_pooled: Vec<bool> = (0..runs)
+        .map(flags)
+        .filter(|it| !it.is_empty())
+        .map(|it| it.iter().all(|it| it.pooled))
+        .collect();
+    [false, true].map(|pooled| is_pooled.iter().filter(|&&it| it == pooled).count())
+}
+
 #[test]
 fn healthy_runs_pass_whatever_their_size() {
-    for (rows, steps, runs) in [(1, 1, 200), (4, 8, 200), (32, 64, 20), (64, 1024, 1)] {
-        let fails =
-            |&seed: &u64| !onsets(&run(seed, rows, steps, |_, _| 1.1), &policy()).is_empty();
-        assert_eq!((0..runs).filter(fails).count(), 0, "{rows} rows of {steps} steps");
+    for (rows, steps, runs) in [(1, 1, 200), (4, 8, 200), (32, 64, 20), (8, 1024, 8)] {
+        assert!(alarms(runs, rows, steps) <= [1, 1], "{rows} rows of {steps} steps");
     }
+}
+
+#[test]
+#[ignore = "takes a minute; `.ci/run` runs it"]
+fn each_test_stays_within_its_share_of_the_false_alarm_rate() {
+    const RUNS: u64 = 10_000;
+    for steps in [32, 1024] {
+        let counts = alarms(RUNS, 8, steps);
+        println!("{steps} steps: {counts:?}");
+        assert!(counts.iter().all(|&count| count as f64 <= 1.5 * 0.3 * 0.01 * RUNS as f64));
+    }
+}
+
+#[test]
+fn a_broken_slot_stands_out_from_any_uniform_error() {
+    for (seed, level) in (0..).zip([1.6, 4.0, 20.0, 100.0]) {
+        let rows =
+            run(seed, 8, 24, |slot, step| level * if slot == 5 && step >= 12 { 10.0 } else { 1.0 });
+        let flags = flag(&rows, &policy()).flags;
+        let own = flags.iter().filter(|it| it.scope == Scope::Local).map(|it| (it.row, it.onset));
+        assert_eq!(own.collect::<Vec<_>>(), [(5, 12)], "{level}");
+        assert!(
+            !is_uniform(&rows, &policy()) && is_uniform(&run(seed, 8, 24, |_, _| level), &policy())
+        );
+    }
+}
+
+#[test]
+fn two_slots_that_break_at_different_steps_are_two_findings() {
+    let rows = run(0, 8, 32, |slot, step| {
+        if (slot == 2 && step >= 5) || (slot == 6 && step >= 20) { 30.0 } else { 1.0 }
+    });
+    let manifest = Manifest::of(&Scenario::default(), "", String::new());
+    let ruling = rule(&manifest, &rows, &policy(), &flag(&rows, &policy()), &Evidence::default());
+    let places = |it: &Finding| Vec::from_iter(it.rows.iter().map(|row| (row.slot, row.step)));
+    assert_eq!(Vec::from_iter(ruling.report.findings.iter().map(places)), [[(2, 5)], [(6, 20)]]);
 }
 
 #[test]
