@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
+from safetensors import safe_open
+from safetensors.numpy import save_file
 
 from .bench import GPT2, SMOL, Bench, Jobs, Json, short
 
@@ -29,11 +30,10 @@ def write(bench: Bench) -> Json:
         capture = bench.input(f"{name}.safetensors", partial(make, steps=steps, attention=kernel))
         with bench.scratch() as out:
             bench.call("check", capture, "--model", model, "--out", out)
-            [stored] = map(load_file, out.glob("stats/*"))
-        errors = [
-            [it["errors"] for it in row["steps"]]
-            for row in json.loads(bytes(stored["json"]))["rows"]
-        ]
+            [path] = out.glob("stats/*")
+            with safe_open(path, "numpy") as file:
+                stored = json.loads(bytes(file.get_tensor("json")))
+        errors = [[it["errors"] for it in row["steps"]] for row in stored["rows"]]
         channels = ("head", "plain", "peak")
         gauges = [
             [[[it[c]["error"], it[c]["noise"]] for c in channels] for it in row] for row in errors

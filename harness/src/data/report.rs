@@ -98,6 +98,31 @@ pub struct Acceptance {
     pub bit_identical: Option<bool>,
 }
 
+impl Acceptance {
+    /// False for the usual night: held to a run that passed, with the same bits or nothing to compare.
+    pub fn is_notable(&self) -> bool {
+        self.reason.is_some() || self.bit_identical == Some(false)
+    }
+}
+
+impl std::fmt::Display for Acceptance {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let day = self.started.split('T').next().unwrap_or_default();
+        let reason = self.reason.as_ref().map_or_else(String::new, |it| format!(" ({it})"));
+        let bits = match self.bit_identical {
+            Some(true) => ". The forced pass is bit-identical to it",
+            Some(false) => ". The forced pass is not bit-identical to it",
+            None => "",
+        };
+        write!(
+            f,
+            "Held to the accepted run of {day}{reason}: {} to its outputs, and {} to its level{bits}",
+            crate::support::words::count(self.rows_held_to_outputs, "row"),
+            self.rows_held_to_level
+        )
+    }
+}
+
 /// Against the reference, over all steps.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Quality {

@@ -7,8 +7,8 @@ use super::coverage::{self, Coverage};
 use super::flags::{Judgement, Policy};
 use super::{accepted, known};
 use crate::data::{
-    ALLOWANCE, BatchSummary, Diagnosis, Evidence, Finding, Flag, Manifest, Measured, Quality,
-    Question, ROUNDING, Recipe, Report, Scope, Sign, SlotSummary, Verdict, level,
+    ALLOWANCE, Acceptance, BatchSummary, Diagnosis, Evidence, Finding, Flag, Manifest, Measured,
+    Quality, Question, ROUNDING, Recipe, Report, Scope, Sign, SlotSummary, Verdict, level,
 };
 use crate::support::words;
 
@@ -85,6 +85,7 @@ pub fn rule(
         (manifest.numerics(), Quality::of(rows, |step| step.twin_harm));
     notes.extend(remarks(numerics, level(rows), quality_of_numerics));
     let acceptance = judgement.held.as_ref().map(|held| held.acceptance.clone());
+    notes.extend(acceptance.iter().filter(|it| it.is_notable()).map(Acceptance::to_string));
     if policy.requires_identical && acceptance.as_ref().and_then(|it| it.bit_identical).is_none() {
         doubts.push(
             "Whether the logits are bit-identical: no accepted run forced the same tokens".into(),

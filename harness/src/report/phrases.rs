@@ -27,7 +27,8 @@ pub fn backend(name: &str) -> String {
 
 /// What ran, and on what.
 pub fn subject(report: &Report) -> String {
-    let (precision, backend) = (report.precision.to_string(), backend(&report.backend.name));
+    let (precision, backend) =
+        (report.numerics.unwrap_or(report.precision).to_string(), backend(&report.backend.name));
     let label = report.label.as_ref().map_or_else(String::new, |label| format!(" ({label})"));
     format!("{} in {precision} on {backend}{label}, {}", report.model.name, report.scenario)
 }

@@ -156,7 +156,10 @@ fn a_backend_s_own_numerics_widen_the_twin_and_must_not_grow_coarser_in_silence(
 fn numerics_that_are_too_coarse_for_the_device_or_the_model_get_a_warning() {
     let bench = Bench::new("llama");
     bench.run(&format!("record --backend sim --model model {SHORT} --out o")).expect(0);
-    edit(&bench, "o", |run| run["precision"] = json!({"dtype": "bf16", "weights": "int4:tensor"}));
+    edit(&bench, "o", |run| {
+        run["precision"] =
+            json!({"dtype": "bf16", "weights": "int4:tensor", "activations": "int4:tensor"})
+    });
     let notes = bench.run("judge o --json").expect(0).json()["notes"].to_string();
     assert!(notes.contains("finer than declared") && notes.contains("ruins this model"), "{notes}");
 }

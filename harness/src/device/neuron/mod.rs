@@ -132,7 +132,8 @@ struct Neuron {
 impl Backend for Neuron {
     fn describe(&self) -> Description {
         let mut description = self.description.clone();
-        let Description { facts, not_checked, .. } = self.worker.describe();
+        let Description { facts, not_checked, numerics, .. } = self.worker.describe();
+        description.numerics = numerics;
         description.facts.extend(facts);
         description.not_checked = not_checked;
         if !self.lengths.is_empty() {

@@ -54,6 +54,7 @@ fn compare(old: Option<&Side>, new: Option<&Side>) -> RunDiff {
             diff.compare_findings(&old.report, &new.report, &lost);
             diff.compare_errors(&old.report, &new.report);
             diff.lost_coverage = lost.sentences();
+            diff.bit_identical = is_bit_identical(&old.report, &new.report);
             diff.drifted = drift(&old.report, &new.report);
             diff.changed = setup::changes(&old.setup, &new.setup);
         }
@@ -118,6 +119,11 @@ impl RunDiff {
         };
         self.fixed.extend(old.errors.iter().filter(is_fixed).map(Trouble::from));
     }
+}
+
+fn is_bit_identical(old: &Report, new: &Report) -> Option<bool> {
+    let [old, new] = [old, new].map(|it| it.forced_digest.as_ref()?.split_once('-'));
+    old.zip(new).filter(|(old, new)| old.0 == new.0).map(|(old, new)| old.1 == new.1)
 }
 
 /// Whether two typical errors differ by more than chance.

@@ -36,6 +36,8 @@ pub struct RunDiff {
     /// Batch sizes that pass in both, but whose error moved.
     pub drifted: Vec<Drift>,
     pub changed: Vec<Change>,
+    /// Of the forced pass. Null where the two runs forced other tokens, or none.
+    pub bit_identical: Option<bool>,
 }
 
 #[derive(Debug, Serialize, JsonSchema)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Report, Verdict};
+use crate::data::{Recipe, Report, Verdict};
 use crate::report::setup::{self, Setup};
 
 pub const SCHEMA: u32 = 1;
@@ -64,7 +64,7 @@ impl Entry {
             schema: SCHEMA,
             series: Series {
                 model: report.model.name.clone(),
-                dtype: report.precision.to_string(),
+                dtype: Recipe { tp: None, ..report.precision }.to_string(),
                 scenario: report.scenario.clone(),
                 backend: report.backend.name.clone(),
                 label: report.label.clone(),
