@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use super::console::Console;
 use super::exit::Exit;
-use super::judging::{self, Judging, Precision, SamplingFlags};
+use super::judge;
+use super::judging::{self, Precision, SamplingFlags};
 use crate::data::Sampling;
 use crate::pipeline::capture::Axes;
-use crate::pipeline::{CheckOptions, Run};
+use crate::pipeline::{CheckOptions, Done, Run};
 use crate::support::{Result, escape};
 
 #[derive(clap::Args)]
@@ -54,13 +55,14 @@ pub struct Args {
     out: Option<PathBuf>,
 
     #[command(flatten)]
-    judging: Judging,
+    flags: judge::Flags,
 }
 
 pub fn run(args: Args) -> Result<Exit> {
     let Args {
         revision, stop_tokens, out, axes, logits, prompts, prompt_length, precision, ..
     } = args;
+    let judging = args.flags.options(None)?;
     let options = CheckOptions {
         revision,
         dtype: precision.dtype,
@@ -73,10 +75,12 @@ pub fn run(args: Args) -> Result<Exit> {
         logits,
         prompts,
         prompt_length,
-        max_memory: args.judging.max_memory,
+        max_memory: judging.max_memory,
+        reference: judging.reference.clone(),
         command: escape::shell_command(&judging::repeat_words("check")),
     };
     let progress = Console::default();
     let mut run = Run::check(&args.capture, &args.model, &options, &progress)?;
-    judging::show(&run.judge(&args.judging.options(), &progress)?, run.path(), args.judging.json)
+    let report = run.judge(&judging, &progress)?;
+    args.flags.show(Done::alone((run, report)), &judging)
 }

@@ -7,11 +7,13 @@ use serde_json::{Value, json};
 
 use super::Exit;
 use super::console::{self, Console};
-use crate::data::{Shard, baseline};
+use crate::data::{Recipe, Shard, baseline};
 use crate::model::Model;
 use crate::pipeline::{Members, goldens};
 use crate::reference::decoder::memory;
 use crate::reference::golden::{self, audit};
+use crate::reference::measure::Reference;
+use crate::reference::source::Choice;
 use crate::support::{Error, Progress, Result, escape, files, words};
 
 #[derive(clap::Args)]
@@ -35,7 +37,12 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Compute the goldens of a scenario or suite, replacing any that are stale or damaged
-    Build(Box<super::scenario::Flags>),
+    Build {
+        #[command(flatten)]
+        flags: Box<super::scenario::Flags>,
+        #[command(flatten)]
+        choice: Choice,
+    },
     /// List goldens and baselines
     List,
     /// Show one golden or baseline
@@ -48,6 +55,8 @@ enum Action {
         /// Also compute this model's goldens again, and compare
         #[arg(long, value_name = "HUB_ID|DIR")]
         model: Option<String>,
+        #[command(flatten)]
+        choice: Choice,
     },
     /// Remove goldens that are damaged or from an earlier reference. Baselines stay
     Prune {
@@ -71,10 +80,10 @@ pub fn run(args: &Args) -> Result<Exit> {
     let (dir, progress) =
         (args.goldens.clone().unwrap_or_else(golden::default_dir), Console::default());
     match &args.action {
-        Action::Build(flags) => args.build(&dir, flags, &progress),
+        Action::Build { flags, choice } => args.build(&dir, flags, choice, &progress),
         Action::List => args.show_entries(&audit::entries(&dir)?, "No goldens or baselines"),
         Action::Show { key } => show(&dir, key),
-        Action::Verify { model } => args.verify(&dir, model.as_deref(), &progress),
+        Action::Verify { model, choice } => args.verify(&dir, model.as_deref(), choice, &progress),
         Action::Prune { older_than, dry_run } => {
             let age = older_than.map(|days| Duration::from_secs(u64::from(days) * 86_400));
             let pruned = audit::prune(&dir, age, *dry_run)?;
@@ -104,21 +113,29 @@ impl Args {
         &self,
         dir: &Path,
         flags: &super::scenario::Flags,
+        choice: &Choice,
         progress: &dyn Progress,
     ) -> Result<Exit> {
         let members = Members::new(flags.source(), &[], None, Shard::WHOLE, |it| flags.over(it))?;
-        let (count, replaced) = goldens::build(&members, dir, self.max_memory, progress)?;
+        let (count, replaced) = goldens::build(&members, dir, choice, self.max_memory, progress)?;
         let mut lines: Vec<String> =
             replaced.iter().map(|why| format!("Replaced: {why}")).collect();
         lines.push(format!("{} ready in {}", words::count(count, "golden"), dir.display()));
         self.say(&lines.join("\n"), json!({"goldens": count, "replaced": replaced}))
     }
 
-    fn verify(&self, dir: &Path, model: Option<&str>, progress: &dyn Progress) -> Result<Exit> {
+    fn verify(
+        &self,
+        dir: &Path,
+        model: Option<&str>,
+        choice: &Choice,
+        progress: &dyn Progress,
+    ) -> Result<Exit> {
         let mut entries = audit::entries(dir)?;
         if let Some(source) = model {
             let model = Model::load(source, None, progress)?;
-            audit::recompute(&mut entries, &model, self.max_memory, progress)?;
+            let reference = Reference::new(&model, Recipe::EXACT, choice, self.max_memory)?;
+            audit::recompute(&mut entries, &reference, progress)?;
         }
         let count = entries.len();
         entries.retain(|entry| entry.problem.is_some());

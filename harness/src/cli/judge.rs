@@ -66,7 +66,8 @@ impl Flags {
             ("--history", &self.history),
             ("--known-failures", &self.known_failures),
         ];
-        flags.into_iter().filter_map(|(flag, value)| value.as_ref().map(|_| flag))
+        let reference = (self.judging.reference != Default::default()).then_some("--reference");
+        flags.into_iter().filter_map(|(flag, value)| value.as_ref().map(|_| flag)).chain(reference)
     }
 
     pub fn show(&self, mut done: Done<Judged>, options: &JudgeOptions) -> Result<Exit> {

@@ -4,6 +4,7 @@ use super::{Exit, console};
 use crate::data::{Dtype, Quant, Recipe, Report, Sampling, check_false_alarm_rate};
 use crate::pipeline::JudgeOptions;
 use crate::reference::decoder::memory;
+use crate::reference::source::Choice;
 use crate::report::terminal;
 use crate::support::{Error, Result, escape, files, http, secrets};
 
@@ -53,6 +54,9 @@ pub struct Judging {
     /// Print report.json and nothing else
     #[arg(long)]
     pub json: bool,
+
+    #[command(flatten)]
+    pub reference: Choice,
 }
 
 impl Judging {
@@ -62,6 +66,7 @@ impl Judging {
             false_alarm_rate,
             max_memory,
             label: label.clone(),
+            reference: self.reference.clone(),
             ..JudgeOptions::default()
         }
     }

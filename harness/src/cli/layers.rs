@@ -3,7 +3,6 @@
 use super::console::{self, Console};
 use super::{Exit, rerun};
 use crate::data::layers::Outcome;
-use crate::model::Model;
 use crate::pipeline;
 use crate::reference::measure::Reference;
 use crate::support::{Progress, Result, escape, files};
@@ -17,8 +16,9 @@ pub fn run(args: &rerun::Args) -> Result<Exit> {
     let progress = Console::default();
     let failed = args.open()?;
     layers::precheck(&failed)?;
-    let model = Model::recorded(&failed.manifest.model, args.model.as_deref(), &progress)?;
-    let reference = Reference::new(&model, failed.manifest.precision, args.max_memory)?;
+    let model = failed.model(args.model.as_deref(), &progress)?;
+    let reference =
+        Reference::new(&model, failed.manifest.precision, &failed.reference, args.max_memory)?;
     let logs = failed.folder.path().join("logs/layers");
     let mut device = Device::start(&failed, &model, args.max_memory, &logs, &progress)?;
     let found = layers::find(&failed, &reference, &mut device, &progress)?;

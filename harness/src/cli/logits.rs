@@ -57,7 +57,8 @@ pub fn run(args: &Args) -> Result<Exit> {
     let rows: Vec<_> =
         prompts.iter().map(|tokens| Sequence { tokens, prompt_len: tokens.len() }).collect();
     let tokens = prompts.iter().map(Vec::len).sum::<usize>();
-    let decoder = Decoder::new(&model, Recipe::plain(args.dtype)).with_memory(args.max_memory);
+    let decoder =
+        Decoder::new(model.network()?, Recipe::plain(args.dtype)).with_memory(args.max_memory);
     let mut staged = files::stage(&args.out)?;
     console.begin("Scoring", tokens as u64);
     let scored = decoder.score_whole(&rows, &console)?;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use crate::device::BackendFlags;
 use crate::reference::decoder::memory;
+use crate::reference::source::Choice;
 use crate::support::Result;
 use crate::tools::rerun::Failed;
 
@@ -30,12 +31,15 @@ pub struct Args {
     pub json: bool,
 
     #[command(flatten)]
+    reference: Choice,
+
+    #[command(flatten)]
     options: BackendFlags,
 }
 
 impl Args {
     pub fn open(&self) -> Result<Failed> {
         let index = self.finding.map(|number| usize::from(number) - 1);
-        Failed::open(&self.run, index, &self.options)
+        Failed::open(&self.run, index, &self.reference, &self.options)
     }
 }

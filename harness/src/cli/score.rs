@@ -32,7 +32,7 @@ pub fn run(args: &Args) -> Result<Exit> {
         })
         .collect();
     let model = Model::load(&args.model, None, &Silent)?;
-    let decoder = Decoder::new(&model, Recipe::EXACT);
+    let decoder = Decoder::new(model.network()?, Recipe::EXACT);
     let scored = decoder.score(&rows, &Silent)?;
     let states: Vec<ArrayView2<f32>> = scored.iter().map(|row| row.hidden.view()).collect();
     let states = concatenate(Axis(0), &states).map_err(|e| unusable(&e))?;

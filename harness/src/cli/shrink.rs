@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use super::console::{self, Console};
 use super::{Exit, rerun};
-use crate::model::Model;
 use crate::support::{Progress, Result, files};
 use crate::tools::shrink::{self, Limits};
 
@@ -33,7 +32,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<Exit> {
     let progress = Console::default();
     let failed = args.rerun.open()?;
-    let model = Model::recorded(&failed.manifest.model, args.rerun.model.as_deref(), &progress)?;
+    let model = failed.model(args.rerun.model.as_deref(), &progress)?;
     let out = args.out.clone().unwrap_or_else(|| failed.folder.path().join("shrunk"));
     let limits = Limits {
         compiles: args.max_compiles.into(),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Padding, Sampling, Scores};
+use crate::data::{Padding, REFERENCE_VERSION, Sampling, Scores};
 use crate::support::{Error, Progress, Result};
 
 /// A device, or a stack that drives one.
@@ -49,6 +49,12 @@ pub struct Description {
 }
 
 impl Description {
+    /// Our own decoder, as a reference.
+    pub(crate) fn of_candle() -> Self {
+        let version = ("candle reference".to_owned(), REFERENCE_VERSION.to_string());
+        Self { name: "candle".into(), versions: [version].into(), ..Self::default() }
+    }
+
     /// The facts that say what kind of device this is, whatever software it has today.
     pub(crate) fn hardware(&self) -> BTreeMap<String, String> {
         const KEYS: [&str; 5] = ["instance_type", "stack", "tp", "device_name", "attention"];

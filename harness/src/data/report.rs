@@ -38,6 +38,9 @@ pub struct Report {
     /// What the device claims.
     pub(crate) precision: Recipe,
     pub(crate) backend: Description,
+    /// What gave the right logits: `candle`, `transformers`, `exec`, or `recording` for `--against`.
+    #[serde(default = "Description::of_candle")]
+    pub(crate) reference: Description,
     /// Repeats the run.
     pub(crate) command: String,
     /// The version that recorded the run.

@@ -9,7 +9,7 @@ use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Measured, Origin};
+use crate::data::{Description, Measured, Origin};
 use crate::support::{Error, Result, files};
 
 const SCHEMA: u32 = 1;
@@ -24,6 +24,9 @@ pub struct Statistics {
     schema: u32,
     #[serde(default)]
     pub origin: Origin,
+    /// The reference that they were measured against.
+    #[serde(default = "Description::of_candle")]
+    pub measured_by: Description,
     pub rows: Vec<Measured>,
     pub pieces: Pieces,
     /// Absent from files of logitdiff 0.1.
@@ -31,9 +34,14 @@ pub struct Statistics {
 }
 
 impl Statistics {
-    pub fn new(rows: Vec<Measured>, origin: Origin, pieces: Pieces) -> Self {
+    pub fn new(
+        rows: Vec<Measured>,
+        origin: Origin,
+        measured_by: Description,
+        pieces: Pieces,
+    ) -> Self {
         let residuals_checksum = Some(checksum(&rows));
-        Self { schema: SCHEMA, origin, rows, pieces, residuals_checksum }
+        Self { schema: SCHEMA, origin, measured_by, rows, pieces, residuals_checksum }
     }
 }
 

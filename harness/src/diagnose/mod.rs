@@ -17,7 +17,7 @@ pub use describe::explain;
 use pattern::Match;
 pub use replay::Replayer;
 
-use crate::data::{Diagnosis, Evidence, Flag, Question, Sign};
+use crate::data::{Diagnosis, Direction, Evidence, Flag, Measured, Question, Sign};
 use crate::support::{Result, words};
 
 pub fn answer(replayer: &mut Replayer, question: Question, evidence: &mut Evidence) -> Result<()> {
@@ -36,6 +36,19 @@ pub fn answer(replayer: &mut Replayer, question: Question, evidence: &mut Eviden
         }
     }
     Ok(())
+}
+
+/// As [`answer`], for a reference that cannot replay.
+pub fn answer_by_pattern(rows: &[Measured], question: Question, evidence: &mut Evidence) {
+    let Question::Cause(flags) = question else {
+        return evidence.direction = Some(Direction::default());
+    };
+    let cause = match flags[0].sign {
+        Sign::Picks => pattern::of_picks(rows, &flags),
+        Sign::Text => pattern::of_text(rows, &flags),
+        _ => pattern::unmistakable(rows, &flags),
+    };
+    evidence.diagnoses.push((flags, confirmed(cause)));
 }
 
 fn confirmed(cause: Option<Match>) -> Diagnosis {

@@ -10,7 +10,7 @@ use crate::reference::decoder::Decoder;
 use crate::reference::fault::{
     AttentionFault, Change, Hypothesis, KvCache, Lane, Lanes, Overwrite, Work,
 };
-use crate::reference::measure::Reference;
+use crate::reference::source::Candle;
 use crate::support::{Progress, Result};
 
 /// Lanes that go through the layers together hold about this many tokens. More saves no time.
@@ -41,7 +41,7 @@ struct Start<'m> {
 }
 
 pub struct Replayer<'a> {
-    pub reference: &'a Reference<'a>,
+    pub reference: &'a Candle<'a>,
     pub rows: &'a [Measured],
     pub progress: &'a dyn Progress,
     /// Rows as they should have run, by row and whether their padding is computed too.
@@ -50,7 +50,7 @@ pub struct Replayer<'a> {
 
 impl<'a> Replayer<'a> {
     pub fn new(
-        reference: &'a Reference<'a>,
+        reference: &'a Candle<'a>,
         rows: &'a [Measured],
         progress: &'a dyn Progress,
     ) -> Self {

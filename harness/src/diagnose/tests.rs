@@ -64,7 +64,7 @@ fn the_pattern_of_rows_and_the_model_decide_which_kinds_are_suspects() {
     let rows = rows(|_, _| 9.0);
     let is_suspect = |name: &str, slots: &[usize]| {
         let flags = flags(Sign::Logits, slots, 1);
-        line_up(&model.config, Timeline(&rows), &flags, &[], Round::Usual)
+        line_up(&model.architecture().unwrap(), Timeline(&rows), &flags, &[], Round::Usual)
             .iter()
             .any(|it| it.kind.name == name)
     };

@@ -7,8 +7,8 @@ use super::coverage::{self, Coverage};
 use super::flags::{Judgement, Policy};
 use super::known;
 use crate::data::{
-    BatchSummary, Evidence, Finding, Manifest, Measured, Question, Report, SlotSummary, Verdict,
-    level,
+    BatchSummary, Description, Evidence, Finding, Manifest, Measured, Question, Report,
+    SlotSummary, Verdict, level,
 };
 use crate::support::words;
 
@@ -92,6 +92,7 @@ pub fn rule(
         model: manifest.model.clone(),
         precision: manifest.precision,
         backend: manifest.backend.clone(),
+        reference: Description::of_candle(),
         command: manifest.command.clone(),
         logitdiff: manifest.logitdiff.clone(),
         started: manifest.started.clone(),

@@ -40,15 +40,19 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
+    pub fn empty(dir: &Path) -> Self {
+        Self { dir: dir.to_owned(), files: vec![], tensors: HashMap::new() }
+    }
+
+    /// Empty where the folder has no file of weights.
     pub fn open(dir: &Path) -> Result<Self> {
-        let entry = ENTRY_FILES.iter().find(|name| dir.join(name).exists()).ok_or_else(|| {
-            Error::input(
-                format!("the model folder {} has no weights", dir.display()),
-                "add model.safetensors or pytorch_model.bin, or their shards and index",
-            )
-        })?;
-        let mut checkpoint = Self { dir: dir.to_owned(), files: vec![], tensors: HashMap::new() };
-        for name in weight_files(dir, entry)? {
+        let mut checkpoint = Self::empty(dir);
+        let Some(entry) = entry_file(dir) else { return Ok(checkpoint) };
+        let names = weight_files(dir, entry)?;
+        if !names.iter().any(|name| dir.join(name).exists()) {
+            return Ok(checkpoint);
+        }
+        for name in names {
             let path = dir.join(name);
             let map = map(&path)?;
             let is_pytorch = entry.starts_with("pytorch");
@@ -109,6 +113,15 @@ impl Entry {
         self.shape.len() == self.strides.len()
             && (self.shape.contains(&0) || end().is_some_and(|end| end <= length))
     }
+}
+
+fn entry_file(dir: &Path) -> Option<&'static str> {
+    ENTRY_FILES.into_iter().find(|name| dir.join(name).exists())
+}
+
+pub fn has_all_weights(dir: &Path) -> bool {
+    let names = entry_file(dir).and_then(|entry| weight_files(dir, entry).ok());
+    names.is_some_and(|names| names.iter().all(|name| dir.join(name).exists()))
 }
 
 /// The files that hold tensors: `entry` itself, or the shards that it lists.

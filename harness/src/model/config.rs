@@ -1,7 +1,5 @@
 //! `config.json`, reduced to the switches of the one decoder.
 
-use std::path::Path;
-
 use serde_json::{Value, json};
 
 use super::family::{Family, defaults};
@@ -91,24 +89,6 @@ pub struct Config {
 }
 
 impl Config {
-    pub(super) fn read(dir: &Path) -> Result<Self> {
-        let Some(fields) = Fields::read_if_present(&dir.join("config.json"))? else {
-            return Err(Error::input(
-                format!("the model folder {} has no config.json", dir.display()),
-                "give a folder in the Hugging Face layout, as save_pretrained writes it",
-            ));
-        };
-        let mut config = Self::parse(fields)?;
-        if let Some(generation) = Fields::read_if_present(&dir.join("generation_config.json"))? {
-            let mut more = token_ids(&generation, "eos_token_id");
-            more.retain(|id| !config.eos.contains(id));
-            config.eos.extend(more);
-        }
-        config.eos.retain(|&id| (id as usize) < config.vocabulary);
-        config.pad = config.pad.filter(|&id| (id as usize) < config.vocabulary);
-        Ok(config)
-    }
-
     /// How many keys a query sees in this layer, its own included.
     pub fn window(&self, layer: usize) -> Option<usize> {
         self.windows[layer]
@@ -133,7 +113,7 @@ impl Config {
 
     pub(super) fn parse(fields: Fields) -> Result<Self> {
         use Family::*;
-        let (family, fields) = standardise(fields)?;
+        let (family, fields) = standardise(&fields)?;
         let hidden = fields.size("hidden_size")?;
         let heads = fields.size("num_attention_heads")?;
         let kv_heads = fields.optional_size("num_key_value_heads")?.unwrap_or(heads);
@@ -177,8 +157,8 @@ impl Config {
                 Gpt2 if !fields.or("scale_attn_weights", true)? => 1.0,
                 _ => (head_dim as f64).powf(-0.5) as f32,
             },
-            eos: token_ids(&fields, "eos_token_id"),
-            pad: token_ids(&fields, "pad_token_id").first().copied(),
+            eos: fields.token_ids("eos_token_id"),
+            pad: fields.token_ids("pad_token_id").first().copied(),
             tied_head: fields.or("tie_word_embeddings", matches!(family, Gpt2 | Gemma3))?,
             norm: match family {
                 Gpt2 => NormKind::Layer,
@@ -212,8 +192,9 @@ impl Config {
 }
 
 /// Finds the family, refuses what we lack, and fills in transformers' defaults and aliases.
-fn standardise(outer: Fields) -> Result<(Family, Fields)> {
-    let kind: String = outer.required("model_type")?;
+fn standardise(outer: &Fields) -> Result<(Family, Fields)> {
+    let mut fields = outer.text_model()?;
+    let kind: String = fields.required("model_type")?;
     let family = match kind.as_str() {
         "llama" => Family::Llama,
         "gpt2" => Family::Gpt2,
@@ -225,10 +206,8 @@ fn standardise(outer: Fields) -> Result<(Family, Fields)> {
         "granite" => Family::Granite,
         "mixtral" => Family::Mixtral,
         "qwen3_moe" => Family::Qwen3Moe,
-        _ => return Err(outer.unimplemented("model_type", format!("use one of {FAMILIES}"))),
+        _ => return Err(fields.unimplemented("model_type", format!("use one of {FAMILIES}"))),
     };
-    let mut fields = outer.object("text_config")?.unwrap_or_else(|| outer.clone());
-    fields.fill(Value::Object(outer.values));
     for key in UNIMPLEMENTED {
         if !matches!(fields.values.get(key), None | Some(Value::Null | Value::Bool(false))) {
             let remedy = match key {
@@ -252,13 +231,6 @@ fn standardise(outer: Fields) -> Result<(Family, Fields)> {
     }
     fields.fill(defaults(family));
     Ok((family, fields))
-}
-
-/// One id or a list. Some files say -1 for none.
-fn token_ids(fields: &Fields, key: &str) -> Vec<u32> {
-    let value = fields.values.get(key).unwrap_or(&Value::Null);
-    let list = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-    list.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
 }
 
 fn activation(fields: &Fields, family: Family) -> Result<Activation> {

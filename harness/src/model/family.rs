@@ -19,7 +19,10 @@ pub enum Family {
 /// Published files leave out some values that equal transformers' defaults.
 pub fn defaults(family: Family) -> Value {
     match family {
-        Family::Llama | Family::Granite => json!({"max_position_embeddings": 2048}),
+        Family::Llama | Family::Granite => json!({
+            "max_position_embeddings": 2048, "hidden_size": 4096, "intermediate_size": 11008,
+            "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 32000,
+        }),
         Family::Gpt2 => json!({"max_position_embeddings": 1024, "vocab_size": 50257}),
         Family::Mistral => json!({"sliding_window": 4096, "num_key_value_heads": 8}),
         Family::Qwen2 => json!({"sliding_window": 4096}),

@@ -66,6 +66,26 @@ impl Fields {
         Ok(self.optional(key)?.map(|values| self.with_values(values)))
     }
 
+    /// The language model's settings, which a multimodal model keeps apart from its own.
+    pub fn text_model(&self) -> Result<Self> {
+        for key in ["text_config", "llm_config", "language_config", "thinker_config"] {
+            if let Some(mut inner) = self.object(key)? {
+                let mut outer = self.values.clone();
+                outer.shift_remove(key);
+                inner.fill(Value::Object(outer));
+                return inner.text_model();
+            }
+        }
+        Ok(self.clone())
+    }
+
+    /// One id or a list. Some files say -1 for none.
+    pub fn token_ids(&self, key: &str) -> Vec<u32> {
+        let value = self.values.get(key).unwrap_or(&Value::Null);
+        let list = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        list.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
+    }
+
     pub fn optional_size(&self, key: &str) -> Result<Option<usize>> {
         match self.optional(key)? {
             Some(size) if !(1..=LARGEST_SIZE).contains(&size) => {
@@ -102,7 +122,7 @@ impl Fields {
         let value: String = value.chars().take(80).collect();
         let path = self.path.display();
         Error::input(
-            format!("{path} sets {key} to {value}, which the reference does not implement"),
+            format!("{path} sets {key} to {value}, which the candle reference does not implement"),
             remedy,
         )
     }

@@ -13,8 +13,8 @@ use crate::support::{Result, files, interrupt};
 /// Pieces are hashed in parallel. Changing their size changes every fingerprint.
 const PIECE: usize = 16 << 20;
 
-pub fn of(dir: &Path, checkpoint: &Checkpoint) -> Result<String> {
-    let mut config = serde_json::Value::Object(Fields::read(&dir.join("config.json"))?.values);
+pub fn of(config: &Fields, checkpoint: &Checkpoint) -> Result<String> {
+    let mut config = serde_json::Value::Object(config.values.clone());
     config.sort_all_objects();
     let mut hasher = Hasher::new();
     hasher.update(config.to_string().as_bytes());

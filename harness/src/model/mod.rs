@@ -1,7 +1,8 @@
-//! A model on disk: its configuration, its mapped weights and its tokenizer.
+//! A model on disk, of any architecture: its configuration, its tokenizer and any weights.
 
 mod chat;
 mod checkpoint;
+mod common;
 mod config;
 mod family;
 mod fields;
@@ -19,6 +20,7 @@ pub mod weights;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+pub use common::CommonConfig;
 pub use config::{Activation, Config, Experts, NormKind};
 pub use matrix::Matrix;
 pub use rope::{Frequencies, Rope, Scaling};
@@ -27,6 +29,8 @@ pub use tokenizer::{LOSE_THEIR_SPACE, Tokenizer};
 use crate::data::{ModelId, Scenario, Setup, Tokenised};
 use crate::support::{Error, Progress, Result};
 use checkpoint::Checkpoint;
+use fields::Fields;
+use hub::Wanted;
 use weights::Weights;
 
 pub struct Model {
@@ -35,11 +39,18 @@ pub struct Model {
     /// The Hub commit.
     pub revision: Option<String>,
     pub dir: PathBuf,
-    pub config: Config,
+    pub config: CommonConfig,
     pub tokenizer: Option<Tokenizer>,
-    pub weights: Weights,
+    fields: Fields,
     checkpoint: Checkpoint,
+    network: OnceLock<Network>,
     fingerprint: OnceLock<String>,
+}
+
+/// A model as our own decoder runs it.
+pub struct Network {
+    pub config: Config,
+    pub weights: Weights,
 }
 
 /// Where models from the Hub are kept.
@@ -50,22 +61,99 @@ pub fn hub_cache() -> PathBuf {
 impl Model {
     /// Opens a folder or a Hub id, downloading what the cache lacks. Weights are mapped, not read.
     pub fn load(source: &str, revision: Option<&str>, progress: &dyn Progress) -> Result<Self> {
-        let (dir, revision) = locate(source, revision, progress)?;
-        let config = Config::read(&dir)?;
-        let checkpoint = Checkpoint::open(&dir)?;
+        Self::fetch(source, revision, Wanted::Everything, progress)
+    }
+
+    /// As [`Self::load`], but downloads no weights.
+    pub fn open(source: &str, revision: Option<&str>, progress: &dyn Progress) -> Result<Self> {
+        Self::fetch(source, revision, Wanted::ConfigAndTokenizer, progress)
+    }
+
+    /// Downloads what [`Self::open`] left out. Given the `revision` that it had, that then works offline.
+    pub fn with_weights(self, revision: Option<&str>, progress: &dyn Progress) -> Result<Self> {
+        if self.revision.is_none() || self.has_weights() {
+            return Ok(self);
+        }
+        Self::load(&self.name, revision.or(self.revision.as_deref()), progress)
+    }
+
+    fn fetch(
+        source: &str,
+        revision: Option<&str>,
+        wanted: Wanted,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let (dir, revision) = locate(source, revision, wanted, progress)?;
+        let Some(fields) = Fields::read_if_present(&dir.join("config.json"))? else {
+            return Err(Error::input(
+                format!("the model folder {} has no config.json", dir.display()),
+                "give a folder in the Hugging Face layout, as save_pretrained writes it",
+            ));
+        };
+        let generation = Fields::read_if_present(&dir.join("generation_config.json"))?;
+        let is_half_fetched = revision.is_some() && !checkpoint::has_all_weights(&dir);
         Ok(Self {
             name: source.to_owned(),
             revision,
-            weights: Weights::find(&checkpoint, &config)?,
+            config: CommonConfig::parse(&fields, generation.as_ref())?,
+            checkpoint: if is_half_fetched {
+                Checkpoint::empty(&dir)
+            } else {
+                Checkpoint::open(&dir)?
+            },
             tokenizer: Tokenizer::read(&dir)?,
             dir,
-            config,
-            checkpoint,
+            fields,
+            network: OnceLock::new(),
             fingerprint: OnceLock::new(),
         })
     }
 
-    /// The model of a saved run, from `elsewhere` if it has moved.
+    pub fn has_weights(&self) -> bool {
+        !self.checkpoint.files.is_empty()
+    }
+
+    pub fn require_weights(&self) -> Result<()> {
+        if self.has_weights() {
+            return Ok(());
+        }
+        Err(Error::input(
+            format!("the model folder {} has no weights", self.dir.display()),
+            "add model.safetensors or pytorch_model.bin, or their shards and index; \
+             `record` and `judge --against` need none",
+        ))
+    }
+
+    /// The switches of our decoder, or why it cannot run this model. Needs no weights.
+    pub fn architecture(&self) -> Result<Config> {
+        let CommonConfig { eos, pad, .. } = self.config.clone();
+        let mut config = Config::parse(self.fields.clone())?;
+        (config.eos, config.pad) = (eos, pad);
+        Ok(config)
+    }
+
+    pub fn network(&self) -> Result<&Network> {
+        if let Some(network) = self.network.get() {
+            return Ok(network);
+        }
+        let config = self.architecture()?;
+        self.require_weights()?;
+        let weights = Weights::find(&self.checkpoint, &config)?;
+        Ok(self.network.get_or_init(|| Network { config, weights }))
+    }
+
+    /// The output head and what its logits are multiplied by, if it can be found.
+    pub fn head(&self) -> Option<(Matrix, f32)> {
+        match self.network() {
+            Ok(Network { config, weights }) => Some((weights.head.clone(), config.logit_scale)),
+            Err(_) => {
+                let shape = [self.config.vocabulary, self.config.hidden];
+                weights::any_head(&self.checkpoint, shape).map(|head| (head, 1.0))
+            }
+        }
+    }
+
+    /// The model of a saved run, from `elsewhere` if it has moved. Downloads no weights.
     pub fn recorded(
         id: &ModelId,
         elsewhere: Option<&str>,
@@ -79,10 +167,14 @@ impl Model {
                 "give --model the folder that holds it now",
             ));
         }
-        let model = Self::load(source, id.revision.as_deref().filter(|_| !is_folder), progress)?;
+        let model = Self::open(source, id.revision.as_deref().filter(|_| !is_folder), progress)?;
         // Judging against other weights would blame the device for the difference.
         let differs = match (&id.fingerprint, &id.revision, &model.revision) {
-            (Some(fingerprint), ..) => *fingerprint != model.fingerprint()?,
+            (Some(recorded), ..) if model.has_weights() => {
+                // It may have been recorded from a folder without them.
+                let of_config = fingerprint::of(&model.fields, &Checkpoint::empty(&model.dir))?;
+                *recorded != of_config && *recorded != model.fingerprint()?
+            }
             (None, Some(recorded), Some(loaded)) => recorded != loaded,
             _ => false,
         };
@@ -136,7 +228,7 @@ impl Model {
         if let Some(known) = self.fingerprint.get() {
             return Ok(known.clone());
         }
-        let hash = fingerprint::of(&self.dir, &self.checkpoint)?;
+        let hash = fingerprint::of(&self.fields, &self.checkpoint)?;
         Ok(self.fingerprint.get_or_init(|| hash).clone())
     }
 }
@@ -144,6 +236,7 @@ impl Model {
 fn locate(
     source: &str,
     revision: Option<&str>,
+    wanted: Wanted,
     progress: &dyn Progress,
 ) -> Result<(PathBuf, Option<String>)> {
     let path = Path::new(source);
@@ -155,7 +248,7 @@ fn locate(
             "give the folder that holds config.json and the weights",
         ))
     } else if hub::is_id(source) {
-        let snapshot = hub::Hub::from_environment().fetch(source, revision, progress)?;
+        let snapshot = hub::Hub::from_environment().fetch(source, revision, wanted, progress)?;
         Ok((snapshot.dir, Some(snapshot.commit)))
     } else {
         Err(Error::input(

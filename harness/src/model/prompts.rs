@@ -3,7 +3,7 @@
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::config::Config;
+use super::common::CommonConfig;
 use super::tokenizer::Tokenizer;
 use crate::data::{Message, PASSAGE, Prompt, Scenario, Tokenised};
 use crate::support::Result;
@@ -12,7 +12,7 @@ use crate::support::Result;
 pub fn tokenise(
     scenario: &Scenario,
     name: &str,
-    config: &Config,
+    config: &CommonConfig,
     tokenizer: Option<&Tokenizer>,
 ) -> Result<Vec<Tokenised>> {
     let (encoder, workloads) = (Encoder { name, config, tokenizer }, scenario.workloads());
@@ -28,7 +28,7 @@ pub fn tokenise(
 
 struct Encoder<'m> {
     name: &'m str,
-    config: &'m Config,
+    config: &'m CommonConfig,
     tokenizer: Option<&'m Tokenizer>,
 }
 

@@ -19,7 +19,9 @@ fn folder(family: &str) -> TempDir {
 }
 
 fn load(dir: &TempDir) -> Result<Model, String> {
-    Model::load(&dir.path().to_string_lossy(), None, &Silent).map_err(|error| error.to_string())
+    let model = Model::load(&dir.path().to_string_lossy(), None, &Silent);
+    let checked = model.and_then(|model| model.network().map(drop).map(|()| model));
+    checked.map_err(|error| error.to_string())
 }
 
 fn write(dir: &TempDir, name: &str, contents: impl AsRef<[u8]>) {
@@ -117,7 +119,7 @@ fn scaled_rope_keeps_its_fastest_frequency_and_divides_its_slowest() {
 
 #[test]
 fn long_rope_switches_just_past_the_trained_length() {
-    let config = load(&folder("phi3")).unwrap().config;
+    let config = load(&folder("phi3")).unwrap().architecture().unwrap();
     let [at, past] = [64, 65].map(|length| config.rope(0).unwrap().frequencies(length).inverse[7]);
     assert_relative_eq!(at / past, 32.0 / 2.0);
 }
@@ -144,8 +146,10 @@ fn shards_give_the_same_weights_as_one_file() {
     std::fs::remove_file(dir.path().join("model.safetensors")).unwrap();
     let index = |places| json!({ "weight_map": places }).to_string();
     write(&dir, "model.safetensors.index.json", index(&places));
-    let sample =
-        |model: &Model| [model.weights.head.row(511), model.weights.layers[2].qkv[2].matrix.row(3)];
+    let sample = |model: &Model| {
+        let weights = &model.network().unwrap().weights;
+        [weights.head.row(511), weights.layers[2].qkv[2].matrix.row(3)]
+    };
     assert_eq!(sample(&load(&dir).unwrap()), sample(&whole));
 
     let outside = HashMap::from([("a".to_owned(), "../elsewhere".to_owned())]);
@@ -225,4 +229,16 @@ fn a_chat_template_renders_as_in_transformers() {
         assert_eq!(rendered(template).unwrap(), expected);
     }
     assert!(rendered("{{ raise_exception('no users') }}").unwrap_err().contains("no users"));
+}
+
+#[test]
+fn any_architecture_opens_without_weights() {
+    let dir = tempfile::tempdir().unwrap();
+    let text = json!({"model_type": "mamba", "vocab_size": 99, "d_model": 8, "eos_token_id": 3});
+    write(&dir, "config.json", json!({"model_type": "seeing", "text_config": text}).to_string());
+    let model = Model::load(&dir.path().to_string_lossy(), None, &Silent).unwrap();
+    let CommonConfig { vocabulary, hidden, ref eos, .. } = model.config;
+    assert_eq!((vocabulary, hidden, &eos[..]), (99, 8, &[3][..]));
+    assert!(model.architecture().unwrap_err().to_string().contains("mamba"));
+    assert!(model.require_weights().is_err());
 }

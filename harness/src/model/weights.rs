@@ -8,6 +8,26 @@ use super::family::Family;
 use super::matrix::Matrix;
 use crate::support::Result;
 
+/// Where checkpoints keep the language model, and its output head.
+const BODIES: [&str; 6] = [
+    "model.",
+    "transformer.",
+    "language_model.model.",
+    "model.language_model.",
+    "model.text_model.",
+    "",
+];
+const HEADS: [&str; 2] = ["lm_head", "language_model.lm_head"];
+
+/// The output head of any architecture, where it has a usual name.
+pub(super) fn any_head(checkpoint: &Checkpoint, shape: [usize; 2]) -> Option<Matrix> {
+    let tables = ["embed_tokens", "wte", "word_embeddings"];
+    let tied = BODIES.iter().flat_map(|body| tables.map(|table| format!("{body}{table}")));
+    let own = HEADS.into_iter().chain(["embed_out"]).map(str::to_owned);
+    let mut names = own.chain(tied).map(|name| name + ".weight");
+    checkpoint.matrix(&names.find(|name| checkpoint.contains(name))?, &shape, 0).ok()
+}
+
 pub struct Weights {
     pub embedding: Matrix,
     /// Learned position embeddings.
@@ -57,18 +77,15 @@ impl Weights {
         let is_gpt2 = config.family == Family::Gpt2;
         let (table, blocks, norm) =
             if is_gpt2 { ("wte", "h", "ln_f") } else { ("embed_tokens", "layers", "norm") };
-        let prefix =
-            ["model.", "transformer.", "language_model.model.", "model.language_model.", ""]
-                .into_iter()
-                .find(|prefix| checkpoint.contains(&format!("{prefix}{table}.weight")))
-                .unwrap_or(if is_gpt2 { "transformer." } else { "model." });
+        let prefix = (BODIES.into_iter())
+            .find(|prefix| checkpoint.contains(&format!("{prefix}{table}.weight")))
+            .unwrap_or(if is_gpt2 { "transformer." } else { "model." });
         let root = Scope { checkpoint, config, prefix: String::new() };
         let body = Scope { checkpoint, config, prefix: prefix.to_owned() };
         let shape = [config.vocabulary, config.hidden];
         let embedding = body.weight(table, &shape)?;
-        let own_head = ["lm_head", "language_model.lm_head"]
-            .into_iter()
-            .find(|name| checkpoint.contains(&format!("{name}.weight")));
+        let own_head =
+            HEADS.into_iter().find(|name| checkpoint.contains(&format!("{name}.weight")));
         let layers = (0..config.layers).map(|index| {
             let scope = body.child(&format!("{blocks}.{index}"));
             if is_gpt2 { scope.gpt2_layer() } else { scope.layer(index) }

@@ -8,8 +8,10 @@ use crate::data::{
     CellId, Dtype, Manifest, PlannedCell, Quant, Recipe, Sampling, Scenario, read_prompts,
 };
 use crate::model::Model;
-use crate::reference::decoder::{Decoder, Scored, Sequence};
-use crate::support::{Progress, Result, Silent};
+use crate::reference::decoder::Sequence;
+use crate::reference::measure::Reference;
+use crate::reference::source::Choice;
+use crate::support::{Progress, Result};
 
 /// The flags of `logitdiff check` that say how to read a capture.
 #[derive(Clone, Debug, Default)]
@@ -32,6 +34,7 @@ pub struct CheckOptions {
     pub(crate) prompts: Option<PathBuf>,
     pub(crate) prompt_length: Option<usize>,
     pub(crate) max_memory: Option<u64>,
+    pub(crate) reference: Choice,
     pub(crate) command: String,
 }
 
@@ -67,17 +70,8 @@ impl Run {
             prompt_length: given.prompt_length,
             stop_tokens: given.stop_tokens.clone(),
         };
-        let exact = Decoder::new(&model, Recipe::EXACT).with_memory(given.max_memory);
-        let logits_of = |rows: &[Sequence]| {
-            let steps = |row: &Scored| {
-                Ok(exact
-                    .logits(row.hidden.view())?
-                    .outer_iter()
-                    .map(|step| step.to_vec())
-                    .collect())
-            };
-            exact.score(rows, &Silent)?.iter().map(steps).collect()
-        };
+        let exact = Reference::new(&model, Recipe::EXACT, &given.reference, given.max_memory)?;
+        let logits_of = |rows: &[Sequence]| exact.logits(rows);
         progress.begin("Reading the capture", 0);
         let capture = capture::open(path, &vocabulary(&model), &options, &logits_of)?;
         drop(exact);

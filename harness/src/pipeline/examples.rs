@@ -35,16 +35,18 @@ pub fn choose(
     let affordable = (WEIGHT_BYTES_TO_READ / model.weight_bytes().max(1)) as usize;
     let length =
         TOKENS_SHOWN.min(affordable).min(model.config.context.saturating_sub(longest)).max(1);
-    let continuations = reference.exact.generate(&prefixes, length)?;
+    let continuations = reference.source().generate(&prefixes, length)?;
+    let mut continuations = continuations.into_iter().flatten();
 
     let example = |&(finding, index, step): &(usize, usize, usize),
                    prefix: &[u32],
-                   own: Vec<u32>| {
+                   own: Option<Vec<u32>>| {
         let Measured { row, steps, text_damage, .. } = &rows[index];
         // A forced row has no text of its own, so the two sides' picks on the forced text stand in.
         let picks =
             steps.iter().skip(step).filter_map(|s| s.reference_top.first().map(|top| top.0));
-        let own = if row.pass == Pass::Free { own } else { picks.take(TOKENS_SHOWN).collect() };
+        let own = own.filter(|_| row.pass == Pass::Free);
+        let own = own.unwrap_or_else(|| picks.take(TOKENS_SHOWN).collect());
         let before = decode(prefix);
         let device: Vec<u32> = row.tokens.iter().skip(step).take(TOKENS_SHOWN).copied().collect();
         let (device, own) =
@@ -57,8 +59,8 @@ pub fn choose(
             };
         Example { finding, row: index, before, device, reference: own }
     };
-    let parts = chosen.iter().zip(&prefixes).zip(continuations);
-    Ok(parts.map(|((chosen, prefix), own)| example(chosen, prefix, own)).collect())
+    let parts = chosen.iter().zip(&prefixes);
+    Ok(parts.map(|(chosen, prefix)| example(chosen, prefix, continuations.next())).collect())
 }
 
 /// Free rows with a symptom show a fault best, and short ones cost least.

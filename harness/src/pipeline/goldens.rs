@@ -10,12 +10,14 @@ use crate::judge::{self, Policy};
 use crate::model::Model;
 use crate::reference::golden::{Store, Unusable};
 use crate::reference::measure::Reference;
+use crate::reference::source::Choice;
 use crate::support::{Error, Progress, Result};
 
 /// Gives how many goldens there are, and why some were replaced.
 pub fn build(
     members: &Members,
     dir: &Path,
+    choice: &Choice,
     memory: Option<u64>,
     progress: &dyn Progress,
 ) -> Result<(usize, Vec<String>)> {
@@ -32,9 +34,9 @@ pub fn build(
             })
             .collect();
         count += rows.len();
-        let mut store = Store::open(Some(dir), &model, scenario.recipe())?;
-        store.unusable = Unusable::Replace;
-        let reference = Reference::new(&model, scenario.recipe(), memory)?.with_goldens(store);
+        let reference = Reference::new(&model, scenario.recipe(), choice, memory)?;
+        let mut reference = reference.with_goldens(Some(dir))?;
+        reference.goldens.iter_mut().for_each(|store| store.unusable = Unusable::Replace);
         reference.build_goldens(rows.into_iter().collect(), progress)?;
         replaced.extend(reference.goldens.iter().flat_map(Store::problems));
     }

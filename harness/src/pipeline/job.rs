@@ -7,6 +7,7 @@ use super::suite::{self, SuiteManifest};
 use super::{Device, Done, Folder, JudgeOptions, Judged, Run, resume};
 use crate::data::{Manifest, Scenario, Shard, share_of_rate};
 use crate::device::Kind;
+use crate::reference::source::Choice;
 use crate::support::{Error, Progress, Result};
 
 pub struct Job {
@@ -35,14 +36,19 @@ impl Job {
             }
             Ok((run, report))
         };
-        self.each(judge, progress)
+        self.each(Some(&options.reference), judge, progress)
     }
 
     pub fn record(&self, progress: &dyn Progress) -> Result<Done<Run>> {
-        self.each(|run| Ok(Run { model: None, ..run }), progress)
+        self.each(None, |run| Ok(Run { model: None, ..run }), progress)
     }
 
-    fn each<T>(&self, then: impl Fn(Run) -> Result<T>, progress: &dyn Progress) -> Result<Done<T>> {
+    fn each<T>(
+        &self,
+        reference: Option<&Choice>,
+        then: impl Fn(Run) -> Result<T>,
+        progress: &dyn Progress,
+    ) -> Result<Done<T>> {
         let Members { suite, all } = &self.members;
         let own: Vec<&Member> = all.iter().filter(|member| !member.batches.is_empty()).collect();
         if own.is_empty() {
@@ -56,8 +62,15 @@ impl Job {
         let out = self.out.clone().or_else(|| Folder::newest(name).filter(|_| self.resume));
         if suite.is_none() {
             let stopped = || Ok(out.as_deref().and_then(|out| Folder::open(out).ok()));
-            return then(self.record_member(own[0], None, out.as_deref(), stopped, progress)?)
-                .map(Done::alone);
+            return then(self.record_member(
+                own[0],
+                reference,
+                None,
+                out.as_deref(),
+                stopped,
+                progress,
+            )?)
+            .map(Done::alone);
         }
         let names = |members: &[&Member]| members.iter().map(|it| it.name.clone()).collect();
         let mut manifest =
@@ -67,7 +80,14 @@ impl Job {
         let work = |name: &str| {
             let (id, out) = (manifest.run_id(name), suite::member(dir, name));
             let record = |member| {
-                self.record_member(member, id, Some(&out), || manifest.open(dir, name), progress)
+                self.record_member(
+                    member,
+                    reference,
+                    id,
+                    Some(&out),
+                    || manifest.open(dir, name),
+                    progress,
+                )
             };
             members.next().map(|member| then(record(member)?)).transpose()
         };
@@ -98,6 +118,7 @@ impl Job {
     fn record_member(
         &self,
         Member { scenario, command, batches, .. }: &Member,
+        reference: Option<&Choice>,
         id: Option<String>,
         out: Option<&Path>,
         stopped: impl FnOnce() -> Result<Option<Folder>>,
@@ -120,6 +141,7 @@ impl Job {
             Device::BuiltIn(self.backend, self.max_memory),
             scenario.clone(),
             manifest,
+            reference,
             place,
             progress,
         )

@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 
 use super::{Run, advice, examples, layers, reduce, reports};
-use crate::data::{Evidence, Known, Manifest, Measured, Owner, Report, share_of_rate};
+use crate::data::{Description, Evidence, Known, Manifest, Measured, Owner, Report, share_of_rate};
 use crate::diagnose::{self, Replayer};
 use crate::judge::{self, Policy, Ruling, known};
 use crate::model::Model;
 use crate::reference::fault::KINDS;
 use crate::reference::golden::{self, Store, Unusable};
 use crate::reference::measure::Reference;
+use crate::reference::source::Choice;
 use crate::support::{Progress, Result, words};
 
 /// Unusable goldens that a report names one by one.
@@ -31,6 +32,7 @@ pub struct JudgeOptions {
     pub max_memory: Option<u64>,
     /// Names the set-up, for baselines and known failures.
     pub label: Option<String>,
+    pub(crate) reference: Choice,
     /// How many members share the false-alarm rate, where the run is one of a suite.
     pub(crate) suite_size: Option<usize>,
 }
@@ -62,17 +64,17 @@ impl Run {
             None => Some(Model::recorded(&manifest.model, options.model.as_deref(), progress)?),
             loaded => loaded,
         };
-        let mut reference = None;
+        let settled = reduce::settled_reference(folder, manifest)?;
+        let choice = options.reference.or_named(&settled.unwrap_or_default());
+        let model = model.map(|it| it.with_weights(None, progress)).transpose()?;
+        let (mut reference, mut provenance) = (None, reduce::Provenance::default());
         if let Some(model) = &model {
-            let store = Store::open(options.goldens.as_deref(), model, manifest.precision)?;
-            let made = Reference::new(model, manifest.precision, options.max_memory)?;
-            let reference = reference.insert(made.with_goldens(store));
-            let versions =
+            let made = Reference::new(model, manifest.precision, &choice, options.max_memory)?;
+            let reference = reference.insert(made.with_goldens(options.goldens.as_deref())?);
+            notes.extend(reference.notes());
+            provenance =
                 reduce::reduce(reference, folder, manifest, std::mem::take(traces), progress)?;
-            policy.doubts.extend((versions.len() > 1).then(|| {
-                let versions = words::list(versions);
-                format!("The rows together: versions {versions} of the reference measured them")
-            }));
+            policy.doubts.extend(provenance.doubt());
             reference
                 .goldens
                 .iter()
@@ -86,6 +88,10 @@ impl Run {
         let (rows, pieces) = folder.rows(manifest)?;
         let mut report = examine(reference.as_ref(), manifest, &rows, &policy, progress)?;
         report.notes.extend(notes);
+        if let Some(measured_by) = provenance.reference() {
+            report.reference = measured_by.clone();
+            report.not_checked.extend(blind_spots(measured_by, &manifest.backend));
+        }
         report.layers = layers::of_findings(folder, manifest, &report.findings)?;
         if let Some(reference) = &reference {
             report.examples = examples::choose(reference, &rows, &report.findings)?;
@@ -104,12 +110,16 @@ pub fn examine(
     progress: &dyn Progress,
 ) -> Result<Report> {
     let (judgement, mut evidence) = (judge::flag(rows, policy), Evidence::default());
-    let mut replayer = reference.map(|reference| Replayer::new(reference, rows, progress));
+    let mut replayer =
+        reference.and_then(Reference::candle).map(|it| Replayer::new(it, rows, progress));
     loop {
         let Ruling { mut report, cases, open } =
             judge::rule(manifest, rows, policy, &judgement, &evidence);
-        if let Some((replayer, question)) = replayer.as_mut().zip(open) {
-            diagnose::answer(replayer, question, &mut evidence)?;
+        if let Some(question) = open {
+            match &mut replayer {
+                Some(replayer) => diagnose::answer(replayer, question, &mut evidence)?,
+                None => diagnose::answer_by_pattern(rows, question, &mut evidence),
+            }
             continue;
         }
         for (case, finding) in cases.iter().zip(&mut report.findings) {
@@ -119,6 +129,21 @@ pub fn examine(
         reports::add_meanings(&mut report);
         return Ok(report);
     }
+}
+
+/// What is lost with a reference other than our decoder.
+fn blind_spots(reference: &Description, device: &Description) -> Vec<String> {
+    if reference.name == Description::of_candle().name {
+        return Vec::new();
+    }
+    let replays = "Causes that take a replay, and faults within the noise that only a replay \
+        shows: only the candle reference can replay";
+    let is_shared = |name: &&String| *name != "python" && device.versions.contains_key(*name);
+    let shared = words::list(reference.versions.keys().filter(is_shared));
+    let shared = (!shared.is_empty()).then(|| {
+        format!("Faults in code that the device shares with the reference: both use {shared}")
+    });
+    [replays.to_owned()].into_iter().chain(shared).collect()
 }
 
 fn note_unusable(store: &Store, doubts: &mut Vec<String>, notes: &mut Vec<String>) {

@@ -11,6 +11,8 @@ use crate::device::drive::Driver;
 use crate::device::{Kind, sim};
 use crate::model::Model;
 use crate::reference::decoder::memory;
+use crate::reference::measure::Reference;
+use crate::reference::source::Choice;
 use crate::support::{Error, Progress, Result, files, interrupt};
 
 pub enum Device<'b> {
@@ -31,15 +33,17 @@ impl Run {
         scenario.validate()?;
         let manifest = Manifest::of(scenario, &backend.describe().name, String::new());
         let place = |_: &Scenario, _: &mut Manifest| Folder::create(Some(out), "");
-        Self::record_on(Device::Given(backend), scenario.clone(), manifest, place, progress)
+        Self::record_on(Device::Given(backend), scenario.clone(), manifest, None, place, progress)
     }
 
     /// Runs the manifest's cells that are not done yet. `place` gives the folder, once the
-    /// scenario is known to be able to start. The device is released when this returns.
+    /// scenario is known to be able to start. The `reference` that will judge it, if any, is checked first.
+    /// The device is released when this returns.
     pub(crate) fn record_on(
         device: Device,
         mut scenario: Scenario,
         mut manifest: Manifest,
+        reference: Option<&Choice>,
         place: impl FnOnce(&Scenario, &mut Manifest) -> Result<Folder>,
         progress: &dyn Progress,
     ) -> Result<Self> {
@@ -49,7 +53,21 @@ impl Run {
         };
         let present =
             started(kind.map_or(Ok(()), |it| it.precheck(&scenario.backend)), &mut manifest)?;
-        let load = |()| Model::load(&scenario.model, scenario.revision.as_deref(), progress);
+        let load = |()| {
+            let revision = scenario.revision.as_deref();
+            let model = Model::open(&scenario.model, revision, progress)?;
+            let check = |model: &Model| {
+                reference.map_or(Ok(()), |it| Reference::precheck(model, scenario.recipe(), it))
+            };
+            check(&model)?;
+            // A server, like an engine in the caller's hands, has loaded its own weights.
+            let reads_weights = kind.is_some_and(|kind| kind.name != "openai");
+            if model.has_weights() || !reads_weights && reference.is_none() {
+                return Ok(model);
+            }
+            let model = model.with_weights(revision, progress)?;
+            check(&model).map(|()| model)
+        };
         let model = present.map(load).transpose()?;
         let prompts = model.as_ref().map(|model| model.tokenise(&scenario)).transpose()?;
         let mut cells = prompts.as_ref().map_or(Vec::new(), |it| plan::cells(&scenario, it));
@@ -115,7 +133,7 @@ fn check_memory(
         steps: cells.iter().map(Cell::steps).sum::<u64>() as usize,
         simulated: cells.iter().map(cached).max().filter(|_| is_simulated).unwrap_or(0),
     };
-    load.check(&model.config, limit)
+    model.architecture().map_or(Ok(()), |config| load.check(&config, limit))
 }
 
 struct Recorder<'a> {

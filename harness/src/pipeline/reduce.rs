@@ -3,30 +3,83 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Folder;
-use crate::data::{CellId, Manifest, REFERENCE_VERSION, Statistics, Trace, stats_file};
+use crate::data::{
+    CellId, Description, Manifest, REFERENCE_VERSION, Statistics, Trace, stats_file,
+};
 use crate::reference::measure::{Reference, text};
-use crate::support::{Progress, Result};
+use crate::support::{Error, Progress, Result, words};
 
-/// Measures `traces`, and every cell that has a trace on disk and no usable statistics. Gives the
-/// versions of the reference that the run's statistics then come from.
+/// What a run's statistics come from.
+#[derive(Default)]
+pub struct Provenance {
+    versions: BTreeSet<u32>,
+    references: Vec<Description>,
+}
+
+impl Provenance {
+    fn add(&mut self, version: u32, reference: Description) {
+        self.versions.insert(version);
+        if !self.references.contains(&reference) {
+            self.references.push(reference);
+        }
+    }
+
+    pub fn reference(&self) -> Option<&Description> {
+        self.references.first()
+    }
+
+    /// Why the rows may not be comparable.
+    pub fn doubt(&self) -> Option<String> {
+        let what = match (self.versions.len(), self.references.len()) {
+            (2.., _) => format!("versions {} of the reference", words::list(&self.versions)),
+            (_, 2..) => "different references, or different versions of one,".into(),
+            _ => return None,
+        };
+        Some(format!("The rows together: {what} measured them"))
+    }
+}
+
+/// The name of the reference that measured a cell whose logits are gone, if there is such a cell.
+pub fn settled_reference(folder: &Folder, manifest: &Manifest) -> Result<Option<String>> {
+    let is_settled = |cell: &&CellId| !folder.trace(cell).exists() && folder.stats(cell).exists();
+    let Some(cell) = manifest.cells.iter().find(is_settled) else { return Ok(None) };
+    Ok(folder.own_stats(manifest, cell)?.map(|it| it.measured_by.name))
+}
+
+/// Measures `traces`, and every cell that has a trace on disk and no usable statistics.
 pub fn reduce(
     reference: &Reference,
     folder: &Folder,
     manifest: &Manifest,
     mut traces: Vec<(CellId, Trace)>,
     progress: &dyn Progress,
-) -> Result<BTreeSet<u32>> {
-    let mut versions = BTreeSet::new();
+) -> Result<Provenance> {
+    let mut provenance = Provenance::default();
     let version = |statistics: &Statistics| statistics.origin.reference.unwrap_or(1);
+    // Nothing shows whether a worker still computes what it did, so it always measures again.
+    let is_current = |it: &Statistics| {
+        let is_same = reference.candle().is_some() && it.measured_by == Description::of_candle();
+        is_same && version(it) == REFERENCE_VERSION
+    };
     for cell in &manifest.cells {
         let stored = folder.own_stats(manifest, cell);
-        let is_current = matches!(&stored, Ok(Some(it)) if version(it) == REFERENCE_VERSION);
-        if !is_current && let Some(trace) = folder.own_trace(manifest, cell)? {
-            versions.insert(REFERENCE_VERSION);
+        if !matches!(&stored, Ok(Some(it)) if is_current(it))
+            && let Some(trace) = folder.own_trace(manifest, cell)?
+        {
             traces.push((cell.clone(), trace));
         } else if let Some(statistics) = stored? {
-            versions.insert(version(&statistics));
+            if statistics.measured_by.name != reference.kind.name() {
+                return Err(Error::input(
+                    format!(
+                        "{} was measured against {}, and its logits were not kept",
+                        folder.path().display(),
+                        statistics.measured_by.name
+                    ),
+                    "to judge one run in two ways, make it with `record` or with --keep-traces",
+                ));
+            }
             reference.check_goldens(&statistics.rows);
+            provenance.add(version(&statistics), statistics.measured_by);
         }
     }
     // The batch sizes of one workload and pass see much the same tokens, so they go together.
@@ -37,20 +90,20 @@ pub fn reduce(
         traces.push(trace);
     }
     if groups.is_empty() {
-        return Ok(versions);
+        return Ok(provenance);
     }
+    let measured_by = reference.source().describe()?;
     groups.values_mut().try_for_each(|(_, traces)| reference.retokenize(traces, progress))?;
     let work = groups.values().map(|(_, traces)| reference.work(traces)).sum();
     progress.begin("Scoring on the reference", work);
     for (cells, traces) in groups.values() {
         for (cell, rows) in cells.iter().zip(reference.measure(traces, progress)?) {
             let pieces = text::pieces(&rows, reference.model.tokenizer.as_ref());
-            stats_file::write(
-                &folder.stats(cell),
-                &Statistics::new(rows, manifest.origin(), pieces),
-            )?;
+            let statistics = Statistics::new(rows, manifest.origin(), measured_by.clone(), pieces);
+            stats_file::write(&folder.stats(cell), &statistics)?;
         }
     }
     progress.end();
-    Ok(versions)
+    provenance.add(REFERENCE_VERSION, measured_by);
+    Ok(provenance)
 }

@@ -4,3 +4,4 @@ pub mod decoder;
 pub mod fault;
 pub mod golden;
 pub mod measure;
+pub mod source;

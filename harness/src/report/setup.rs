@@ -50,6 +50,9 @@ pub enum ChangeKind {
 
 pub fn versions(report: &Report) -> BTreeMap<String, String> {
     let mut versions = report.backend.versions.clone();
+    // Our decoder's version is logitdiff's own.
+    let others = report.reference.versions.iter().filter(|_| report.reference.name != "candle");
+    versions.extend(others.map(|(name, it)| (format!("reference {name}"), it.clone())));
     versions.insert("logitdiff".into(), report.logitdiff.clone());
     let model = &report.model;
     versions.extend(model.revision.clone().map(|commit| ("model revision".into(), commit)));
@@ -63,6 +66,7 @@ pub fn read(report: &Report, toml: Option<&str>) -> Setup {
         ("model", report.model.name.clone()),
         ("dtype", phrases::precision(report.precision)),
         ("backend", report.backend.name.clone()),
+        ("reference", report.reference.name.clone()),
         ("scenario", report.scenario.clone()),
         ("false_alarm_rate", report.false_alarm_rate.to_string()),
     ];

@@ -3,12 +3,15 @@
 mod bundle;
 mod launch;
 mod process;
+mod scorer;
 mod wire;
 
 pub use launch::Launch;
+pub use scorer::{RowScores, Scorer};
+pub use wire::Query;
 
 use self::process::Process;
-use self::wire::{Described, Message, PROTOCOL, Request};
+use self::wire::{Described, Message, Request};
 use crate::data::{
     Admission, Backend, Capabilities, Description, Failure, FailureKind, Feed, Outcome, Output,
     Session, Setup, Shape,
@@ -30,32 +33,10 @@ impl Worker {
         let mut setup = setup.clone();
         setup.model_dir = std::path::absolute(&setup.model_dir).unwrap_or(setup.model_dir);
         let mut worker = Self { launch, described: Described::default(), setup };
-        let process = worker.spawn("start").map_err(|failure| worker.unusable(failure))?;
+        let process = Process::start(&worker.launch, &worker.setup, "start")
+            .map_err(|failure| worker.unusable(failure))?;
         worker.described = process.described.clone();
         Ok(worker)
-    }
-
-    fn spawn(&self, log: &str) -> Outcome<Process> {
-        let Self { launch, setup, .. } = self;
-        let log = format!("logs/{}-{log}.log", launch.name);
-        let mut process = Process::spawn(launch, setup, log)?;
-        let start = Request::Start {
-            protocol: PROTOCOL,
-            model: &setup.model,
-            revision: setup.revision.as_deref(),
-            model_dir: &setup.model_dir,
-            vocabulary: setup.vocabulary,
-            context: setup.context,
-            dtype: setup.recipe.dtype,
-            options: &launch.options,
-        };
-        match process.call(&start, &Silent)?.message {
-            Message::Started { protocol: PROTOCOL } => Ok(process),
-            Message::Started { protocol } => Err(process.violation(&format!(
-                "speaks protocol {protocol}, and this logitdiff speaks {PROTOCOL}"
-            ))),
-            _ => Err(process.violation("did not answer `start` with `started`")),
-        }
     }
 
     fn unusable(&self, failure: Failure) -> Error {
@@ -80,7 +61,8 @@ impl Backend for Worker {
     }
 
     fn open(&mut self, shape: &Shape, progress: &dyn Progress) -> Outcome<Box<dyn Session + '_>> {
-        let mut process = self.spawn(&format!("batch-{}", shape.batch))?;
+        let mut process =
+            Process::start(&self.launch, &self.setup, &format!("batch-{}", shape.batch))?;
         let reply = process.call(&Request::Open(shape), progress);
         self.described.extend(std::mem::take(&mut process.described));
         let Message::Opened { capabilities } = reply?.message else {
@@ -110,15 +92,7 @@ impl Drop for WorkerSession<'_> {
 
 impl WorkerSession<'_> {
     fn outputs(&mut self, request: &Request, count: usize) -> Outcome<Vec<Output>> {
-        let frame = self.process.call(request, &Silent)?;
-        let outputs = match frame.message {
-            Message::Outputs { rows } if rows.len() == count => {
-                wire::outputs(rows, &frame.payload, self.vocabulary)
-            }
-            Message::Outputs { rows } => Err(format!("sent {} rows for {count}", rows.len())),
-            _ => Err(format!("did not answer `{}` with `outputs`", request.name())),
-        };
-        let outputs = outputs.map_err(|what| self.process.violation(&what))?;
+        let outputs = self.process.outputs(request, count, self.vocabulary)?;
         let paddings = outputs.iter().filter_map(|output| output.padding);
         match paddings.map(|padding| padding.left.saturating_add(padding.right)).max() {
             Some(tokens) if tokens > self.most_padding => Err(self.process.violation(&format!(

@@ -8,9 +8,9 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use super::Launch;
-use super::wire::{self, Described, Frame, Message, Phase, Request};
-use crate::data::{Failure, FailureKind, Options, Outcome, Setup};
-use crate::support::{Progress, Result, child::Group, interrupt, log::Log, secrets};
+use super::wire::{self, Described, Frame, Message, PROTOCOL, Phase, Request};
+use crate::data::{Failure, FailureKind, Options, Outcome, Output, Setup};
+use crate::support::{Progress, Result, Silent, child::Group, interrupt, log::Log, secrets};
 
 const TAIL_LINES: usize = 25;
 const POLL: Duration = Duration::from_millis(50);
@@ -36,7 +36,30 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn spawn(launch: &Launch, setup: &Setup, log_name: String) -> Outcome<Self> {
+    /// Runs the worker, and takes it through `start`. `log` is part of its log's name.
+    pub fn start(launch: &Launch, setup: &Setup, log: &str) -> Outcome<Self> {
+        let log = format!("logs/{}-{log}.log", launch.name);
+        let mut process = Self::spawn(launch, setup, log)?;
+        let start = Request::Start {
+            protocol: PROTOCOL,
+            model: &setup.model,
+            revision: setup.revision.as_deref(),
+            model_dir: &setup.model_dir,
+            vocabulary: setup.vocabulary,
+            context: setup.context,
+            dtype: setup.recipe.dtype,
+            options: &launch.options,
+        };
+        match process.call(&start, &Silent)?.message {
+            Message::Started { protocol: PROTOCOL } => Ok(process),
+            Message::Started { protocol } => Err(process.violation(&format!(
+                "speaks protocol {protocol}, and this logitdiff speaks {PROTOCOL}"
+            ))),
+            _ => Err(process.violation("did not answer `start` with `started`")),
+        }
+    }
+
+    fn spawn(launch: &Launch, setup: &Setup, log_name: String) -> Outcome<Self> {
         let log = Log::new(&setup.run_dir.join(&log_name));
         let mut command = launch.command();
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.pipe()?);
@@ -117,6 +140,24 @@ impl Process {
                 }
             }
         }
+    }
+
+    /// Sends a request that `count` outputs answer.
+    pub fn outputs(
+        &mut self,
+        request: &Request,
+        count: usize,
+        vocabulary: usize,
+    ) -> Outcome<Vec<Output>> {
+        let frame = self.call(request, &Silent)?;
+        let outputs = match frame.message {
+            Message::Outputs { rows } if rows.len() == count => {
+                wire::outputs(rows, &frame.payload, vocabulary)
+            }
+            Message::Outputs { rows } => Err(format!("sent {} rows for {count}", rows.len())),
+            _ => Err(format!("did not answer `{}` with `outputs`", request.name())),
+        };
+        outputs.map_err(|what| self.violation(&what))
     }
 
     /// `what` continues the sentence "the worker ...".
@@ -212,7 +253,7 @@ impl Process {
     }
 
     /// Lets the worker free its device in its own way.
-    fn close(&mut self) {
+    pub fn close(&mut self) {
         if self.send(&Request::Close).is_ok() {
             // Dropping the sender closes the worker's input, once that line is written.
             self.requests = mpsc::channel().0;

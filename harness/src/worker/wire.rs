@@ -41,7 +41,37 @@ pub enum Request<'a> {
     Release {
         slots: &'a [usize],
     },
+    Score(Query<'a>),
     Close,
+}
+
+/// A whole row, for the embedded reference alone.
+#[derive(Clone, Copy, Serialize)]
+pub struct Query<'a> {
+    pub tokens: &'a [u32],
+    pub prompt_length: usize,
+    pub dtype: Dtype,
+    /// Asks for this many greedy tokens instead of logits.
+    pub generate: usize,
+    /// Asks for routers' margins, and for contrary logits if any is below this.
+    pub router_tie: Option<f32>,
+    pub hidden_states: bool,
+    /// A file of f32 hidden states, which each block starts from.
+    pub given: Option<&'a Path>,
+}
+
+impl<'a> Query<'a> {
+    pub fn new(tokens: &'a [u32], prompt_length: usize) -> Self {
+        Self {
+            tokens,
+            prompt_length,
+            dtype: Dtype::F32,
+            generate: 0,
+            router_tie: None,
+            hidden_states: false,
+            given: None,
+        }
+    }
 }
 
 impl Request<'_> {
@@ -52,6 +82,7 @@ impl Request<'_> {
             Self::Admit { .. } => "admit",
             Self::Step { .. } => "step",
             Self::Release { .. } => "release",
+            Self::Score(_) => "score",
             Self::Close => "close",
         }
     }
@@ -68,6 +99,11 @@ pub enum Message {
     },
     Outputs {
         rows: Vec<Row>,
+    },
+    /// Logits, contrary logits, router margins and hidden states.
+    Scored {
+        arrays: [Array; 4],
+        tokens: Vec<u32>,
     },
     Released {
         texts: Option<Vec<Option<String>>>,
@@ -131,7 +167,7 @@ pub struct Row {
 }
 
 #[derive(Debug, Deserialize)]
-struct Array {
+pub struct Array {
     dtype: Dtype,
     count: usize,
 }
@@ -227,7 +263,7 @@ fn output(row: Row, payload: &mut &[u8], vocabulary: usize) -> Result<Output, St
     Ok(Output { scores, token, ended, padding, sampling, slot, hidden_states, text_only: false })
 }
 
-fn take(array: &Array, payload: &mut &[u8]) -> Result<Vec<f32>, String> {
+pub fn take(array: &Array, payload: &mut &[u8]) -> Result<Vec<f32>, String> {
     let width = if array.dtype == Dtype::F32 { 4 } else { 2 };
     let bytes = (payload.split_off(..array.count.saturating_mul(width)))
         .ok_or("sent fewer bytes than its rows describe")?;

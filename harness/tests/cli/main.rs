@@ -14,6 +14,7 @@ mod nightly;
 mod not_bugs;
 mod output;
 mod prompts;
+mod references;
 mod reported;
 mod reports;
 mod run;

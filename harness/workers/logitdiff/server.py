@@ -91,6 +91,8 @@ class Server:
             self._prefill(request["rows"])
         elif kind == "step":
             self._decode(request["feeds"])
+        elif kind == "score" and hasattr(self.engine, "score"):
+            self.channel.send_scores(*self.engine.score(request))
         elif kind == "release":
             self.channel.send("released", texts=self.release(request["slots"]))
         elif kind != "close":

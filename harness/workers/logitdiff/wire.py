@@ -30,6 +30,12 @@ class Channel:
                 self._replies.writelines([*payload, END])
             self._replies.flush()
 
+    def send_scores(self, tensors: Sequence[Any], tokens: list[int]) -> None:
+        """The embedded reference's answer to `score`."""
+        parts = [arrays.floats(tensor) for tensor in tensors]
+        sizes = [{"dtype": part.dtype, "count": part.size} for part in parts]
+        self.send("scored", [part.data for part in parts], arrays=sizes, tokens=tokens)
+
     def send_outputs(self, outputs: Sequence[Output]) -> None:
         rows, payload = [], []
         for output in outputs:

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use crate::cli::scenario;
 use crate::device::{BackendFlags, Kind};
 use crate::reference::decoder::memory;
+use crate::reference::source::Choice;
 use crate::tools::bisect::{Find, Hunt};
 
 pub const EXAMPLES: &str = "\
@@ -104,6 +105,9 @@ pub struct Args {
     /// Print the answer as JSON
     #[arg(long)]
     pub json: bool,
+
+    #[command(flatten)]
+    pub reference: Choice,
 
     #[command(flatten)]
     pub environments: EnvironmentArgs,

@@ -1,6 +1,6 @@
 //! What each probe tests: the user's command, or a scenario on a backend.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::Args;
 use crate::data::Scenario;
@@ -8,6 +8,7 @@ use crate::device::neuron::software::COMPILER;
 use crate::device::neuron::{self, Stack};
 use crate::device::releases::PYTHON_PACKAGES;
 use crate::device::{Kind, transformers};
+use crate::reference::source::Choice;
 use crate::support::{Error, Result};
 use crate::tools::bisect::{self, Test};
 
@@ -100,6 +101,19 @@ impl Subject {
         arguments.extend(scenario.backend.get::<String>("url").map(|url| format!("--url={url}")));
         arguments.extend(args.goldens.iter().map(|dir| format!("--goldens={}", dir.display())));
         arguments.extend(args.max_memory.map(|bytes| format!("--max-memory={bytes}B")));
+        // A probe's own environment comes first on its PATH, and must not become the reference's.
+        let python = || args.container.is_none().then(|| on_path("python3")).flatten();
+        let given = args.reference.reference_python.as_ref();
+        let reference_python = given.map_or_else(python, |it| on_path(it).or(Some(it.clone())));
+        arguments.extend(Choice { reference_python, ..args.reference.clone() }.flags());
         Ok(Test::Scenario { text: scenario.to_toml()?, arguments })
     }
+}
+
+/// Where a bare `program` is found now.
+fn on_path(program: impl AsRef<Path>) -> Option<PathBuf> {
+    let program = Some(program.as_ref()).filter(|it| it.components().count() == 1)?;
+    std::env::split_paths(&std::env::var_os("PATH")?)
+        .map(|dir| dir.join(program))
+        .find(|it| it.is_file())
 }

@@ -16,7 +16,7 @@ pub fn pick(sim: &Simulator, sampler: &mut Sampler, logits: &[f32]) -> u32 {
 }
 
 pub fn text(sim: &Simulator, tokens: &[u32]) -> Option<String> {
-    let tokenizer = sim.model.tokenizer.as_ref()?;
+    let tokenizer = sim.tokenizer?;
     Some(match sim.planted(kinds::detokenize::KIND) {
         Some(_) => tokens.iter().map(|&token| tokenizer.decode(&[token])).collect(),
         None => tokenizer.decode(tokens),

@@ -1,13 +1,14 @@
 //! The simulator's model, and what was planted in it.
 
 use crate::data::{Batching, Padding, Recipe, Setup};
-use crate::model::Model;
+use crate::model::{Model, Network, Tokenizer};
 use crate::reference::decoder::{Decoder, Rounding};
 use crate::reference::fault::{Injection, Kind, Lane, Lanes, Work, kinds};
 use crate::support::Result;
 
 pub struct Simulator<'m> {
-    pub model: &'m Model,
+    pub model: &'m Network,
+    pub tokenizer: Option<&'m Tokenizer>,
     pub decoder: Decoder<'m>,
     pub recipe: Recipe,
     pub injection: Option<Injection>,
@@ -21,7 +22,8 @@ pub struct Simulator<'m> {
 
 impl<'m> Simulator<'m> {
     pub fn new(model: &'m Model, setup: &Setup, inject: Option<&str>) -> Result<Self> {
-        let options = &setup.options;
+        let (options, tokenizer) = (&setup.options, model.tokenizer.as_ref());
+        let model = model.network()?;
         let injection = inject.map(Injection::parse).transpose()?;
         if let Some(injection) = &injection {
             injection.check_model(&model.config)?;
@@ -29,6 +31,7 @@ impl<'m> Simulator<'m> {
         let decoder = Decoder::new(model, setup.recipe).with_rounding(Rounding::Fused);
         Ok(Self {
             model,
+            tokenizer,
             decoder: decoder.with_memory(setup.memory),
             recipe: setup.recipe,
             injection,

@@ -15,8 +15,9 @@ use ureq::config::{ConfigBuilder, RedirectAuthHeaders};
 use ureq::http::Response;
 use ureq::typestate::AgentScope;
 
-use super::checkpoint::{ENTRY_FILES, weight_files};
-use super::config::Config;
+use super::checkpoint::{ENTRY_FILES, has_all_weights, weight_files};
+use super::common::CommonConfig;
+use super::fields::Fields;
 use crate::support::{Error, Progress, Result, files, http, interrupt, secrets};
 
 const CONFIG: &str = "config.json";
@@ -38,6 +39,12 @@ pub struct Hub {
     token: Option<String>,
     offline: bool,
     agent: ureq::Agent,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wanted {
+    ConfigAndTokenizer,
+    Everything,
 }
 
 pub struct Snapshot {
@@ -131,6 +138,7 @@ impl Hub {
         &self,
         id: &str,
         revision: Option<&str>,
+        wanted: Wanted,
         progress: &dyn Progress,
     ) -> Result<Snapshot> {
         let revision = revision.unwrap_or("main");
@@ -142,7 +150,7 @@ impl Hub {
         }
         let dir = self.cache.join(format!("models--{}", id.replace('/', "--")));
         let (finished, furthest) = Default::default();
-        let repo = Repo { hub: self, id, revision, dir, progress, finished, furthest };
+        let repo = Repo { hub: self, id, revision, wanted, dir, progress, finished, furthest };
         if self.offline {
             return repo.cached().ok_or_else(|| {
                 Error::input(
@@ -194,6 +202,7 @@ struct Repo<'a> {
     hub: &'a Hub,
     id: &'a str,
     revision: &'a str,
+    wanted: Wanted,
     dir: PathBuf,
     progress: &'a dyn Progress,
     /// The bytes of the files that were downloaded whole.
@@ -217,13 +226,11 @@ impl Repo<'_> {
         is_commit(commit).then(|| commit.to_owned())
     }
 
-    /// The last snapshot of this revision, if it has all its weights.
+    /// The last snapshot of this revision, if it has all that is wanted.
     fn cached(&self) -> Option<Snapshot> {
         let snapshot = self.snapshot(self.known_commit()?);
-        let has = |name: &str| snapshot.dir.join(name).exists();
-        let shards =
-            weight_files(&snapshot.dir, ENTRY_FILES.iter().find(|name| has(name))?).ok()?;
-        (has(CONFIG) && shards.iter().all(|name| has(name))).then_some(snapshot)
+        let lacks_weights = self.wanted == Wanted::Everything && !has_all_weights(&snapshot.dir);
+        (snapshot.dir.join(CONFIG).exists() && !lacks_weights).then_some(snapshot)
     }
 
     fn download(&self) -> Result<Snapshot, Failure> {
@@ -238,12 +245,16 @@ impl Repo<'_> {
             return Err(self.unknown().into());
         }
         // A model that would be refused is refused before its weights are fetched.
-        Config::read(&snapshot.dir)?;
+        CommonConfig::parse(&Fields::read(&snapshot.dir.join(CONFIG))?, None)?;
         for name in OPTIONAL_FILES {
             self.ensure(&snapshot, name)?;
         }
-        self.ensure_weights(&snapshot)?;
-        if self.known_commit().as_ref() != Some(&snapshot.commit) {
+        if self.wanted == Wanted::Everything {
+            self.ensure_weights(&snapshot)?;
+        }
+        // A snapshot without weights must not take the place of one that works offline.
+        let is_better = |known: String| known != snapshot.commit && has_all_weights(&snapshot.dir);
+        if self.known_commit().is_none_or(is_better) {
             files::write(&self.ref_path(), snapshot.commit.as_bytes())?;
         }
         Ok(snapshot)

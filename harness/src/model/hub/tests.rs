@@ -115,7 +115,10 @@ impl Mock {
 
     /// Checks the weights if it succeeds.
     fn fetch(&self) -> Result<(), String> {
-        let snapshot = self.hub.fetch("org/model", None, &Silent).map_err(|e| e.to_string())?;
+        let snapshot = self
+            .hub
+            .fetch("org/model", None, Wanted::Everything, &Silent)
+            .map_err(|e| e.to_string())?;
         assert_eq!(snapshot.commit, COMMIT);
         assert!(std::fs::read(snapshot.dir.join(WEIGHTS)).unwrap() == self.weights);
         Ok(())

@@ -42,16 +42,10 @@ fn triangle_row(row: usize) -> Range<usize> {
 }
 
 impl HeadSpace {
-    pub fn new(model: &Model) -> Result<Self> {
-        let head = model.weights.head.clone();
+    /// `head` and `scale` are those of `model`.
+    pub fn new(model: &Model, head: Matrix, scale: f32) -> Result<Self> {
         let (vocabulary, hidden) = (head.rows, head.columns);
-        let mut space = Self {
-            head,
-            scale: model.config.logit_scale,
-            means: vec![],
-            factor: vec![],
-            ignored: vec![],
-        };
+        let mut space = Self { head, scale, means: vec![], factor: vec![], ignored: vec![] };
         let costly = vocabulary * hidden * hidden >= WORTH_CACHING;
         let path = costly.then(|| cache_path(model)).transpose()?;
         let count = hidden + triangle_row(hidden).start;

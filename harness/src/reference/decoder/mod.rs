@@ -28,7 +28,7 @@ pub use head_space::HeadSpace;
 pub use score::{Scored, Sequence};
 
 use crate::data::{Dtype, Recipe};
-use crate::model::Model;
+use crate::model::Network;
 use crate::support::Result;
 use gemm::Order;
 use memory::Budget;
@@ -68,7 +68,7 @@ pub enum Rounding {
 
 #[derive(Clone)]
 pub struct Decoder<'m> {
-    model: &'m Model,
+    model: &'m Network,
     recipe: Recipe,
     rounding: Rounding,
     order: Order,
@@ -78,7 +78,7 @@ pub struct Decoder<'m> {
 }
 
 impl<'m> Decoder<'m> {
-    pub fn new(model: &'m Model, recipe: Recipe) -> Self {
+    pub fn new(model: &'m Network, recipe: Recipe) -> Self {
         let (rounding, order) = (Rounding::Eager, Order::Fixed);
         let (budget, prepared) = (Budget::new(None), Arc::default());
         Self { model, recipe, rounding, order, budget, prepared, routing: Routing::Plain }

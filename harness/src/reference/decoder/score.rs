@@ -83,17 +83,9 @@ impl Decoder<'_> {
     }
 
     /// The residual stream after each block: [steps, layers, 2, hidden].
-    pub fn layer_states(&self, row: Sequence) -> Result<Array4<f32>> {
-        self.layer_states_given(row, None)
-    }
-
-    /// As [`Decoder::layer_states`], but each block reads `given`'s stream from the block before
+    /// With `given`, each block reads that stream from the block before
     /// it, so that its output differs from `given`'s only by what that one block does differently.
-    pub fn layer_states_given(
-        &self,
-        row: Sequence,
-        given: Option<&Array4<f32>>,
-    ) -> Result<Array4<f32>> {
+    pub fn layer_states(&self, row: Sequence, given: Option<&Array4<f32>>) -> Result<Array4<f32>> {
         self.admit(row)?;
         let config = &self.model.config;
         let first = row.prompt_len - 1;

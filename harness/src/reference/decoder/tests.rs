@@ -3,6 +3,7 @@ use ndarray::{Axis, s};
 
 use super::*;
 use crate::data::Quant;
+use crate::model::Model;
 use crate::model::tiny;
 use crate::support::Silent;
 
@@ -35,12 +36,12 @@ fn a_row_scores_the_same_bits_in_any_company() {
         let rows: Vec<_> = (texts.iter().zip([80, 1, 30, 40, 45]))
             .map(|(tokens, prompt_len)| Sequence { tokens, prompt_len })
             .collect();
-        let twin = Decoder::new(&model, Recipe::plain(Dtype::Bf16));
+        let twin = Decoder::new(model.network().unwrap(), Recipe::plain(Dtype::Bf16));
         for (row, scored) in rows.iter().zip(twin.score(&rows, &Silent).unwrap()) {
             assert!(scored.hidden == hidden(&twin, row.tokens, row.prompt_len), "{family}");
             let steps = row.tokens.len() - row.prompt_len + 1;
             assert_eq!(scored.hidden.nrows(), steps);
-            let margins = if model.config.experts.is_some() { steps } else { 0 };
+            let margins = if model.network().unwrap().config.experts.is_some() { steps } else { 0 };
             assert_eq!(scored.router_margin.len(), margins);
         }
     }
@@ -50,7 +51,7 @@ fn a_row_scores_the_same_bits_in_any_company() {
 fn decoding_with_a_cache_picks_what_one_pass_favours() {
     for family in tiny::FAMILIES {
         let (_dir, model) = tiny_model(family);
-        let decoder = Decoder::new(&model, Recipe::EXACT);
+        let decoder = Decoder::new(model.network().unwrap(), Recipe::EXACT);
         let prompts = [tokens(1, 50), tokens(70, 2)];
         for (prompt, picked) in prompts.iter().zip(decoder.generate(&prompts, 30).unwrap()) {
             let row = [&prompt[..], &picked].concat();
@@ -70,7 +71,7 @@ fn coarser_recipes_err_more() {
     for family in ["llama", "gpt2"] {
         let (_dir, model) = tiny_model(family);
         let row = tokens(3, 100);
-        let exact = hidden(&Decoder::new(&model, Recipe::EXACT), &row, 1);
+        let exact = hidden(&Decoder::new(model.network().unwrap(), Recipe::EXACT), &row, 1);
         let bf16 = Recipe::plain(Dtype::Bf16);
         let errors = [
             (Recipe::EXACT, Rounding::Fused),
@@ -81,7 +82,7 @@ fn coarser_recipes_err_more() {
             (Recipe { cache: Some(Quant::Fp8), ..bf16 }, Rounding::Eager),
         ]
         .map(|(recipe, rounding)| {
-            let decoder = Decoder::new(&model, recipe).with_rounding(rounding);
+            let decoder = Decoder::new(model.network().unwrap(), recipe).with_rounding(rounding);
             rms(&(hidden(&decoder, &row, 1) - &exact))
         });
         assert!(errors[0] > 0.0 && errors[0] < 1e-5 && errors.is_sorted(), "{family}: {errors:?}");
@@ -91,11 +92,11 @@ fn coarser_recipes_err_more() {
 #[test]
 fn the_last_layer_state_leads_to_the_hidden_state() {
     let (_dir, model) = tiny_model("llama");
-    let (decoder, row) = (Decoder::new(&model, Recipe::EXACT), tokens(5, 12));
-    let states = decoder.layer_states(Sequence { tokens: &row, prompt_len: 9 }).unwrap();
+    let (decoder, row) = (Decoder::new(model.network().unwrap(), Recipe::EXACT), tokens(5, 12));
+    let states = decoder.layer_states(Sequence { tokens: &row, prompt_len: 9 }, None).unwrap();
     assert_eq!(states.dim(), (4, 3, 2, 64));
     let last = states.slice(s![3, 2, 1, ..]);
-    let gain = ndarray::Array1::from(model.weights.norm.gain.row(0));
+    let gain = ndarray::Array1::from(model.network().unwrap().weights.norm.gain.row(0));
     let expected = &last / last.pow2().mean().unwrap().sqrt() * gain;
     for (ours, expected) in hidden(&decoder, &row, 9).row(3).iter().zip(&expected) {
         assert_abs_diff_eq!(ours, expected, epsilon = 1e-4);
@@ -110,8 +111,11 @@ fn head_space_keeps_lengths_and_agrees_from_both_sides() {
         let changes = [("vocab_size".to_owned(), vocabulary.into())].into_iter().collect();
         tiny::write_with(dir.path(), family, 2, changes).unwrap();
         let model = Model::load(dir.path().to_str().unwrap(), None, &Silent).unwrap();
-        let (decoder, space) =
-            (Decoder::new(&model, Recipe::EXACT), HeadSpace::new(&model).unwrap());
+        let (head, scale) = model.head().unwrap();
+        let (decoder, space) = (
+            Decoder::new(model.network().unwrap(), Recipe::EXACT),
+            HeadSpace::new(&model, head, scale).unwrap(),
+        );
         let delta = hidden(&decoder, &[3, 1, 4, 1, 5], 1);
         let logits = decoder.logits(delta.view()).unwrap();
         let some = space.logits_at(&delta.row(2).to_vec(), &[7]);
@@ -127,7 +131,7 @@ fn head_space_keeps_lengths_and_agrees_from_both_sides() {
 #[test]
 fn rows_that_the_model_cannot_take_are_refused() {
     let (_dir, model) = tiny_model("gpt2");
-    let decoder = Decoder::new(&model, Recipe::EXACT);
+    let decoder = Decoder::new(model.network().unwrap(), Recipe::EXACT);
     let refusal = |tokens: &[u32], prompt_len| {
         decoder.score(&[Sequence { tokens, prompt_len }], &Silent).unwrap_err().to_string()
     };

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::Header;
-use crate::data::{REFERENCE_VERSION, Recipe, baseline};
-use crate::model::Model;
+use super::{Header, Owner};
+use crate::data::{REFERENCE_VERSION, baseline};
 use crate::reference::decoder::Sequence;
 use crate::reference::measure::Reference;
 use crate::support::{Error, Progress, Result, Silent};
@@ -75,22 +74,20 @@ pub fn entries(dir: &Path) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-/// Finds the goldens of `model` that it no longer gives.
+/// Finds the goldens of the reference's model that it no longer gives.
 pub fn recompute(
     entries: &mut [Entry],
-    model: &Model,
-    memory: Option<u64>,
+    reference: &Reference,
     progress: &dyn Progress,
 ) -> Result<()> {
-    let (name, fingerprint) = (model.id()?.name, model.fingerprint()?);
-    let reference = Reference::new(model, Recipe::EXACT, memory)?;
+    let Owner { name, fingerprint } = reference.golden_owner()?;
     progress.begin("Computing goldens again", entries.len() as u64);
     for entry in entries {
         progress.advance(1);
         let Some(header) = &entry.header else { continue };
         if header.fingerprint == fingerprint {
             let row = Sequence { tokens: &header.tokens, prompt_len: header.prompt_length };
-            let fresh = reference.compute(&[row], &Silent)?.remove(0).exact.hidden;
+            let fresh = reference.source().states(&[row], &Silent)?.remove(0).exact.hidden;
             let stored = super::read(&entry.path)?.1.exact.hidden;
             let allowed = TOLERANCE * TOLERANCE * fresh.pow2().sum();
             if stored.dim() != fresh.dim() || (stored - fresh).pow2().sum() > allowed {

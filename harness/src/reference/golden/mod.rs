@@ -1,4 +1,4 @@
-//! Goldens: the reference's and the twin's final hidden states for a forced row, computed once.
+//! Goldens: the reference's and the twin's states for a forced row, computed once.
 
 pub mod audit;
 mod file;
@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use crate::data::{REFERENCE_VERSION, Recipe};
+use crate::data::{Description, REFERENCE_VERSION, Recipe};
 use crate::model::Model;
 use crate::reference::decoder::Sequence;
 use crate::support::{Error, Result, files};
@@ -23,6 +23,22 @@ pub enum Unusable {
     Replace,
     /// Someone chose this folder and should know why it changed, so only `golden build` mends it.
     Keep,
+}
+
+/// Whose goldens they are. One with the same name and another fingerprint is stale.
+pub struct Owner {
+    pub name: String,
+    pub fingerprint: String,
+}
+
+impl Owner {
+    /// `worker` describes the reference, unless that is our decoder.
+    pub fn new(model: &Model, worker: Option<&Description>) -> Result<Self> {
+        let (name, fingerprint) = (model.id()?.name, model.fingerprint()?);
+        let Some(worker) = worker else { return Ok(Self { name, fingerprint }) };
+        let fingerprint = files::short_hash((fingerprint, worker));
+        Ok(Self { name: format!("{name} on {}", worker.name), fingerprint })
+    }
 }
 
 /// The goldens of one model and recipe, in one folder.
@@ -60,7 +76,7 @@ pub fn key(path: &Path) -> String {
 
 impl Store {
     /// With no `dir`, the user's cache.
-    pub fn open(dir: Option<&Path>, model: &Model, recipe: Recipe) -> Result<Self> {
+    pub fn open(dir: Option<&Path>, owner: Owner, recipe: Recipe) -> Result<Self> {
         let unusable = if dir.is_some() { Unusable::Keep } else { Unusable::Replace };
         let dir = dir.map_or_else(default_dir, Path::to_owned);
         let listing = list(&dir).or_else(|error| match unusable {
@@ -68,8 +84,8 @@ impl Store {
             Unusable::Replace => Ok(Vec::new()),
         })?;
         Ok(Self {
-            model: model.id()?.name,
-            fingerprint: model.fingerprint()?,
+            model: owner.name,
+            fingerprint: owner.fingerprint,
             recipe,
             unusable,
             listing,

@@ -1,16 +1,16 @@
 //! Applies the head to a block of positions, and compares every row that reached them.
 
 use half::bf16;
-use ndarray::{Array2, ArrayView1, Axis, s};
+use ndarray::{Array2, ArrayView1, s};
 use rayon::prelude::*;
 
 use super::compare::{Observed, compare};
 use super::expected::{Expected, Twin};
 use super::{Position, Reference};
 use crate::data::{Measured, Scores, Step, Trace};
-use crate::reference::decoder::Sequence;
 use crate::reference::golden::Golden;
-use crate::support::{Error, Result, Silent, kernels::dot};
+use crate::reference::source::router_tie;
+use crate::support::{Error, Result, kernels::dot};
 
 /// One row at one of the block's positions.
 struct Visit {
@@ -47,9 +47,9 @@ impl Reference<'_> {
         measured: &mut [Vec<Measured>],
         Buffers { exact, twin, errors }: &mut Buffers,
     ) -> Result<()> {
-        let config = &self.model.config;
+        let (config, source) = (&self.model.config, self.source());
         let gather = |of_twin: bool| {
-            let mut hidden = Array2::zeros((block.len(), config.hidden));
+            let mut hidden = Array2::zeros((block.len(), source.width()));
             for (mut row, &Position { context, step, .. }) in hidden.outer_iter_mut().zip(block) {
                 let Golden { exact, twin } = &states[context];
                 row.assign(&twin.as_ref().filter(|_| of_twin).unwrap_or(exact).hidden.row(step));
@@ -58,13 +58,18 @@ impl Reference<'_> {
         };
         let hidden = gather(false);
         let [logits, twin] = [exact, twin].map(|all| &mut all[..block.len() * config.vocabulary]);
-        self.exact.write_logits(hidden.view(), logits)?;
+        source.write_logits(hidden.view(), false, logits)?;
         let mut drift = None;
-        if let Some(decoder) = &self.twin {
+        if block.iter().any(|position| states[position.context].twin.is_some()) {
             let rounded = gather(true);
-            decoder.write_logits(rounded.view(), twin)?;
-            drift = Some(self.head.of_hidden((rounded - &hidden).view())?);
+            source.write_logits(rounded.view(), true, twin)?;
+            drift = Some(match self.candle() {
+                Some(candle) => candle.head.of_hidden((rounded - &hidden).view())?,
+                None => Array2::default((block.len(), 0)),
+            });
         }
+        // Without a head, its column space is taken to be everything.
+        let rank = source.head().map_or(config.vocabulary, |_| config.hidden);
         let sides =
             logits.par_chunks(config.vocabulary).zip(twin.par_chunks_mut(config.vocabulary));
         let mut expected: Vec<Expected> = (sides.zip(block).enumerate())
@@ -73,7 +78,7 @@ impl Reference<'_> {
                     drift.as_ref().map(|all| Twin { logits: twin, drift: slice(all.row(index)) });
                 let (trace, row) = position.rows[0];
                 let at = measured[trace][row].position(position.step);
-                Expected::new(logits, twin, config.hidden, at)
+                Expected::new(logits, twin, rank, at)
             })
             .collect();
         if !expected.iter().all(|expected| expected.spread.is_finite()) {
@@ -100,17 +105,16 @@ impl Reference<'_> {
                 .map(|(visit, error)| self.visit(visit, &expected[visit.position], traces, error))
                 .collect::<Result<_>>()?;
             let is_full = |step: &Step| step.errors.is_some() && step.sparse_errors.is_empty();
-            let projected = match steps.iter().any(is_full) {
-                true => self.head.of_logits(errors.slice(s![..visits.len(), ..]))?,
-                false => Array2::default((0, 0)),
-            };
+            let head = source.head().filter(|_| steps.iter().any(is_full));
+            let projected =
+                head.map(|it| it.of_logits(errors.slice(s![..visits.len(), ..]))).transpose()?;
             for (index, (visit, mut step)) in visits.iter().zip(steps).enumerate() {
                 let row = &mut measured[visit.trace][visit.row];
-                if is_full(&step) {
+                if let Some(projected) = projected.as_ref().filter(|_| is_full(&step)) {
                     self.keep_projection(slice(projected.row(index)), &mut step, row, visit.step);
                 }
                 let margins = &states[block[visit.position].context].exact.router_margin;
-                let tie = self.router_tie();
+                let tie = router_tie(self.recipe);
                 step.fragile = margins.get(visit.step).is_some_and(|&margin| margin < tie);
                 row.steps[visit.step] = step;
             }
@@ -118,36 +122,17 @@ impl Reference<'_> {
         Ok(())
     }
 
-    /// Rounding the head's weights adds nearly the same error to every step, because a model's
-    /// hidden states have much in common. On GPT-2 that one direction is most of the noise.
-    pub(super) fn ignore_rounding_of_head(&mut self) -> Result<()> {
-        let (config, stored) = (&self.model.config, self.model.weights.head.dtype);
-        let is_rounded = self.recipe.dtype.ulp(1.0) > stored.ulp(1.0);
-        let Some(twin) = self.twin.as_ref().filter(|_| is_rounded) else { return Ok(()) };
-        let count = config.context.min(32);
-        let tokens: Vec<u32> =
-            (0..count).map(|n| ((300 + 97 * n) % config.vocabulary) as u32).collect();
-        let row = Sequence { tokens: &tokens, prompt_len: count.min(2) };
-        let hidden = self.exact.score(&[row], &Silent)?.remove(0).hidden;
-        let hidden = hidden.mapv(|value| self.recipe.dtype.round(value));
-        let errors = twin.logits(hidden.view())? - self.exact.logits(hidden.view())?;
-        let mut total = errors.sum_axis(Axis(0));
-        total -= total.mean().unwrap_or(0.0);
-        let direction = self.head.of_logits(total.insert_axis(Axis(0)).view())?;
-        self.head.ignore(direction.into_iter().collect());
-        Ok(())
-    }
-
     /// Similar tokens round alike, and so do their weights, which puts more of the head's own
     /// rounding in its column space than white noise would have there.
     fn project_twin(&self, expected: &mut [Expected], buffer: &mut Array2<f32>) -> Result<()> {
+        let Some(head) = self.source().head() else { return Ok(()) };
         let unsure: Vec<&mut Expected> =
             expected.iter_mut().filter(|e| e.needs_projection).collect();
         let mut errors = buffer.slice_mut(s![..unsure.len(), ..]);
         for (mut row, expected) in errors.outer_iter_mut().zip(&unsure) {
             row.assign(&ArrayView1::from(expected.twin_errors));
         }
-        for (row, expected) in self.head.of_logits(errors.view())?.outer_iter().zip(unsure) {
+        for (row, expected) in head.of_logits(errors.view())?.outer_iter().zip(unsure) {
             expected.set_projection(slice(row));
         }
         Ok(())

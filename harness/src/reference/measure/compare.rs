@@ -26,8 +26,8 @@ pub struct Observed {
     pub dtype: Dtype,
 }
 
-/// With full logits, `error` receives the centred error, and the head gauge's error is left
-/// for the caller to fill in from its projection.
+/// With full logits, `error` receives the centred error, and the head gauge's error is the
+/// plain one until the caller projects it.
 pub fn compare(expected: &Expected, observed: Observed, error: &mut [f32]) -> Step {
     let Observed { mut scores, token, sampling, dtype } = observed;
     let vocabulary = expected.logits.len();
@@ -116,12 +116,10 @@ fn full_errors(expected: &Expected, logits: &[f32], dtype: Dtype, error: &mut [f
     let offset = centre_errors(error, expected.logits);
     let storage = storage_cost(expected, logits, offset, dtype);
     let head_storage = storage * expected.head_share.sqrt();
+    let plain = rms_about(error, 0.0);
     Errors {
-        plain: Gauge {
-            error: rms_about(error, 0.0),
-            noise: expected.plain_noise.in_quadrature(storage),
-        },
-        head: Gauge { error: 0.0, noise: expected.head_noise.in_quadrature(head_storage) },
+        plain: Gauge { error: plain, noise: expected.plain_noise.in_quadrature(storage) },
+        head: Gauge { error: plain, noise: expected.head_noise.in_quadrature(head_storage) },
         peak: Gauge {
             error: peak(error),
             noise: expected.peak_noise.in_quadrature(storage * PEAK_TO_RMS),

@@ -10,26 +10,34 @@ pub mod text;
 mod traces;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use crate::data::{Recipe, Row, Trace};
 use crate::model::Model;
-use crate::reference::decoder::{Decoder, HeadSpace, memory};
-use crate::reference::golden::Store;
-use crate::support::Result;
+use crate::reference::decoder::Sequence;
+use crate::reference::golden::{Golden, Owner, Store};
+use crate::reference::source::{Candle, Choice, Kind, Source, Workers};
+use crate::support::{Result, Silent};
 
-/// Final hidden states that are held at once when no memory limit says otherwise.
-const HIDDEN_BYTES: u64 = 1 << 30;
+/// States that are held at once when no memory limit says otherwise.
+const STATE_BYTES: u64 = 1 << 30;
 
 /// The reference and the twin of one model.
 pub struct Reference<'m> {
     pub model: &'m Model,
-    pub exact: Decoder<'m>,
-    /// None for a dense model in plain f32.
-    pub twin: Option<Decoder<'m>>,
     pub recipe: Recipe,
-    pub head: HeadSpace,
+    pub kind: Kind,
     pub goldens: Option<Store>,
+    /// Why our decoder cannot run the model, where that chose the reference.
+    reason: Option<String>,
+    has_adapter: bool,
+    chosen: Chosen<'m>,
     memory: Option<u64>,
+}
+
+enum Chosen<'m> {
+    Candle(Box<Candle<'m>>),
+    Workers(Box<Workers<'m>>),
 }
 
 /// Tokens that one or more rows saw, and those rows as (trace, row) indices.
@@ -48,26 +56,82 @@ struct Position {
 }
 
 impl<'m> Reference<'m> {
-    pub fn new(model: &'m Model, recipe: Recipe, memory: Option<u64>) -> Result<Self> {
-        memory::Load::default().check(&model.config, memory)?;
-        let decoder = |recipe| Decoder::new(model, recipe).with_memory(memory);
-        let twin =
-            (recipe != Recipe::EXACT || model.config.experts.is_some()).then(|| decoder(recipe));
-        let mut reference = Self {
-            model,
-            exact: decoder(Recipe::EXACT),
-            twin,
-            recipe,
-            head: HeadSpace::new(model)?,
-            goldens: None,
-            memory,
+    /// A worker is not started until it is needed.
+    pub fn new(
+        model: &'m Model,
+        recipe: Recipe,
+        choice: &Choice,
+        memory: Option<u64>,
+    ) -> Result<Self> {
+        let (kind, reason) = choice.resolve(model)?;
+        let chosen = match kind {
+            Kind::Candle => Chosen::Candle(Candle::new(model, recipe, memory)?.into()),
+            _ => Chosen::Workers(Workers::new(model, recipe, choice)?.with_head()?.into()),
         };
-        reference.ignore_rounding_of_head()?;
-        Ok(reference)
+        let has_adapter = choice.adapter.is_some();
+        Ok(Self { model, recipe, kind, goldens: None, reason, has_adapter, chosen, memory })
     }
 
-    pub fn with_goldens(self, store: Store) -> Self {
-        Self { goldens: Some(store), ..self }
+    /// Refuses a reference that cannot run, before a device's time or a download is spent.
+    pub fn precheck(model: &Model, recipe: Recipe, choice: &Choice) -> Result<()> {
+        match choice.resolve(model)?.0 {
+            Kind::Candle if model.revision.is_some() && !model.has_weights() => {
+                model.architecture().map(drop)
+            }
+            Kind::Candle => model.network().map(drop),
+            _ => Workers::new(model, recipe, choice)?.describe().map(drop),
+        }
+    }
+
+    /// With no `dir`, in the user's cache. A worker's goldens hold whole logits, so they are too
+    /// large to be kept unasked.
+    pub fn with_goldens(self, dir: Option<&Path>) -> Result<Self> {
+        let is_wanted = dir.is_some() || self.candle().is_some();
+        let open = || Store::open(dir, self.golden_owner()?, self.recipe);
+        Ok(Self { goldens: is_wanted.then(open).transpose()?, ..self })
+    }
+
+    /// What a reader should know of how the reference was chosen.
+    pub fn notes(&self) -> Vec<String> {
+        let dir = &self.model.dir;
+        let unused = (!self.has_adapter && dir.join("adapter_config.json").exists()).then(|| {
+            let dir = dir.display();
+            format!("The adapter beside the weights is not used; if the device applies it, add --adapter {dir}")
+        });
+        let chosen =
+            self.reason.iter().map(|why| format!("The reference is transformers, since {why}"));
+        chosen.chain(unused).collect()
+    }
+
+    pub fn golden_owner(&self) -> Result<Owner> {
+        let worker = self.candle().is_none().then(|| self.source().describe()).transpose()?;
+        Owner::new(self.model, worker.as_ref())
+    }
+
+    pub fn source(&self) -> &dyn Source {
+        match &self.chosen {
+            Chosen::Candle(candle) => candle.as_ref(),
+            Chosen::Workers(workers) => workers.as_ref(),
+        }
+    }
+
+    pub fn candle(&self) -> Option<&Candle<'m>> {
+        match &self.chosen {
+            Chosen::Candle(candle) => Some(candle),
+            Chosen::Workers(_) => None,
+        }
+    }
+
+    /// The right logits of each row's steps.
+    pub fn logits(&self, rows: &[Sequence]) -> Result<Vec<Vec<Vec<f32>>>> {
+        let vocabulary = self.model.config.vocabulary;
+        let of_row = |golden: &Golden| {
+            let states = golden.exact.hidden.view();
+            let mut logits = vec![0.0; states.nrows() * vocabulary];
+            self.source().write_logits(states, false, &mut logits)?;
+            Ok(logits.chunks(vocabulary).map(<[f32]>::to_vec).collect())
+        };
+        self.source().states(rows, &Silent)?.iter().map(of_row).collect()
     }
 
     /// The row's tokens as far as the model can follow them. Where the device ended the row
@@ -101,8 +165,8 @@ impl<'m> Reference<'m> {
     }
 
     fn groups<'c>(&self, contexts: &'c [Context]) -> impl Iterator<Item = &'c [Context]> {
-        let budget = self.memory.map_or(HIDDEN_BYTES, |limit| limit / 8);
-        let most_steps = budget as usize / (2 * 4 * self.model.config.hidden);
+        let budget = self.memory.map_or(STATE_BYTES, |limit| limit / 8);
+        let most_steps = budget as usize / (2 * 4 * self.source().width());
         let mut rest = contexts;
         std::iter::from_fn(move || {
             let mut steps = 0;

@@ -14,7 +14,7 @@ impl Reference<'_> {
     pub fn work(&self, traces: &[Trace]) -> u64 {
         let contexts = self.contexts(traces);
         let steps: usize = contexts.iter().map(|c| c.tokens.len() + 1 - c.prompt_len).sum();
-        contexts.iter().map(|context| self.scoring_work(context)).sum::<u64>() + steps as u64
+        contexts.iter().map(Context::scoring_work).sum::<u64>() + steps as u64
     }
 
     /// Measures traces together, so that they share the prefixes that they have in common.
@@ -33,7 +33,7 @@ impl Reference<'_> {
             steps: measured.iter().flatten().map(|row| row.steps.len()).sum(),
             simulated: 0,
         };
-        load.check(&self.model.config, self.memory)?;
+        self.candle().map_or(Ok(()), |candle| load.check(&candle.model.config, self.memory))?;
         for group in self.groups(&contexts) {
             let states = self.states(group, progress)?;
             let positions = positions(group);

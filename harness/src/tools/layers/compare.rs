@@ -4,7 +4,7 @@ use ndarray::{Array4, ArrayView1, Zip, s};
 
 use super::band::Ratios;
 use crate::data::Row;
-use crate::reference::decoder::{Decoder, Sequence};
+use crate::reference::decoder::Sequence;
 use crate::reference::measure::Reference;
 use crate::support::{Error, Quadrature, Result};
 
@@ -33,15 +33,11 @@ pub fn ratios(
     let sequence = Sequence { tokens: &row.context()[..prompt_len + last], prompt_len };
     // A NaN that the reference read would spread back to earlier steps through masked weights.
     let readable = device.mapv(|value| if value.is_finite() { value } else { 0.0 });
-    let both = |decoder: &Decoder| -> Result<[Array4<f32>; 2]> {
-        Ok([
-            decoder.layer_states_given(sequence, Some(&readable))?,
-            decoder.layer_states(sequence)?,
-        ])
+    let both = |of_twin: bool| -> Result<[Array4<f32>; 2]> {
+        let states = |given| reference.source().layer_states(sequence, given, of_twin);
+        Ok([states(Some(&readable))?, states(None)?])
     };
-    let exact = both(&reference.exact)?;
-    let twin = reference.twin.as_ref().map(both).transpose()?;
-    let twin = twin.as_ref().unwrap_or(&exact);
+    let (exact, twin) = (both(false)?, both(true)?);
 
     let of_step = |&step: &usize| {
         let floor = SUMMATION_FLOOR * (1.0 + (prompt_len + step) as f32 / FLOOR_DOUBLES_AT);

@@ -6,8 +6,10 @@ use clap::ValueEnum;
 
 use crate::data::{Finding, Manifest, Report, Scenario, Shape, Tokenised, plan};
 use crate::device::{BackendFlags, Kind};
+use crate::model::Model;
 use crate::pipeline::{Folder, reports};
-use crate::support::{Error, Result, words};
+use crate::reference::source::Choice;
+use crate::support::{Error, Progress, Result, words};
 
 pub struct Failed {
     pub folder: Folder,
@@ -15,6 +17,7 @@ pub struct Failed {
     pub report: Report,
     pub scenario: Scenario,
     pub kind: Kind,
+    pub reference: Choice,
     /// An index into the report's findings.
     pub index: usize,
 }
@@ -22,7 +25,12 @@ pub struct Failed {
 impl Failed {
     /// Without an `index`, takes the first finding that is not a known failure. `options` override
     /// the saved ones.
-    pub fn open(path: &Path, index: Option<usize>, options: &BackendFlags) -> Result<Self> {
+    pub fn open(
+        path: &Path,
+        index: Option<usize>,
+        reference: &Choice,
+        options: &BackendFlags,
+    ) -> Result<Self> {
         let folder = Folder::open(path)?.locked()?;
         let (manifest, report) = (folder.manifest()?, reports::read(&folder)?);
         let run = folder.path().display();
@@ -52,7 +60,19 @@ impl Failed {
         scenario.false_alarm_rate = report.false_alarm_rate;
         scenario.validate()?;
         kind.precheck(&scenario.backend)?;
-        Ok(Self { folder, manifest, report, scenario, kind, index })
+        let reference = reference.or_named(&report.reference.name);
+        if report.reference.facts.contains_key("adapter") && reference.adapter.is_none() {
+            return Err(Error::input(
+                format!("{run} was judged with an adapter"),
+                "give --adapter again",
+            ));
+        }
+        Ok(Self { folder, manifest, report, scenario, kind, reference, index })
+    }
+
+    /// The run's model, from `elsewhere` if it has moved.
+    pub fn model(&self, elsewhere: Option<&str>, progress: &dyn Progress) -> Result<Model> {
+        Model::recorded(&self.manifest.model, elsewhere, progress)?.with_weights(None, progress)
     }
 
     pub fn finding(&self) -> &Finding {

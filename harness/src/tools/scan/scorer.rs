@@ -45,7 +45,7 @@ impl<'m> Scorer<'m> {
                 "add it, or leave --model out",
             )
         })?;
-        let decoder = Decoder::new(model, Recipe::EXACT).with_memory(memory);
+        let decoder = Decoder::new(model.network()?, Recipe::EXACT).with_memory(memory);
         Ok(Self { model, tokenizer, decoder, special: tokenizer.special_ids(), temperature })
     }
 

@@ -6,7 +6,7 @@ use super::trials::{self, Record};
 use crate::data::{Manifest, Report, Scenario};
 use crate::pipeline::{Device, Folder, JudgeOptions, Run};
 use crate::reference::measure::Reference;
-use crate::support::{Error, Progress, Result, escape, files};
+use crate::support::{Error, Progress, Result, escape, files, secrets};
 use crate::tools::rerun::Failed;
 
 pub struct Confirmed {
@@ -78,14 +78,17 @@ fn run_case(
     // The file lacks the credentials that a URL may have had.
     scenario.backend = case.scenario().backend.clone();
 
-    let command =
-        escape::shell_command(&["logitdiff", "run", &path, "--backend", failed.kind.name]);
+    let mut words =
+        ["logitdiff", "run", &path, "--backend", failed.kind.name].map(String::from).to_vec();
+    words.extend(failed.reference.flags().into_iter().filter(|flag| flag != "--reference=candle"));
+    let command = secrets::redact(&escape::shell_command(&words));
     let manifest = Manifest::of(&scenario, failed.kind.name, command);
     let (device, place) =
         (Device::BuiltIn(failed.kind, limits.memory), |_: &_, _: &mut _| Ok(folder.clone()));
-    let mut run = Run::record_on(device, scenario.clone(), manifest, place, progress)?;
+    let mut run = Run::record_on(device, scenario.clone(), manifest, None, place, progress)?;
+    let (max_memory, reference) = (limits.memory, failed.reference.clone());
     let report =
-        run.judge(&JudgeOptions { max_memory: limits.memory, ..Default::default() }, progress)?;
+        run.judge(&JudgeOptions { max_memory, reference, ..Default::default() }, progress)?;
     folder.drop_traces(&run.manifest);
     Ok((scenario, report))
 }

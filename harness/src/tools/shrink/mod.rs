@@ -47,7 +47,8 @@ pub fn run(
             compiled.filter(|_| failed.kind == neuron::KIND).and_then(|n| n.parse().ok());
         scenario.backend.set("seq_len", scenario.backend.get::<usize>("seq_len").or(compiled));
     });
-    let reference = Reference::new(model, failed.manifest.precision, limits.memory)?;
+    let reference =
+        Reference::new(model, failed.manifest.precision, &failed.reference, limits.memory)?;
     let folder = Folder::create(Some(out), "")?;
     for stale in [ANSWER, BUG_REPORT] {
         let _ = std::fs::remove_file(out.join(stale));

@@ -14,6 +14,8 @@ PACKAGES = ("torch", "transformers")
 
 
 class TransformersLoader(Loader):
+    python_flag = "--python"
+
     def describe(self) -> Description:
         missing = [name for name in PACKAGES if importlib.util.find_spec(name) is None]
         if missing:
@@ -21,7 +23,7 @@ class TransformersLoader(Loader):
                 "missing",
                 f"{sys.executable} has no {' and no '.join(missing)}",
                 f"run `{sys.executable} -m pip install {' '.join(missing)}`, "
-                "or choose another Python with --python",
+                f"or choose another Python with {self.python_flag}",
             )
         versions = {"python": platform.python_version()}
         for name in PACKAGES:

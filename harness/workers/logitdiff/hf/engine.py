@@ -27,22 +27,71 @@ from .cache import SlotCache
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 PAD = 0
+OTHER_CACHES = ("cache", "cache_params")
 # The first of these that a block has takes the residual stream just after attention.
 NORMS_BEFORE_MLP = ("pre_feedforward_layernorm", "post_attention_layernorm", "ln_2")
 
 
 def load(setup: Setup) -> Any:
-    device = _device(setup.options.get("device") or "cpu")
+    names = (setup.options.get("device") or "cpu").split(",")
+    flag = setup.options.get("device_flag", "--device")
+    devices = [_device(name.strip(), flag) for name in names]
     release = tuple(int(part) for part in transformers.__version__.split(".")[:2])
-    arguments = {"dtype" if release >= (4, 56) else "torch_dtype": DTYPES[setup.dtype]}
+    arguments: dict[str, Any] = {
+        "dtype" if release >= (4, 56) else "torch_dtype": DTYPES[setup.dtype]
+    }
     if setup.options.get("attention"):
         arguments["attn_implementation"] = setup.options["attention"]
+    if len(devices) > 1:
+        arguments.update(device_map="auto", max_memory=dict(map(_room, devices)))
+    origin: dict[str, Any] = {"trust_remote_code": bool(setup.options.get("trust_remote_code"))}
+    source = setup.model_dir
+    # logitdiff downloads no code, so transformers must.
+    if origin["trust_remote_code"] and setup.revision:
+        source, origin["revision"] = setup.model, setup.revision
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(setup.model_dir, **arguments)
-    return model.to(device).eval()
+    model, found = _auto_class(source, origin).from_pretrained(
+        source, output_loading_info=True, **origin, **arguments
+    )
+    # transformers fills these in at random.
+    if found["missing_keys"]:
+        raise Failure(
+            "missing",
+            f"the weights in {source} lack {min(found['missing_keys'])}, which config.json implies",
+            "use the config.json and the weights of one and the same model",
+        )
+    return (model if len(devices) > 1 else model.to(devices[0])).eval()
 
 
-def _device(name: str) -> torch.device:
+def _auto_class(source: str, origin: dict[str, Any]) -> Any:
+    """Some multimodal models have no class for text alone."""
+    try:
+        config = transformers.AutoConfig.from_pretrained(source, **origin)
+    except ValueError as error:
+        needs_code = "trust_remote_code" in str(error)
+        raise Failure(
+            "missing",
+            f"transformers {transformers.__version__} does not know this model"
+            + (", which comes with code of its own" if needs_code else ""),
+            "if you trust that code, give the reference --trust-remote-code"
+            if needs_code
+            else "check model_type in config.json, or install a newer transformers",
+        ) from error
+    has_own_class = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if has_own_class or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
+
+
+def _room(device: torch.device) -> tuple[int | str, int]:
+    """The device as accelerate names it, and its free bytes."""
+    from accelerate.utils import get_max_memory
+
+    name = "cpu" if device.type == "cpu" else device.index or 0
+    return name, get_max_memory()[name]
+
+
+def _device(name: str, flag: str) -> torch.device:
     try:
         device = torch.device(name)
         torch.zeros(1, device=device).item()
@@ -51,9 +100,16 @@ def _device(name: str) -> torch.device:
         raise Failure(
             "missing",
             f"torch cannot use the device {name!r}: {reason}",
-            "choose another --device, or install a build of torch that supports it",
+            f"choose another {flag}, or install a build of torch that supports it",
         ) from error
     return device
+
+
+def _is_recurrent(model: Any) -> bool:
+    """Its cache holds more than keys and values, so rows cannot be moved between slots."""
+    config = getattr(model.config, "text_config", model.config)
+    kinds = set(getattr(config, "layer_types", None) or ())
+    return getattr(model, "_is_stateful", False) or bool(kinds & {"conv", "linear_attention"})
 
 
 class Sampler:
@@ -85,16 +141,19 @@ class TransformersEngine(Engine):
     def __init__(self, model: Any, shape: Shape, reporter: Reporter, continuous: bool) -> None:
         self.model = model
         self.reporter = reporter
-        self.continuous = continuous
+        self.is_recurrent = _is_recurrent(model)
+        self.continuous = continuous and not self.is_recurrent
         self.slots = SlotCache(shape.batch)
         self.samplers: dict[int, Sampler] = {}
         self.residuals: list[torch.Tensor] = []
         accepted = inspect.signature(model.forward).parameters
         # An outdated name would be swallowed by **kwargs, and the cache lost in silence.
-        self.cache_name = "cache" if "cache" in accepted else "past_key_values"
+        self.cache_name = next(
+            (name for name in OTHER_CACHES if name in accepted), "past_key_values"
+        )
         self.last_only = {k: 1 for k in ("logits_to_keep", "num_logits_to_keep") if k in accepted}
 
-        base = model.base_model
+        base = getattr(model.base_model, "language_model", model.base_model)
         self.blocks = getattr(base, "layers", None) or getattr(base, "h", [])
         self.norms: list[Any] = [
             next((getattr(block, name) for name in NORMS_BEFORE_MLP if hasattr(block, name)), None)
@@ -137,7 +196,7 @@ class TransformersEngine(Engine):
         return Capabilities(
             forcing=True,
             continuous=self.continuous,
-            partial_batch=True,
+            partial_batch=not self.is_recurrent,
             known_slots=True,
             sampler=True,
             hidden_states=self.has_hidden_states,
@@ -149,7 +208,7 @@ class TransformersEngine(Engine):
         width = max(lengths.values())
         tokens = [[PAD] * (width - len(row.prompt)) + row.prompt for row in rows]
         # Given no config, this cache keeps whole rows and leaves sliding windows to the mask.
-        takes_cache = getattr(self.model, "_supports_cache_class", True)
+        takes_cache = getattr(self.model, "_supports_cache_class", True) and not self.is_recurrent
         empty = transformers.DynamicCache() if takes_cache else None
         cache, outputs = self._forward(tokens, list(lengths.values()), empty)
         self.slots.admit(cache, lengths)

@@ -15,7 +15,7 @@ use self::beam::{Beam, WIDTH};
 use self::spelling::Vocabulary;
 use super::Reference;
 use crate::data::{Row, Trace};
-use crate::reference::decoder::Cache;
+use crate::reference::decoder::{Cache, Decoder};
 use crate::support::{Error, Progress, Result, interrupt};
 
 /// Rows whose searches share each pass through the decoder.
@@ -41,15 +41,21 @@ impl Reference<'_> {
                 "add the tokenizer to the model's folder",
             )
         })?;
+        let decoder = self.candle().map(|candle| &candle.exact).ok_or_else(|| {
+            Error::input(
+                "the server gave only text, whose tokens only the candle reference can find",
+                "have the server return token ids or log-probabilities",
+            )
+        })?;
         let vocabulary = Vocabulary::new(tokenizer, self.model.config.vocabulary);
         let mut groups: Vec<Vec<&mut Row>> = equal_rows.into_values().collect();
         progress.begin("Finding the tokens of the server's text", groups.len() as u64);
         let cached = |rows: &Vec<&mut Row>| rows[0].prompt_tokens.len() + WIDTH * rows[0].steps();
-        let fitting = self.exact.cached_tokens() / groups.iter().map(cached).fold(1, usize::max);
+        let fitting = decoder.cached_tokens() / groups.iter().map(cached).fold(1, usize::max);
         for groups in groups.chunks_mut(fitting.clamp(1, ROWS_TOGETHER)) {
             let mut beams: Vec<Beam> =
                 groups.iter().map(|rows| Beam::new(rows[0], &vocabulary)).collect();
-            self.search(&mut beams)?;
+            Self::search(decoder, &mut beams)?;
             for (rows, beam) in groups.iter_mut().zip(&beams) {
                 rows.iter_mut().for_each(|row| beam.write_to(row));
             }
@@ -58,8 +64,8 @@ impl Reference<'_> {
         Ok(())
     }
 
-    fn search(&self, beams: &mut [Beam]) -> Result<()> {
-        let mut cache = Cache::new(&self.exact);
+    fn search(decoder: &Decoder, beams: &mut [Beam]) -> Result<()> {
+        let mut cache = Cache::new(decoder);
         while beams.iter().any(|beam| beam.live() > 0) {
             interrupt::check()?;
             let logits = cache.next_logits(beams.iter_mut().flat_map(Beam::branches))?;

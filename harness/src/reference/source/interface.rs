@@ -1,0 +1,52 @@
+//! What measuring asks of a reference.
+
+use ndarray::{Array4, ArrayView2};
+
+use crate::data::{Description, Recipe};
+use crate::reference::decoder::{HeadSpace, Sequence};
+use crate::reference::golden::Golden;
+use crate::support::{Progress, Result};
+
+/// A router's margin is a near-tie below this many of the dtype's relative steps.
+const ROUTER_TIE: f32 = 7.0;
+
+/// A model in f32, and its twin, which rounds as the device claims to.
+///
+/// A step's *state* is its final hidden state where the source has the head apart, and else its logits.
+pub trait Source: Sync {
+    fn describe(&self) -> Result<Description>;
+
+    /// The length of a state.
+    fn width(&self) -> usize;
+
+    fn head(&self) -> Option<&HeadSpace>;
+
+    /// Advances `progress` by each row's tokens, twice.
+    fn states(&self, rows: &[Sequence], progress: &dyn Progress) -> Result<Vec<Golden>>;
+
+    fn write_logits(
+        &self,
+        states: ArrayView2<f32>,
+        of_twin: bool,
+        logits: &mut [f32],
+    ) -> Result<()>;
+
+    /// The residual stream after each block, as [steps, layers, 2, hidden]. With `given`, each
+    /// block starts from those states, where the source can do that.
+    fn layer_states(
+        &self,
+        row: Sequence,
+        given: Option<&Array4<f32>>,
+        of_twin: bool,
+    ) -> Result<Array4<f32>>;
+
+    /// Greedy continuations, unless they would take loading the model.
+    fn generate(&self, prefixes: &[Vec<u32>], length: usize) -> Result<Option<Vec<Vec<u32>>>>;
+}
+
+/// The margin below which the device's rounding could choose another expert.
+pub fn router_tie(recipe: Recipe) -> f32 {
+    let is_quantised = recipe.weights.is_some() || recipe.cache.is_some();
+    let step = recipe.dtype.ulp(1.0).max(if is_quantised { 0.015 } else { 1e-5 });
+    ROUTER_TIE * step
+}

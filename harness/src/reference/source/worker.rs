@@ -1,0 +1,241 @@
+//! A worker as the reference: in f32 for the right logits, and in the device's dtype as its twin.
+
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use ndarray::{Array2, Array4, ArrayView2};
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::choice::{Choice, Kind};
+use super::interface::{Source, router_tie};
+use crate::data::{Description, Dtype, Failure, FailureKind, Outcome, Recipe, Scenario};
+use crate::model::Model;
+use crate::reference::decoder::{HeadSpace, Scored, Sequence};
+use crate::reference::golden::Golden;
+use crate::support::{Error, Progress, Result, files};
+use crate::worker::{Launch, Query, RowScores, Scorer};
+
+/// A large model on a CPU can be silent for long.
+const TIMEOUT_SECONDS: u64 = 3600;
+
+pub struct Workers<'m> {
+    model: &'m Model,
+    recipe: Recipe,
+    choice: Choice,
+    kind: Kind,
+    /// Why our decoder cannot run the model, where that is why these do.
+    reason: Option<String>,
+    head: Option<HeadSpace>,
+    /// The reference and the twin, each once it has started. The embedded worker is both.
+    scorers: [Mutex<Option<Scorer>>; 2],
+    logs: TempDir,
+}
+
+impl<'m> Workers<'m> {
+    pub fn new(model: &'m Model, recipe: Recipe, choice: &Choice) -> Result<Self> {
+        let (kind, reason) = choice.resolve(model)?;
+        if recipe != Recipe::plain(recipe.dtype) {
+            return Err(Error::input(
+                format!("the {} reference can round to a dtype, but cannot quantise", kind.name()),
+                "declare only --dtype, or use --reference candle",
+            ));
+        }
+        let logs =
+            tempfile::tempdir().map_err(|e| Error::file("write in", &std::env::temp_dir(), &e))?;
+        let (choice, scorers) = (choice.clone(), Default::default());
+        Ok(Self { model, recipe, choice, kind, reason, head: None, scorers, logs })
+    }
+
+    /// Errors are then also measured in the head's column space, if the weights here show it.
+    pub fn with_head(self) -> Result<Self> {
+        let head = self.model.head().map(|(head, scale)| HeadSpace::new(self.model, head, scale));
+        Ok(Self { head: head.transpose()?, ..self })
+    }
+
+    fn launch(&self) -> Result<Launch> {
+        let Choice { reference_python, reference_command, adapter, .. } = &self.choice;
+        if self.kind == Kind::Exec {
+            let command = reference_command.as_deref().ok_or_else(|| {
+                Error::input(
+                    "the exec reference needs --reference-command",
+                    "for example --reference-command 'python3 worker.py'",
+                )
+            })?;
+            return Launch::exec("reference", command, "--reference-command");
+        }
+        if self.model.revision.is_none() {
+            self.model.require_weights()?;
+        }
+        let mut launch =
+            Launch::python("reference", "logitdiff.hf.reference", &Default::default())?;
+        launch.program = reference_python.clone().unwrap_or(launch.program);
+        launch.remedy = "install Python with `pip install torch transformers`, and name it with \
+            --reference-python if it is not python3"
+            .into();
+        launch.options.extend([
+            ("device".into(), json!(self.choice.reference_device)),
+            ("trust_remote_code".into(), json!(self.choice.trust_remote_code)),
+            ("adapter".into(), json!(adapter)),
+        ]);
+        Ok(launch)
+    }
+
+    fn slot(&self, of_twin: bool) -> MutexGuard<'_, Option<Scorer>> {
+        self.scorers[usize::from(of_twin)].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn score(&self, query: Query, of_twin: bool) -> Result<RowScores> {
+        let dtype = if of_twin { self.recipe.dtype } else { Dtype::F32 };
+        let is_apart = dtype != Dtype::F32 && !self.ask(false, |scorer| Ok(scorer.scores_rows))?;
+        self.ask(is_apart, |scorer| scorer.score(Query { dtype, ..query }))
+    }
+
+    fn ask<T>(&self, of_twin: bool, question: impl FnOnce(&mut Scorer) -> Outcome<T>) -> Result<T> {
+        let mut slot = self.slot(of_twin);
+        let scorer = match slot.take() {
+            Some(scorer) => scorer,
+            None => {
+                let mut setup = self.model.setup(&Scenario::default(), self.logs.path(), None);
+                setup.recipe = if of_twin { self.recipe } else { Recipe::EXACT };
+                setup.options.set("timeout", TIMEOUT_SECONDS);
+                Scorer::start(self.launch()?, &setup).map_err(|failure| self.unusable(failure))?
+            }
+        };
+        question(slot.insert(scorer)).map_err(|failure| self.unusable(failure))
+    }
+
+    /// Bad input, and never the device's fault.
+    fn unusable(&self, failure: Failure) -> Error {
+        let Failure { kind, message, remedy, log_tail, .. } = failure;
+        let (name, tail) = (self.kind.name(), log_tail.filter(|_| remedy.is_none()));
+        let reason = self.reason.as_ref().map_or(String::new(), |why| format!("{why}, and "));
+        let tail = tail.map_or(String::new(), |tail| format!("\nThe end of its output:\n{tail}"));
+        let remedy = match kind {
+            FailureKind::Interrupted => return Error::Interrupted,
+            FailureKind::OutOfMemory => {
+                "judge on a larger machine, or give --reference-device".into()
+            }
+            FailureKind::Hang => "check that the reference runs this model by itself".into(),
+            _ => remedy.unwrap_or("check that the reference runs this model by itself".into()),
+        };
+        Error::input(format!("{reason}the {name} reference cannot run: {message}{tail}"), remedy)
+    }
+
+    fn matrix(&self, row: Sequence, logits: Vec<f32>) -> Result<Array2<f32>> {
+        let shape = (row.tokens.len() + 1 - row.prompt_len, self.width());
+        Array2::from_shape_vec(shape, logits).map_err(|_| self.misfit("logits"))
+    }
+
+    fn misfit(&self, what: &str) -> Error {
+        Error::input(
+            format!(
+                "the {} reference's {what} do not have the size in config.json",
+                self.kind.name()
+            ),
+            "give --model the model that the reference runs",
+        )
+    }
+
+    fn golden(&self, row: Sequence) -> Result<Golden> {
+        let (dtype, query) = (self.recipe.dtype, Query::new(row.tokens, row.prompt_len));
+        let with_ties = Query { router_tie: Some(router_tie(self.recipe)), ..query };
+        let scores = self.score(with_ties, false)?;
+        let exact = self.matrix(row, scores.logits)?;
+        let mut twin = None;
+        if dtype != Dtype::F32 {
+            let rounded = self.matrix(row, self.score(query, true)?.logits)?;
+            // Its noise would be nil, and every healthy device would fail.
+            if rounded == exact {
+                return Err(Error::input(
+                    format!("the reference gave the same logits in f32 and in {dtype}"),
+                    "have the worker compute in the `dtype` that `start` gives it",
+                ));
+            }
+            twin = Some(rounded);
+        }
+        // As in our decoder, what settling a router's near-ties the other way changes is noise too.
+        if !scores.contrary.is_empty() {
+            let change = self.matrix(row, scores.contrary)? - &exact;
+            twin = Some(change + twin.as_ref().unwrap_or(&exact));
+        }
+        Ok(Golden {
+            exact: Scored { hidden: exact, router_margin: scores.router_margins },
+            twin: twin.map(|hidden| Scored { hidden, router_margin: Vec::new() }),
+        })
+    }
+}
+
+impl Source for Workers<'_> {
+    fn describe(&self) -> Result<Description> {
+        let mut description = self.ask(false, |scorer| Ok(scorer.description.clone()))?;
+        description.name = self.kind.name().into();
+        if let Some(dir) = &self.choice.adapter {
+            description.facts.insert("adapter".into(), adapter_hash(dir)?);
+        }
+        Ok(description)
+    }
+
+    fn width(&self) -> usize {
+        self.model.config.vocabulary
+    }
+
+    fn head(&self) -> Option<&HeadSpace> {
+        self.head.as_ref()
+    }
+
+    fn states(&self, rows: &[Sequence], progress: &dyn Progress) -> Result<Vec<Golden>> {
+        let golden = |row: &Sequence| {
+            self.golden(*row).inspect(|_| progress.advance(2 * row.tokens.len() as u64))
+        };
+        rows.iter().map(golden).collect()
+    }
+
+    fn write_logits(&self, states: ArrayView2<f32>, _: bool, logits: &mut [f32]) -> Result<()> {
+        logits.iter_mut().zip(states).for_each(|(logit, state)| *logit = *state);
+        Ok(())
+    }
+
+    fn layer_states(
+        &self,
+        row: Sequence,
+        given: Option<&Array4<f32>>,
+        of_twin: bool,
+    ) -> Result<Array4<f32>> {
+        let path = self.logs.path().join("given");
+        if let Some(given) = given {
+            files::write(&path, &Vec::from_iter(given.iter().flat_map(|it| it.to_le_bytes())))?;
+        }
+        let given = given.map(|_| path.as_path());
+        let query = Query { hidden_states: true, given, ..Query::new(row.tokens, row.prompt_len) };
+        let states = self.score(query, of_twin)?.hidden_states;
+        if states.is_empty() {
+            return Err(Error::input(
+                format!("the {} reference gives no hidden states for this model", self.kind.name()),
+                "narrow the finding down with `logitdiff shrink` or `logitdiff bisect`",
+            ));
+        }
+        let config = &self.model.config;
+        let shape = (row.tokens.len() + 1 - row.prompt_len, config.layers, 2, config.hidden);
+        Array4::from_shape_vec(shape, states).map_err(|_| self.misfit("hidden states"))
+    }
+
+    fn generate(&self, prefixes: &[Vec<u32>], length: usize) -> Result<Option<Vec<Vec<u32>>>> {
+        if !self.slot(false).as_ref().is_some_and(Scorer::is_loaded) {
+            return Ok(None);
+        }
+        let of = |prefix: &Vec<u32>| self.ask(false, |scorer| scorer.generate(prefix, length));
+        prefixes.iter().map(of).collect::<Result<_>>().map(Some)
+    }
+}
+
+fn adapter_hash(dir: &Path) -> Result<String> {
+    let mut hasher = blake3::Hasher::new();
+    let weights = [files::list(dir, "safetensors")?, files::list(dir, "bin")?].concat();
+    for path in [dir.join("adapter_config.json")].into_iter().chain(weights) {
+        let file = std::fs::File::open(&path);
+        file.and_then(|it| hasher.update_reader(it).map(drop))
+            .map_err(|e| Error::file("read", &path, &e))?;
+    }
+    Ok(hasher.finalize().to_hex()[..16].to_owned())
+}

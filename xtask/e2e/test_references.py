@@ -1,0 +1,112 @@
+"""transformers and other workers as the reference, on models that the candle reference lacks."""
+
+import json
+import shlex
+import sys
+
+import families
+import logitdiff as ld
+import pytest
+from logitdiff.engine import Setup
+from logitdiff.hf.engine import load
+
+ONSET = 5
+SERVES_TRANSFORMERS = """
+import logitdiff, torch, transformers
+
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+logitdiff.serve(
+    lambda setup: transformers.AutoModelForCausalLM.from_pretrained(
+        setup.model_dir, dtype=DTYPES[DTYPE]
+    )
+)
+"""
+
+
+@pytest.fixture(autouse=True)
+def surroundings(monkeypatch, binary, tmp_path, cache_dir):
+    monkeypatch.setenv("LOGITDIFF_BIN", str(binary))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache_dir))
+    monkeypatch.setenv("PATH", f"{sys.prefix}/bin", prepend=":")
+    monkeypatch.chdir(tmp_path)
+
+
+def engine(folder):
+    """Batched and cached, with SDPA where there is one. The reference is none of these."""
+    return load(Setup(str(folder), None, str(folder), 0, 0, "bf16", {}))
+
+
+def plant(model):
+    """From decode step ONSET on, slot 2 of 4 reads its embedding one element off."""
+    steps = 0
+
+    def mix(_module, _inputs, embedded):
+        nonlocal steps
+        steps = steps + 1 if embedded.shape[1] == 1 else 0
+        if steps >= ONSET and len(embedded) == 4:
+            embedded[2] = embedded[2].roll(1, -1)
+
+    model.get_input_embeddings().register_forward_hook(mix)
+    return model
+
+
+def each_family():
+    quick = ("deepseek_v3",)
+    marks = {family: () if family in quick else pytest.mark.slow for family in families.FAMILIES}
+    return [pytest.param(family, marks=marks) for family, marks in marks.items()]
+
+
+@pytest.mark.parametrize("family", each_family())
+def test_a_family_that_candle_lacks_passes_and_a_fault_is_placed(family, tiny_model, tmp_path):
+    folder = families.write(family, tmp_path / "model", tiny_model())
+    ld.run(plant(engine(folder)), model=folder, batch=[3, 4], steps=16, quiet=True, out="run")
+    report = json.loads((tmp_path / "run" / "report.json").read_text())
+    assert [batch["verdict"] for batch in report["batches"]] == ["pass", "fail"], report["findings"]
+    assert report["reference"]["name"] == "transformers"
+    assert "transformers" in report["reference"]["versions"]
+    assert any("The reference is transformers" in note for note in report["notes"])
+    assert any("shares with the reference" in gap for gap in report["not_checked"])
+
+    rows = [row for finding in report["findings"] for row in finding["rows"]]
+    assert {row["slot"] for row in rows} == {2}
+    assert all(abs(row["step"] - ONSET) <= 1 for row in rows), rows
+
+
+def test_goldens_and_layers_work_with_transformers(logitdiff, tiny_model):
+    flags = ["--model", tiny_model(), "--batch", "4", "--steps", "8", "--goldens", "g", "--json"]
+    fault = ["--backend", "sim", "--inject", "row-stride", "--reference", "transformers"]
+    report = logitdiff("run", *flags, *fault, "--out", "run").expect(1).json
+    assert {row["slot"] for row in report["findings"][0]["rows"]} == {1, 2, 3}
+    assert report["findings"][0]["cause"] is None
+    assert any("only the candle reference can replay" in gap for gap in report["not_checked"])
+    assert "on transformers" in logitdiff("golden", "list", "--goldens", "g").stdout
+    # The two references' goldens do not make each other stale.
+    logitdiff("run", *flags, "--backend", "sim").expect(0)
+    assert "were not kept" in logitdiff("judge", "run", "--reference", "candle").expect(2).stderr
+    first = logitdiff("layers", "run", "--json").expect(0).json["first_bad"]
+    assert (first["layer"], first["block"]) == (0, "attention")
+
+
+@pytest.mark.slow
+def test_any_worker_serves_unless_it_ignores_the_dtype(logitdiff, tiny_model, tmp_path):
+    def judge(run, dtype):
+        (tmp_path / "worker.py").write_text(SERVES_TRANSFORMERS.replace("[DTYPE]", f"[{dtype}]"))
+        command = shlex.join([sys.executable, "worker.py"])
+        return logitdiff("judge", run, "--reference-command", command, "--json", env=package)
+
+    package = {"PYTHONPATH": ld.__path__[0].removesuffix("logitdiff")}
+    flags = ["--backend", "sim", "--model", tiny_model(), "--batch", "4", "--steps", "8"]
+    logitdiff("record", *flags, "--out", "good").expect(0)
+    logitdiff("record", *flags, "--out", "bad", "--inject", "row-stride").expect(0)
+    assert judge("good", "setup.dtype").expect(0).json["reference"]["name"] == "exec"
+    judge("bad", "setup.dtype").expect(1)
+    assert "the same logits in f32 and in bf16" in judge("good", "'f32'").expect(2).stdout
+
+
+@pytest.mark.slow
+def test_weights_that_transformers_would_make_up_are_refused(logitdiff, tiny_model, tmp_path):
+    folder = families.write("olmo2", tmp_path / "model", tiny_model())
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "num_hidden_layers": 3}))
+    result = logitdiff("golden", "build", "--model", folder, "--goldens", "g").expect(2)
+    assert "model.layers.2" in result.stderr
