@@ -4,6 +4,7 @@ use super::{Exit, console};
 use crate::data::{Declared, Report, Sampling, check_false_alarm_rate};
 use crate::pipeline::JudgeOptions;
 use crate::reference::decoder::memory;
+use crate::reference::source::Choice;
 use crate::report::terminal;
 use crate::support::{Error, Result, escape, files, http, secrets};
 
@@ -53,6 +54,9 @@ pub struct Judging {
     /// Print report.json and nothing else
     #[arg(long)]
     pub json: bool,
+
+    #[command(flatten)]
+    pub reference: Choice,
 }
 
 impl Judging {
@@ -63,6 +67,7 @@ impl Judging {
             max_memory,
             bit_identical,
             label: label.clone(),
+            reference: self.reference.clone(),
             ..JudgeOptions::default()
         }
     }

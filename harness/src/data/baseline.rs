@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::data::{
-    Level, Manifest, Measured, Origin, Pieces, Quality, REFERENCE_VERSION, Recipe, Statistics,
-    Step, level, stats_file,
+    Description, Level, Manifest, Measured, Origin, Pieces, Quality, REFERENCE_VERSION, Recipe,
+    Statistics, Step, level, stats_file,
 };
 use crate::support::{Error, Result, files};
 
@@ -120,7 +120,12 @@ impl Baseline {
         self.owner.path(dir).with_extension("safetensors")
     }
 
-    pub fn save(&self, dir: &Path, mut rows: Vec<Measured>) -> Result<()> {
+    pub fn save(
+        &self,
+        dir: &Path,
+        mut rows: Vec<Measured>,
+        measured_by: Description,
+    ) -> Result<()> {
         for step in rows.iter_mut().flat_map(|row| &mut row.steps) {
             *step = Step {
                 digest: step.digest,
@@ -130,12 +135,15 @@ impl Baseline {
             };
         }
         let origin = Origin { run: Some(self.started.clone()), reference: Some(REFERENCE_VERSION) };
-        stats_file::write(&self.outputs_path(dir), &Statistics::new(rows, origin, Pieces::new()))?;
+        stats_file::write(
+            &self.outputs_path(dir),
+            &Statistics::new(rows, origin, measured_by, Pieces::new()),
+        )?;
         files::write_json(&self.owner.path(dir), self)
     }
 
-    /// The accepted rows. Errors that another version of the reference took cannot be compared.
-    pub fn outputs(&self, dir: &Path) -> Result<Vec<Measured>> {
+    /// The accepted rows. Errors that another reference, or version of it, took cannot be compared.
+    pub fn outputs(&self, dir: &Path, reference: Option<&str>) -> Result<Vec<Measured>> {
         let Some(stored) =
             self.numerics.map(|_| stats_file::read(&self.outputs_path(dir))).transpose()?
         else {
@@ -145,7 +153,8 @@ impl Baseline {
             let cause = format!("{} is not of the accepted run", self.outputs_path(dir).display());
             return Err(Error::input(cause, "accept the run again, with --replace"));
         }
-        Ok(if stored.origin.reference == Some(REFERENCE_VERSION) {
+        let is_same = reference.is_none_or(|name| name == stored.measured_by.name);
+        Ok(if is_same && stored.origin.reference == Some(REFERENCE_VERSION) {
             stored.rows
         } else {
             Vec::new()

@@ -13,7 +13,7 @@ use crate::data::{
     Declared, Diagnosis, Dtype, Flag, Measured, Modules, PRESETS, Quant, ROUNDING, Recipe, Sign,
 };
 use crate::reference::decoder::{Decoder, Sequence};
-use crate::reference::measure::Reference;
+use crate::reference::source::Candle;
 use crate::support::{Result, Silent, escape, kernels::dot, median, words};
 
 const ROWS: usize = 4;
@@ -64,7 +64,7 @@ impl Trial {
 }
 
 struct Bench<'a> {
-    reference: &'a Reference<'a>,
+    reference: &'a Candle<'a>,
     rows: &'a [Measured],
     probes: Vec<Probe>,
     contexts: Vec<Vec<u32>>,
@@ -160,7 +160,7 @@ pub fn recognise(replayer: &Replayer, flags: &[Flag]) -> Result<Option<Recognise
 }
 
 /// The part of the twin's error that is left without its quantised weights.
-pub fn varying_share(reference: &Reference, rows: &[Measured]) -> Result<f32> {
+pub fn varying_share(reference: &Candle, rows: &[Measured]) -> Result<f32> {
     let recipe = reference.recipe;
     if recipe.weights.is_none() && recipe.modules.is_empty() {
         return Ok(1.0);
@@ -177,7 +177,7 @@ pub fn varying_share(reference: &Reference, rows: &[Measured]) -> Result<f32> {
 
 impl<'a> Bench<'a> {
     /// Takes short rows with different prompts.
-    fn new(reference: &'a Reference<'a>, rows: &'a [Measured], flags: &[Flag]) -> Result<Self> {
+    fn new(reference: &'a Candle<'a>, rows: &'a [Measured], flags: &[Flag]) -> Result<Self> {
         let mut order: Vec<usize> = flags.iter().map(|flag| flag.row).collect();
         order.sort_by_key(|&row| (rows[row].position(0) < 3, rows[row].position(0) / 48));
         let mut prompts = HashSet::new();
@@ -222,7 +222,9 @@ impl<'a> Bench<'a> {
 
     /// None if `recipe` was tried, or nothing can be compared or afforded.
     fn replay(&mut self, decoder: &Decoder, recipe: Recipe) -> Result<Option<Trial>> {
-        let spent = self.trials.len() as u64 * self.reference.model.weight_bytes();
+        let config = &self.reference.model.config;
+        // A dense layer has about 12 squares of its width, of 2 bytes each.
+        let spent = (self.trials.len() * config.layers * 24 * config.hidden.pow(2)) as u64;
         if self.probes.is_empty()
             || spent > WEIGHT_BYTES_TO_READ
             || self.trials.iter().any(|it| it.recipe == recipe)

@@ -7,8 +7,9 @@ use super::coverage::{self, Coverage};
 use super::flags::{Judgement, Policy};
 use super::{accepted, known};
 use crate::data::{
-    ALLOWANCE, Acceptance, BatchSummary, Diagnosis, Evidence, Finding, Flag, Manifest, Measured,
-    Quality, Question, ROUNDING, Recipe, Report, Scope, Sign, SlotSummary, Verdict, level,
+    ALLOWANCE, Acceptance, BatchSummary, Description, Diagnosis, Evidence, Finding, Flag, Manifest,
+    Measured, Quality, Question, ROUNDING, Recipe, Report, Scope, Sign, SlotSummary, Verdict,
+    level,
 };
 use crate::support::words;
 
@@ -123,6 +124,7 @@ pub fn rule(
         model: manifest.model.clone(),
         precision: manifest.precision,
         backend: manifest.backend.clone(),
+        reference: Description::of_candle(),
         command: manifest.command.clone(),
         logitdiff: manifest.logitdiff.clone(),
         started: manifest.started.clone(),

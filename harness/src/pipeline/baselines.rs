@@ -25,9 +25,12 @@ pub fn hold(
 ) -> Result<()> {
     let dir = goldens.map_or_else(golden::default_dir, Path::to_owned);
     let Some(mut baseline) = owner.find(&dir)? else { return Ok(()) };
-    let (rows, mut varying_share) = (baseline.outputs(&dir)?, 1.0);
+    let (rows, mut varying_share) =
+        (baseline.outputs(&dir, reference.map(|it| it.kind.name()))?, 1.0);
     if let Some(reference) = reference {
-        varying_share = diagnose::varying_share(reference, &rows)?;
+        if let Some(candle) = reference.candle() {
+            varying_share = diagnose::varying_share(candle, &rows)?;
+        }
         // Levels are multiples of one twin's error, and say nothing of another's.
         if baseline.numerics.is_some_and(|numerics| numerics != reference.recipe) {
             baseline.levels.clear();
@@ -72,7 +75,9 @@ pub fn accept(
     }
     // Nothing is saved unless all can be, and a suite's rows may not fit in memory together.
     for folder in &folders {
-        reviewed(&Folder::open(folder)?, reason).and_then(|(new, rows)| new.save(dir, rows))?;
+        let folder = Folder::open(folder)?;
+        let (new, rows) = reviewed(&folder, reason)?;
+        new.save(dir, rows, reports::read(&folder)?.reference)?;
     }
     Ok((accepted, lines))
 }

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use super::{Run, advice, baselines, examples, layers, reduce, reports};
 use crate::data::{
-    Evidence, Known, Manifest, Measured, Owner, Question, ROUNDING, Report, Scope, share_of_rate,
+    Description, Evidence, Known, Manifest, Measured, Owner, Question, ROUNDING, Report, Scope,
+    share_of_rate,
 };
 use crate::diagnose::{self, Replayer};
 use crate::judge::{self, Policy, Ruling, known};
@@ -12,6 +13,7 @@ use crate::model::Model;
 use crate::reference::fault::KINDS;
 use crate::reference::golden::{Store, Unusable};
 use crate::reference::measure::Reference;
+use crate::reference::source::Choice;
 use crate::support::{Error, Progress, Result, words};
 
 /// Unusable goldens that a report names one by one.
@@ -37,6 +39,7 @@ pub struct JudgeOptions {
     pub bit_identical: bool,
     /// Whose baseline to use, if not the run's own.
     pub(crate) owner: Option<Owner>,
+    pub(crate) reference: Choice,
     /// How many members share the false-alarm rate, where the run is one of a suite.
     pub(crate) suite_size: Option<usize>,
 }
@@ -68,17 +71,17 @@ impl Run {
             None => Some(Model::recorded(&manifest.model, options.model.as_deref(), progress)?),
             loaded => loaded,
         };
-        let mut reference = None;
+        let settled = reduce::settled_reference(folder, manifest)?;
+        let choice = options.reference.or_named(&settled.unwrap_or_default());
+        let model = model.map(|it| it.with_weights(None, progress)).transpose()?;
+        let (mut reference, mut provenance) = (None, reduce::Provenance::default());
         if let Some(model) = &model {
-            let store = Store::open(options.goldens.as_deref(), model, manifest.numerics())?;
-            let made = Reference::new(model, manifest.numerics(), options.max_memory)?;
-            let reference = reference.insert(made.with_goldens(store));
-            let versions =
+            let made = Reference::new(model, manifest.numerics(), &choice, options.max_memory)?;
+            let reference = reference.insert(made.with_goldens(options.goldens.as_deref())?);
+            notes.extend(reference.notes());
+            provenance =
                 reduce::reduce(reference, folder, manifest, std::mem::take(traces), progress)?;
-            policy.doubts.extend((versions.len() > 1).then(|| {
-                let versions = words::list(versions);
-                format!("The rows together: versions {versions} of the reference measured them")
-            }));
+            policy.doubts.extend(provenance.doubt());
             reference
                 .goldens
                 .iter()
@@ -95,6 +98,10 @@ impl Run {
         }
         let mut report = examine(reference.as_ref(), manifest, &rows, &policy, progress)?;
         report.notes.extend(notes);
+        if let Some(measured_by) = provenance.reference() {
+            report.reference = measured_by.clone();
+            report.not_checked.extend(blind_spots(measured_by, &manifest.backend));
+        }
         report.layers = layers::of_findings(folder, manifest, &report.findings)?;
         if let Some(reference) = &reference {
             report.examples = examples::choose(reference, &rows, &report.findings)?;
@@ -113,16 +120,22 @@ pub fn examine(
     progress: &dyn Progress,
 ) -> Result<Report> {
     let (judgement, mut evidence) = (judge::flag(rows, policy), Evidence::default());
-    let replayer =
-        |scope| reference.map(|it| Replayer::new(it, judgement.rows(rows, scope), progress));
+    let replayer = |scope| {
+        reference
+            .and_then(Reference::candle)
+            .map(|it| Replayer::new(it, judgement.rows(rows, scope), progress))
+    };
     let mut replayers = [Scope::Rows, Scope::Local].map(replayer);
     loop {
         let Ruling { mut report, cases, open } =
             judge::rule(manifest, rows, policy, &judgement, &evidence);
         let is_local =
             matches!(&open, Some(Question::Cause(flags)) if flags[0].scope == Scope::Local);
-        if let Some((replayer, question)) = replayers[usize::from(is_local)].as_mut().zip(open) {
-            diagnose::answer(replayer, question, &mut evidence)?;
+        if let Some(question) = open {
+            match &mut replayers[usize::from(is_local)] {
+                Some(replayer) => diagnose::answer(replayer, question, &mut evidence)?,
+                None => diagnose::answer_by_pattern(rows, question, &mut evidence),
+            }
             continue;
         }
         let mut findings = std::mem::take(&mut report.findings);
@@ -134,6 +147,21 @@ pub fn examine(
         reports::add_meanings(&mut report);
         return Ok(report);
     }
+}
+
+/// What is lost with a reference other than our decoder.
+fn blind_spots(reference: &Description, device: &Description) -> Vec<String> {
+    if reference.name == Description::of_candle().name {
+        return Vec::new();
+    }
+    let replays = "Causes that take a replay, and faults within the noise that only a replay \
+        shows: only the candle reference can replay";
+    let is_shared = |name: &&String| *name != "python" && device.versions.contains_key(*name);
+    let shared = words::list(reference.versions.keys().filter(is_shared));
+    let shared = (!shared.is_empty()).then(|| {
+        format!("Faults in code that the device shares with the reference: both use {shared}")
+    });
+    [replays.to_owned()].into_iter().chain(shared).collect()
 }
 
 fn note_unusable(store: &Store, doubts: &mut Vec<String>, notes: &mut Vec<String>) {

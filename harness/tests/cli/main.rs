@@ -15,6 +15,7 @@ mod not_bugs;
 mod numerics;
 mod output;
 mod prompts;
+mod references;
 mod reported;
 mod reports;
 mod run;

@@ -7,9 +7,11 @@ use clap::ValueEnum;
 use crate::data::{Finding, Manifest, Owner, Report, Scenario, Shape, Tokenised, plan};
 use crate::device::{BackendFlags, Kind};
 use crate::judge::Policy;
+use crate::model::Model;
 use crate::pipeline::{Folder, baselines, reports};
 use crate::reference::measure::Reference;
-use crate::support::{Error, Result, words};
+use crate::reference::source::Choice;
+use crate::support::{Error, Progress, Result, words};
 
 pub struct Failed {
     pub folder: Folder,
@@ -17,6 +19,7 @@ pub struct Failed {
     pub report: Report,
     pub scenario: Scenario,
     pub kind: Kind,
+    pub reference: Choice,
     /// An index into the report's findings.
     pub index: usize,
     pub goldens: Option<PathBuf>,
@@ -28,6 +31,7 @@ impl Failed {
     pub fn open(
         path: &Path,
         index: Option<usize>,
+        reference: &Choice,
         options: &BackendFlags,
         goldens: Option<PathBuf>,
     ) -> Result<Self> {
@@ -60,7 +64,19 @@ impl Failed {
         scenario.false_alarm_rate = report.false_alarm_rate;
         scenario.validate()?;
         kind.precheck(&scenario.backend)?;
-        Ok(Self { folder, manifest, report, scenario, kind, index, goldens })
+        let reference = reference.or_named(&report.reference.name);
+        if report.reference.facts.contains_key("adapter") && reference.adapter.is_none() {
+            return Err(Error::input(
+                format!("{run} was judged with an adapter"),
+                "give --adapter again",
+            ));
+        }
+        Ok(Self { folder, manifest, report, scenario, kind, reference, index, goldens })
+    }
+
+    /// The run's model, from `elsewhere` if it has moved.
+    pub fn model(&self, elsewhere: Option<&str>, progress: &dyn Progress) -> Result<Model> {
+        Model::recorded(&self.manifest.model, elsewhere, progress)?.with_weights(None, progress)
     }
 
     pub fn owner(&self) -> Owner {
