@@ -63,6 +63,15 @@ def test_a_slurm_array_job_finds_what_the_whole_suite_does(logitdiff, tiny_model
         assert subprocess.run(command, env=env, cwd=tmp_path, timeout=600).returncode == 1
         listing = ["squeue", "--states=all", "--name=logitdiff", "--noheader", "--format=%C"]
         assert set(subprocess.check_output(listing, env=env, text=True).split()) == {"2"}
+        scenario = ["nightly", "--model", tiny_model()]
+        command = [CI / "slurm-goldens.sh", tmp_path / "shared", "4", *scenario]
+        subprocess.run(command, env=env, cwd=tmp_path, timeout=600, check=True)
+    logitdiff("golden", "build", *scenario, "--goldens", tmp_path / "alone").expect(0)
+    shared, alone = (
+        {path.name: path.read_bytes() for path in (tmp_path / name / "states").iterdir()}
+        for name in ("shared", "alone")
+    )
+    assert shared == alone and alone
     assert (tmp_path / "night/shard-1.log").read_text().startswith("first attempt\n")
     merged = json.loads((tmp_path / "night/merged/report.json").read_text())
     findings = [[run["report"]["findings"] for run in suite["runs"]] for suite in (merged, whole)]

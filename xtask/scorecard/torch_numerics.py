@@ -179,11 +179,11 @@ def torchao(config: str) -> Plant:
     return plant
 
 
-def onnx_runtime(engine: Engine) -> None:
+def onnx_runtime(engine: Engine, weight_type: str = "QInt8") -> None:
     """Each product is a graph that ONNX Runtime quantises and runs, for one row at a time."""
     import onnx
     import onnxruntime
-    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.quantization import QuantType, quantize_dynamic
 
     def forward(linear: Any, path: Path) -> Callable[[Any], Any]:
         x, y = (onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, None) for n in "xy")
@@ -191,7 +191,8 @@ def onnx_runtime(engine: Engine) -> None:
         product = onnx.helper.make_node("MatMul", ["x", "w"], ["y"])
         graph = onnx.helper.make_graph([product], "linear", [x], [y], [weight])
         opsets = [onnx.helper.make_opsetid("", 17)]
-        quantize_dynamic(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
+        model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8)
+        quantize_dynamic(model, path, weight_type=QuantType[weight_type])
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
         session = onnxruntime.InferenceSession(path, options)
@@ -267,6 +268,11 @@ REAL = {
     ),
     "onnxruntime-int8": Device(
         "--weights int8:tensor --activations uint8:tensor", onnx_runtime, "f32"
+    ),
+    "onnxruntime-uint8": Device(
+        "--weights uint8:tensor --activations uint8:tensor",
+        lambda engine: onnx_runtime(engine, "QUInt8"),
+        "f32",
     ),
 }
 TRUNCATION = rounding(torch.zeros_like)

@@ -38,6 +38,9 @@ pub struct Args {
 enum Action {
     /// Compute the goldens of a scenario or suite, replacing any that are stale or damaged
     Build {
+        /// Build only this share of the rows, such as 2/4. Shares cost about the same
+        #[arg(long, value_name = "I/N", default_value = "1/1", hide_default_value = true)]
+        shard: Shard,
         #[command(flatten)]
         flags: Box<super::scenario::Flags>,
         #[command(flatten)]
@@ -83,7 +86,9 @@ pub fn run(args: &Args) -> Result<Exit> {
     let (dir, progress) =
         (args.goldens.clone().unwrap_or_else(golden::default_dir), Console::default());
     match &args.action {
-        Action::Build { flags, choice } => args.build(&dir, flags, choice, &progress),
+        Action::Build { shard, flags, choice } => {
+            args.build(*shard, &dir, flags, choice, &progress)
+        }
         Action::List => args.show_entries(&audit::entries(&dir)?, "No goldens or baselines"),
         Action::Show { key } => show(&dir, key),
         Action::Verify { model, choice } => args.verify(&dir, model.as_deref(), choice, &progress),
@@ -117,17 +122,22 @@ impl Args {
 
     fn build(
         &self,
+        shard: Shard,
         dir: &Path,
         flags: &super::scenario::Flags,
         choice: &Choice,
         progress: &dyn Progress,
     ) -> Result<Exit> {
         let members = Members::new(flags.source(), &[], None, Shard::WHOLE, |it| flags.over(it))?;
-        let (count, replaced) = goldens::build(&members, dir, choice, self.max_memory, progress)?;
+        let (count, tokens, replaced) =
+            goldens::build(&members, shard, dir, choice, self.max_memory, progress)?;
         let mut lines: Vec<String> =
             replaced.iter().map(|why| format!("Replaced: {why}")).collect();
         lines.push(format!("{} ready in {}", words::count(count, "golden"), dir.display()));
-        self.say(&lines.join("\n"), json!({"goldens": count, "replaced": replaced}))
+        self.say(
+            &lines.join("\n"),
+            json!({"goldens": count, "tokens": tokens, "replaced": replaced}),
+        )
     }
 
     fn verify(

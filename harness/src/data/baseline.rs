@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::data::{
     Description, Level, Manifest, Measured, Origin, Pieces, Quality, REFERENCE_VERSION, Recipe,
-    Statistics, Step, level, stats_file,
+    Scores, Statistics, Trace, level, stats_file,
 };
-use crate::support::{Error, Result, files};
+use crate::support::{Error, Result, files, vectors};
 
 const SCHEMA: u32 = 1;
 const BASELINES: &str = "baselines";
@@ -48,6 +48,9 @@ pub struct Baseline {
     pub numerics: Option<Recipe>,
     #[serde(default)]
     pub quality: Option<Quality>,
+    /// The model's commit on the Hub.
+    #[serde(default)]
+    pub revision: Option<String>,
 }
 
 /// A baseline, ready to hold a run to.
@@ -57,6 +60,29 @@ pub struct Accepted {
     pub rows: Vec<Measured>,
     /// The part of the twin's error that is not the weights', which are the same in every run.
     pub varying_share: f32,
+}
+
+impl Accepted {
+    /// The accepted statistics of a cell whose rows and logits are all as they were then.
+    pub fn statistics_of(&self, trace: &Trace, manifest: &Manifest) -> Result<Option<&[Measured]>> {
+        let is_measured_alike = self.baseline.numerics == Some(manifest.numerics())
+            && self.baseline.revision == manifest.model.revision;
+        let mut cells = self.rows.chunk_by(|a, b| a.row.shares_cell_with(&b.row));
+        let Some(cell) =
+            cells.find(|cell| is_measured_alike && cell.iter().map(|it| &it.row).eq(&trace.rows))
+        else {
+            return Ok(None);
+        };
+        for (row, old) in cell.iter().enumerate() {
+            for (step, old) in old.steps.iter().enumerate() {
+                match trace.scores.read(row, step)? {
+                    Scores::Full(logits) if old.digest == Some(vectors::digest(&logits)) => {}
+                    _ => return Ok(None),
+                }
+            }
+        }
+        Ok(Some(cell))
+    }
 }
 
 impl Owner {
@@ -105,6 +131,7 @@ impl Baseline {
                 .collect(),
             numerics: Some(manifest.numerics()),
             quality: Quality::of(rows, |step| step.harm),
+            revision: manifest.model.revision.clone(),
         })
     }
 
@@ -120,20 +147,7 @@ impl Baseline {
         self.owner.path(dir).with_extension("safetensors")
     }
 
-    pub fn save(
-        &self,
-        dir: &Path,
-        mut rows: Vec<Measured>,
-        measured_by: Description,
-    ) -> Result<()> {
-        for step in rows.iter_mut().flat_map(|row| &mut row.steps) {
-            *step = Step {
-                digest: step.digest,
-                errors: step.errors,
-                sparse_errors: std::mem::take(&mut step.sparse_errors),
-                ..Step::default()
-            };
-        }
+    pub fn save(&self, dir: &Path, rows: Vec<Measured>, measured_by: Description) -> Result<()> {
         let origin = Origin { run: Some(self.started.clone()), reference: Some(REFERENCE_VERSION) };
         stats_file::write(
             &self.outputs_path(dir),

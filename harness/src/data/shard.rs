@@ -1,8 +1,10 @@
 //! `--shard I/N`: one job's share of a scenario or a suite.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
-use crate::support::Result;
+use crate::support::{Result, vectors};
 
 const MOST_SHARDS: usize = 10_000;
 
@@ -44,6 +46,27 @@ impl Shard {
             shares[member].push(batch);
         }
         shares
+    }
+
+    /// This shard's rows, each of tokens and a prompt length. A row costs a shard the tokens past
+    /// the longest prefix that it already has, and goes where it leaves the least work.
+    pub fn share_rows(self, rows: BTreeSet<(Vec<u32>, usize)>) -> Vec<(Vec<u32>, usize)> {
+        let mut rows = Vec::from_iter(rows);
+        rows.sort_by_key(|row| std::cmp::Reverse(row.0.len()));
+        let mut shards = vec![(0, BTreeSet::new()); self.count.min(rows.len())];
+        for row in rows {
+            let work_with = |(work, own): &(usize, BTreeSet<(Vec<u32>, usize)>)| {
+                let nearest =
+                    own.range(..&row).next_back().into_iter().chain(own.range(&row..).next());
+                let shared = nearest.map(|other| vectors::shared_prefix(&other.0, &row.0)).max();
+                work + row.0.len() - shared.unwrap_or(0)
+            };
+            if let Some(shard) = shards.iter_mut().min_by_key(|shard| work_with(shard)) {
+                shard.0 = work_with(shard);
+                shard.1.insert(row);
+            }
+        }
+        shards.into_iter().nth(self.index - 1).into_iter().flat_map(|(_, own)| own).collect()
     }
 }
 

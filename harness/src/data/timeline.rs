@@ -2,6 +2,8 @@
 //!
 //! Time is counted in the batch's decode calls: step `s` of a row is call `admitted_at + s`.
 
+use std::collections::{HashMap, HashSet};
+
 use crate::data::{Measured, Row};
 
 #[derive(Clone, Copy)]
@@ -24,14 +26,21 @@ impl<'r> Timeline<'r> {
         &self.0[index].row
     }
 
-    /// The other rows of the cell for which `test` holds, the nearest slots first.
+    /// The rows of the cell that ran at about the same time and pass `test`, the nearest slots first.
     fn mates(self, index: usize, test: impl Fn(&Row) -> bool) -> Vec<usize> {
         let own = self.row(index);
-        let is_mate = |&other: &usize| {
-            other != index && self.row(other).shares_cell_with(own) && test(self.row(other))
-        };
-        let mut mates: Vec<usize> = (0..self.0.len()).filter(is_mate).collect();
-        mates.sort_by_key(|&other| self.row(other).slot.abs_diff(own.slot));
+        // A cell's rows lie together, in the order of their admission.
+        let later = (index + 1..self.0.len()).take_while(|&other| {
+            self.row(other).shares_cell_with(own) && self.row(other).admitted_at <= last_call(own)
+        });
+        let mut searched = HashSet::new();
+        let earlier = (0..index).rev().take_while(|&other| {
+            let (other, is_over) = (self.row(other), searched.len() == own.batch);
+            searched.extend((other.admitted_at + 1 < own.admitted_at).then_some(other.slot));
+            other.shares_cell_with(own) && !is_over
+        });
+        let mut mates: Vec<usize> = earlier.chain(later).filter(|&it| test(self.row(it))).collect();
+        mates.sort_unstable_by_key(|&other| (self.row(other).slot.abs_diff(own.slot), other));
         mates
     }
 
@@ -56,14 +65,17 @@ impl<'r> Timeline<'r> {
         self.mates(index, |other| (own.admitted_at..call(own, step)).contains(&last_call(other)))
     }
 
-    /// The row's first decode step on which some slot stood empty.
-    pub fn first_idle_step(self, index: usize) -> Option<usize> {
-        let own = self.row(index);
-        let mates = self.mates(index, |other| other.admitted_at < last_call(own));
-        (1..own.steps()).find(|&step| {
-            let live = mates.iter().filter(|&&other| decodes_in(self.row(other), call(own, step)));
-            1 + live.count() < own.batch
-        })
+    /// Each row's first decode step on which some slot stood empty.
+    pub fn first_idle_steps(self) -> Vec<Option<usize>> {
+        let of_cell = |cell: &'r [Measured]| {
+            let mut live: HashMap<usize, usize> = HashMap::new();
+            let calls = |own: &Measured| own.row.admitted_at + 1..=last_call(&own.row);
+            cell.iter().flat_map(calls).for_each(|call| *live.entry(call).or_default() += 1);
+            cell.iter().map(move |Measured { row, .. }| {
+                (1..row.steps()).find(|&step| live[&call(row, step)] < row.batch)
+            })
+        };
+        self.0.chunk_by(|a, b| a.row.shares_cell_with(&b.row)).flat_map(of_cell).collect()
     }
 
     /// Rows that the same loaded model ran earlier, the latest first.

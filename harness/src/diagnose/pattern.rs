@@ -140,8 +140,7 @@ impl<'a> Pattern<'a> {
     }
 
     fn idle_slots(&self) -> Option<Match> {
-        let first_idle: Vec<_> =
-            (0..self.time.0.len()).map(|r| self.time.first_idle_step(r)).collect();
+        let first_idle = self.time.first_idle_steps();
         let is_timely = |flag: &Flag| {
             first_idle[flag.row].is_some_and(|step| flag.pooled || step.abs_diff(flag.onset) <= 1)
         };
@@ -159,12 +158,10 @@ impl<'a> Pattern<'a> {
 
     fn reuse(&self) -> Option<Match> {
         let time = self.time;
+        let firsts = time.0.iter().map(|it| &it.row).filter(|row| !row.reused_slot);
+        let firsts: HashSet<_> = firsts.map(|row| (row.batch, &row.prompt_tokens)).collect();
         let is_clean_when_first = |flag: &Flag| {
-            let own = time.row(flag.row);
-            let firsts = time.0.iter().filter(|other| !other.row.reused_slot);
-            firsts
-                .map(|other| &other.row)
-                .any(|other| other.prompt_tokens == own.prompt_tokens && other.batch == own.batch)
+            firsts.contains(&(time.row(flag.row).batch, &time.row(flag.row).prompt_tokens))
         };
         let is_forced = |row: &Measured| row.row.pass == Pass::Forced && row.row.reused_slot;
         let slots: HashSet<usize> = self.flags.iter().map(|flag| time.row(flag.row).slot).collect();

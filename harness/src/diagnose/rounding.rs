@@ -28,7 +28,7 @@ const FITTING: std::ops::Range<f32> = 0.76..1.22;
 
 /// The commonest first.
 const WEIGHTS: &str = "int8 int8:tensor fp8 fp8:tensor int4:32 int4:128 uint4:128 uint4:32 bfp8 int8:32 fp8:128x128 \
-    mxfp4 nvfp4 q4_0 uint8:tensor fp8-240 fp8-240:tensor mxfp8 bfp4 int4 tf32 bf16";
+    mxfp4 nvfp4 q4_0 uint8:tensor fp8-240 fp8-240:tensor mxfp8 fp8-e5m2 bfp4 int4 tf32 bf16";
 const ACTIVATIONS: &str =
     "int8 fp8 uint8:tensor int8:32 uint8 int8:tensor fp8:128 mxfp8 bfp8 mxfp4 nvfp4 tf32 bf16";
 const CACHES: &str = "int8:32 fp8:none int8 bfp8 fp8-e5m2:none q4_0";
@@ -269,12 +269,6 @@ impl<'a> Bench<'a> {
             prefill_level: levels(true).unwrap_or(level),
             cosine,
         });
-        if std::env::var_os("TRIALS").is_some() {
-            eprintln!(
-                "TRIAL {recipe}: {level:.2} {:.2} cos {cosine:.2}",
-                levels(true).unwrap_or(level)
-            );
-        }
         Ok(self.trials.last().copied())
     }
 }

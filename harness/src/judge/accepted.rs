@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use half::bf16;
 
-use crate::data::{Acceptance, Accepted, CellId, Flag, Gauge, Measured, Row, Sign};
+use crate::data::{Acceptance, Accepted, CellId, Flag, Gauge, Measured, Row, Sign, Step};
 use crate::support::{kernels, median, vectors};
 
 /// Two runs' rounding differs by the root of 2 times that of one. The rest is a margin, since a
@@ -20,6 +20,8 @@ pub struct Held {
     pub matched: Vec<usize>,
     /// Where forced rows first differ in any bit.
     pub changed: Vec<Flag>,
+    /// Every step of every row has the accepted logits, to the bit.
+    pub is_unchanged: bool,
     pub acceptance: Acceptance,
 }
 
@@ -101,7 +103,13 @@ pub fn hold(rows: &[Measured], accepted: &Accepted) -> Held {
         bit_identical: (!changed.is_empty() || compared > 0 && compared == forced)
             .then_some(changed.is_empty()),
     };
-    Held { rows: held, matched, changed, acceptance }
+    let is_same = |(new, old): (&Measured, &Measured)| {
+        let is_same = |(new, old): (&Step, &Step)| new.digest.is_some() && new.digest == old.digest;
+        new.row == old.row && new.steps.iter().zip(&old.steps).all(is_same)
+    };
+    let is_unchanged =
+        rows.len() == accepted.rows.len() && rows.iter().zip(&accepted.rows).all(is_same);
+    Held { rows: held, matched, changed, is_unchanged, acceptance }
 }
 
 fn change(

@@ -40,8 +40,18 @@ impl Inquiry<'_> {
             flags.iter().copied().filter(is_one).collect()
         };
         let wrong = of(&[Sign::NonFinite, Sign::Logits, Sign::Tokens], false);
-        let uniform = self.uniform(of(&[Sign::Logits], true), &wrong);
+        let mut uniform = self.uniform(of(&[Sign::Logits], true), &wrong);
         let mut cases = self.apart(wrong);
+        // A fault that every row carries from its start is the uniform error too.
+        if let Some(uniform) = uniform.as_mut().filter(|it| it.diagnosis.declare.is_empty()) {
+            let is_everywhere = |case: &&Case| {
+                let early = case.flags.iter().filter(|flag| flag.onset <= 1).count();
+                case.diagnosis.cause.is_some() && early >= uniform.flags.len()
+            };
+            if let Some(case) = cases.iter().find(is_everywhere) {
+                uniform.diagnosis = case.diagnosis.clone();
+            }
+        }
         // A fault in every row is larger in some.
         if let Some(cause) = uniform
             .as_ref()

@@ -52,7 +52,9 @@ pub fn rule(
 
     // A known failure must not hide a faint fault in the rows that it spares.
     let wrong = || cases.iter().zip(&findings).filter(|(case, _)| case.is_in_forward_pass());
-    if wrong().all(|(_, finding)| finding.known.is_some()) {
+    // An unchanged run was searched for one before it was accepted.
+    let is_unchanged = judgement.held.as_ref().is_some_and(|held| held.is_unchanged);
+    if !is_unchanged && wrong().all(|(_, finding)| finding.known.is_some()) {
         let flagged: HashSet<usize> =
             wrong().flat_map(|(case, _)| &case.flags).map(|flag| flag.row).collect();
         coverage.gaps.extend((!flagged.is_empty()).then(|| {

@@ -4,22 +4,23 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::Members;
-use crate::data::{Pass, Request, plan};
+use crate::data::{Pass, Request, Shard, plan};
 use crate::model::Model;
 use crate::reference::golden::{Store, Unusable};
 use crate::reference::measure::Reference;
 use crate::reference::source::Choice;
 use crate::support::{Progress, Result};
 
-/// Gives how many goldens there are, and why some were replaced.
+/// Gives how many goldens and distinct tokens the shard has, and why some were replaced.
 pub fn build(
     members: &Members,
+    shard: Shard,
     dir: &Path,
     choice: &Choice,
     memory: Option<u64>,
     progress: &dyn Progress,
-) -> Result<(usize, Vec<String>)> {
-    let (mut count, mut replaced) = (0, Vec::new());
+) -> Result<(usize, usize, Vec<String>)> {
+    let (mut count, mut tokens, mut replaced) = (0, 0, Vec::new());
     for member in &members.all {
         let scenario = &member.scenario;
         let model = Model::load(&scenario.model, scenario.revision.as_deref(), progress)?;
@@ -31,13 +32,14 @@ pub fn build(
                 ([&prompt.ids[..], &prompt.forced[..steps - 1]].concat(), prompt.ids.len())
             })
             .collect();
+        let rows = shard.share_rows(rows);
         count += rows.len();
         let reference = Reference::new(&model, scenario.recipe(), choice, memory)?;
         let mut reference = reference.with_goldens(Some(dir))?;
         reference.goldens.iter_mut().for_each(|store| store.unusable = Unusable::Replace);
-        reference.build_goldens(rows.into_iter().collect(), progress)?;
+        tokens += reference.build_goldens(rows, progress)?;
         replaced.extend(reference.goldens.iter().flat_map(Store::problems));
     }
     progress.end();
-    Ok((count, replaced))
+    Ok((count, tokens, replaced))
 }

@@ -74,20 +74,11 @@ impl Run {
         let settled = reduce::settled_reference(folder, manifest)?;
         let choice = options.reference.or_named(&settled.unwrap_or_default());
         let model = model.map(|it| it.with_weights(None, progress)).transpose()?;
-        let (mut reference, mut provenance) = (None, reduce::Provenance::default());
-        if let Some(model) = &model {
-            let made = Reference::new(model, manifest.numerics(), &choice, options.max_memory)?;
-            let reference = reference.insert(made.with_goldens(options.goldens.as_deref())?);
-            notes.extend(reference.notes());
-            provenance =
-                reduce::reduce(reference, folder, manifest, std::mem::take(traces), progress)?;
-            policy.doubts.extend(provenance.doubt());
-            reference
-                .goldens
-                .iter()
-                .for_each(|it| note_unusable(it, &mut policy.doubts, &mut notes));
-        }
-        let (rows, pieces) = folder.rows(manifest)?;
+        let open = |model| {
+            Reference::new(model, manifest.numerics(), &choice, options.max_memory)?
+                .with_goldens(options.goldens.as_deref())
+        };
+        let reference = model.as_ref().map(open).transpose()?;
         let owner = options.owner.clone().unwrap_or_else(|| Owner::of(manifest));
         policy.requires_identical = options.bit_identical;
         match baselines::hold(&mut policy, &owner, options.goldens.as_deref(), reference.as_ref()) {
@@ -96,6 +87,18 @@ impl Run {
             }
             other => other?,
         }
+        let mut provenance = reduce::Provenance::default();
+        if let Some(reference) = &reference {
+            notes.extend(reference.notes());
+            let (traces, accepted) = (std::mem::take(traces), policy.accepted.as_ref());
+            provenance = reduce::reduce(reference, folder, manifest, traces, accepted, progress)?;
+            policy.doubts.extend(provenance.doubt());
+            reference
+                .goldens
+                .iter()
+                .for_each(|it| note_unusable(it, &mut policy.doubts, &mut notes));
+        }
+        let (rows, pieces) = folder.rows(manifest)?;
         let mut report = examine(reference.as_ref(), manifest, &rows, &policy, progress)?;
         report.notes.extend(notes);
         if let Some(measured_by) = provenance.reference() {

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Folder;
 use crate::data::{
-    CellId, Description, Manifest, REFERENCE_VERSION, Statistics, Trace, stats_file,
+    Accepted, CellId, Description, Manifest, Measured, REFERENCE_VERSION, Statistics, Trace,
+    stats_file,
 };
 use crate::reference::measure::{Reference, text};
 use crate::support::{Error, Progress, Result, words};
@@ -52,6 +53,7 @@ pub fn reduce(
     folder: &Folder,
     manifest: &Manifest,
     mut traces: Vec<(CellId, Trace)>,
+    accepted: Option<&Accepted>,
     progress: &dyn Progress,
 ) -> Result<Provenance> {
     let mut provenance = Provenance::default();
@@ -84,7 +86,20 @@ pub fn reduce(
     }
     // The batch sizes of one workload and pass see much the same tokens, so they go together.
     let mut groups: BTreeMap<_, (Vec<CellId>, Vec<Trace>)> = BTreeMap::new();
+    let save = |cell: &CellId, rows: Vec<Measured>, measured_by: &Description| {
+        let pieces = text::pieces(&rows, reference.model.tokenizer.as_ref());
+        let statistics = Statistics::new(rows, manifest.origin(), measured_by.clone(), pieces);
+        stats_file::write(&folder.stats(cell), &statistics)
+    };
     for (cell, trace) in traces {
+        if let Some(accepted) = accepted.filter(|_| reference.candle().is_some())
+            && let Some(rows) = accepted.statistics_of(&trace, manifest)?
+        {
+            reference.check_goldens(rows);
+            save(&cell, rows.to_vec(), &Description::of_candle())?;
+            provenance.add(REFERENCE_VERSION, Description::of_candle());
+            continue;
+        }
         let (cells, traces) = groups.entry((cell.workload.clone(), cell.pass)).or_default();
         cells.push(cell);
         traces.push(trace);
@@ -98,9 +113,7 @@ pub fn reduce(
     progress.begin("Scoring on the reference", work);
     for (cells, traces) in groups.values() {
         for (cell, rows) in cells.iter().zip(reference.measure(traces, progress)?) {
-            let pieces = text::pieces(&rows, reference.model.tokenizer.as_ref());
-            let statistics = Statistics::new(rows, manifest.origin(), measured_by.clone(), pieces);
-            stats_file::write(&folder.stats(cell), &statistics)?;
+            save(cell, rows, &measured_by)?;
         }
     }
     progress.end();

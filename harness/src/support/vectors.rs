@@ -59,6 +59,11 @@ pub fn peak(values: &[f32]) -> f32 {
     fold(values, f32::abs, |a, b| if b > a { b } else { a })
 }
 
+/// How many tokens two rows begin with alike.
+pub fn shared_prefix(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
 /// A hash of the bits that is fast rather than secure. A change in any one value changes it.
 pub fn digest(values: &[f32]) -> u64 {
     let mix = |state: u32, value: &f32| {

@@ -31,6 +31,33 @@ fn goldens_give_the_same_report_and_concurrent_runs_the_same_bytes() {
 }
 
 #[test]
+fn shards_build_the_same_goldens_with_about_the_same_work() {
+    let bench = Bench::new("llama");
+    let build = "golden build nightly --model model --goldens g --json";
+    let shard = |index| bench.run(&format!("{build} --shard {index}/4")).expect(0).json();
+    let work: Vec<f64> = (1..=4).map(|index| shard(index)["tokens"].as_f64().unwrap()).collect();
+    let mean = work.iter().sum::<f64>() / 4.0;
+    assert!(work.iter().all(|own| *own <= 1.3 * mean), "{work:?}");
+    let together = goldens(&bench);
+    std::fs::remove_dir_all(bench.path("g")).unwrap();
+    bench.run(build).expect(0);
+    assert!(together == goldens(&bench));
+}
+
+#[test]
+fn only_cells_that_differ_from_the_accepted_run_s_are_scored_again() {
+    let bench = Bench::new("llama");
+    let first = bench.simulate(&format!("{SHORT} --out o")).expect(0).json();
+    bench.run("golden accept o --goldens g").expect(0);
+    std::fs::remove_dir_all(bench.path("g/states")).unwrap();
+    let second = bench.simulate(SHORT).expect(0).json();
+    assert_eq!(second["batches"][0]["level"], first["batches"][0]["level"]);
+    assert!(!bench.path("g/states").exists());
+    bench.simulate(&format!("{SHORT} --inject row-stride:slot=3")).expect(1);
+    assert_eq!(goldens(&bench).len(), 8);
+}
+
+#[test]
 fn a_damaged_golden_is_named_and_never_used_or_rewritten() {
     let bench = Bench::new("llama");
     bench.simulate(SHORT).expect(0);

@@ -27,7 +27,7 @@ pub struct Load {
 }
 
 impl Load {
-    fn bytes(&self, config: &Config) -> u64 {
+    pub fn bytes(&self, config: &Config) -> u64 {
         /// The program, the tokenizer and the threads' scratch space.
         const BASE: usize = 60 << 20;
         /// A step's statistics, as values and as JSON.

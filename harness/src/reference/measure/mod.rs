@@ -2,6 +2,7 @@
 
 mod block;
 mod compare;
+mod cost;
 mod expected;
 mod picks;
 mod retokenize;

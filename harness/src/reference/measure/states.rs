@@ -20,17 +20,19 @@ impl Context {
 }
 
 impl Reference<'_> {
-    /// Builds the goldens that these forced rows lack.
+    /// Builds the goldens that these sorted forced rows lack, and gives their distinct tokens.
     pub fn build_goldens(
         &self,
         rows: Vec<(Vec<u32>, usize)>,
         progress: &dyn Progress,
-    ) -> Result<()> {
+    ) -> Result<usize> {
         let context =
             |(tokens, prompt_len)| Context { tokens, prompt_len, forced: true, rows: vec![] };
         let contexts: Vec<Context> = rows.into_iter().map(context).collect();
+        self.cost(&contexts).iter().for_each(|cost| progress.note(cost));
         progress.begin("Building goldens", contexts.iter().map(Context::scoring_work).sum());
-        self.groups(&contexts).try_for_each(|group| self.states(group, progress).map(drop))
+        self.groups(&contexts).try_for_each(|group| self.states(group, progress).map(drop))?;
+        Ok(super::cost::distinct_tokens(&contexts))
     }
 
     /// Notes the unusable goldens of rows that were measured earlier, as measuring them would.

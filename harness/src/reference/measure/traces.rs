@@ -34,6 +34,7 @@ impl Reference<'_> {
             simulated: 0,
         };
         self.candle().map_or(Ok(()), |candle| load.check(&candle.model.config, self.memory))?;
+        self.cost(&contexts).iter().for_each(|cost| progress.note(cost));
         for group in self.groups(&contexts) {
             let states = self.states(group, progress)?;
             let positions = positions(group);
