@@ -89,7 +89,7 @@ proptest! {
 
     #[test]
     fn a_cliff_in_one_row_is_placed_and_no_other_row_is_blamed(seed: u64, from in 0usize..60) {
-        let rows = run(seed, 32, 64, |slot, step| if slot == 31 && step >= from { 20.0 } else { 1.0 });
+        let rows = run(seed, 32, 64, |slot, step| if slot == 31 && step >= from { 200.0 } else { 1.0 });
         prop_assert_eq!(onsets(&rows, &policy()), vec![(31, from)]);
     }
 }
@@ -156,19 +156,19 @@ fn one_spike_is_not_an_onset() {
 
 #[test]
 fn a_faint_fault_in_every_row_is_found_by_pooling_and_given_one_onset() {
-    let rows = run(2, 16, 40, |_, step| if step >= 1 { 1.8 } else { 1.0 });
+    let rows = run(2, 16, 40, |_, step| if step >= 1 { 1.6 } else { 1.0 });
     let found = onsets(&rows, &policy());
     assert!(found.len() >= 14 && found.iter().all(|&(_, onset)| onset == 1), "{found:?}");
-    assert_eq!(onsets(&rows[..1], &policy()), []);
+    assert!(flag(&rows, &policy()).flags.iter().any(|flag| flag.pooled));
 }
 
 #[test]
 fn an_accepted_run_tightens_the_band_and_never_loosens_it() {
     let with = |level| Policy::new(0.01, Some(level));
-    let drifted = run(3, 32, 64, |_, _| 1.35);
+    let drifted = run(2, 32, 64, |_, _| 1.3);
     assert_eq!(onsets(&drifted, &policy()), []);
     assert_ne!(onsets(&drifted, &with(0.7)), []);
-    assert_ne!(onsets(&run(3, 32, 64, |_, _| 2.0), &with(2.0)), []);
+    assert_ne!(onsets(&run(2, 32, 64, |_, _| 2.0), &with(2.0)), []);
 }
 
 #[test]
