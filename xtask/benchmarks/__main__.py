@@ -4,12 +4,16 @@ import re
 import tempfile
 from pathlib import Path
 
-from . import memory, speed
+from . import memory, nights, speed
 from .process import Bench
 
 PARTS = {
     "scoring": speed.scoring,
     "judging": speed.judging,
+    "long-row": nights.long_row,
+    "second-night": nights.second_night,
+    "failing-rows": nights.failing_rows,
+    "cores": nights.cores,
     "growth": memory.growth,
     "limited": memory.limited,
     "wide": memory.wide,

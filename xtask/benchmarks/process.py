@@ -16,26 +16,32 @@ class Usage:
     megabytes: float
     """The most anonymous memory seen, sampled every 10 ms. Mapped weights are not anonymous."""
     output: str
+    until: float
+    """Seconds until the awaited file was there."""
 
 
-def measure(*command: object, cache: Path | None = None) -> Usage:
+def measure(
+    *command: object, cache: Path | None = None, code: int = 0, awaited: Path | None = None
+) -> Usage:
     env = dict(os.environ)
     if cache:
         home = Path(env.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         env = {"HF_HOME": str(home / "huggingface"), **env, "XDG_CACHE_HOME": str(cache)}
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
-        started, peak = time.perf_counter(), 0
+        started, peak, until = time.perf_counter(), 0, 0.0
         process = subprocess.Popen(list(map(str, command)), env=env, stdout=out, stderr=errors)
         while process.poll() is None:
             with suppress(OSError):
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 peak = max([peak, *map(int, re.findall(r"RssAnon:\s+(\d+)", status))])
+            if awaited and not awaited.exists():
+                until = time.perf_counter() - started
             time.sleep(0.01)
         seconds = time.perf_counter() - started
         out.seek(0), errors.seek(0)
-        if process.returncode:
+        if process.returncode != code:
             raise RuntimeError(f"{command}: {process.returncode}\n{errors.read()}\n{out.read()}")
-        return Usage(seconds, peak * 1024 / 1e6, out.read())
+        return Usage(seconds, peak * 1024 / 1e6, out.read(), until)
 
 
 @dataclass
@@ -44,8 +50,10 @@ class Bench:
     folder: Path
     lines: list[str] = field(default_factory=list)
 
-    def logitdiff(self, *args: object, cache: str = "cache") -> Usage:
-        return measure(self.binary, *args, cache=self.folder / cache)
+    def logitdiff(
+        self, *args: object, cache: str = "cache", code: int = 0, awaited: Path | None = None
+    ) -> Usage:
+        return measure(self.binary, *args, cache=self.folder / cache, code=code, awaited=awaited)
 
     def note(self, *cells: object) -> None:
         self.lines.append("| " + " | ".join(map(str, cells)) + " |")

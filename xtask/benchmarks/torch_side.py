@@ -16,9 +16,9 @@ def load(model: str, dtype: Any) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
 
 
-def score(model: str, path: str) -> float:
+def score(model: str, path: str, dtype: Any = torch.float32) -> float:
     """Rows of one length go together, so nothing is padded and the head sees only the steps."""
-    loaded, groups = load(model, torch.float32), defaultdict(list)
+    loaded, groups = load(model, dtype), defaultdict(list)
     for ids, steps in json.loads(Path(path).read_text()):
         groups[len(ids), steps].append(ids)
     loaded(torch.tensor([[1] * 64]))
@@ -26,6 +26,28 @@ def score(model: str, path: str) -> float:
     for (_, steps), rows in groups.items():
         loaded(torch.tensor(rows), logits_to_keep=steps, use_cache=False)
     return time.perf_counter() - started
+
+
+def score_twice(model: str, path: str) -> float:
+    return score(model, path) + score(model, path, torch.bfloat16)
+
+
+def generate_rows(model: str, path: str) -> float:
+    """Each row's steps in both dtypes, left-padded in batches of its own batch size."""
+    by_batch, seconds = defaultdict(list), 0.0
+    for batch, ids, steps in json.loads(Path(path).read_text()):
+        by_batch[batch].append((ids, steps))
+    groups = [rows[at : at + n] for n, rows in by_batch.items() for at in range(0, len(rows), n)]
+    options = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    for dtype in (torch.float32, torch.bfloat16):
+        loaded, started = load(model, dtype), time.perf_counter()
+        for group in groups:
+            width, steps = max(len(ids) for ids, _ in group), max(steps for _, steps in group)
+            padded = torch.tensor([[-1] * (width - len(ids)) + ids for ids, _ in group])
+            mask = padded >= 0
+            loaded.generate(padded * mask, attention_mask=mask, max_new_tokens=steps, **options)
+        seconds += time.perf_counter() - started
+    return seconds
 
 
 def generate(model: str, path: str) -> float:
@@ -59,6 +81,6 @@ def rescore(model: str, path: str) -> float:
 
 if __name__ == "__main__":
     with torch.inference_mode():
-        print(
-            {"score": score, "generate": generate, "rescore": rescore}[sys.argv[1]](*sys.argv[2:])
-        )
+        tasks: dict[str, Any] = {"score": score, "generate": generate, "rescore": rescore}
+        tasks |= {"score-twice": score_twice, "generate-rows": generate_rows}
+        print(tasks[sys.argv[1]](*sys.argv[2:]))

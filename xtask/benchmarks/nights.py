@@ -1,0 +1,83 @@
+"""What a long row, a failure, a second night and a single core cost."""
+
+import json
+import shutil
+from pathlib import Path
+
+from scorecard.rows import trace_indexes
+
+from . import speed
+from .process import Bench, measure
+
+LONG_ROW, LONG_STEPS = 4096, 16
+
+
+def ratio(bench: Bench, name: str, ours: float, other: float) -> None:
+    bench.note(name, f"{ours:.2f} s", f"{other:.2f} s", f"{ours / other:.2f}")
+
+
+def long_row(bench: Bench) -> None:
+    [ids], folder = speed.prompts(1, LONG_ROW - LONG_STEPS), bench.folder
+    file = speed.scenario(folder / "long.toml", [ids], LONG_STEPS, "free", "bf16")
+    record = ["record", file, "--backend", "sim", "--out"]
+    bench.logitdiff(*record, folder / "healthy")
+    bench.logitdiff(*record, folder / "failing", "--inject", "kv-scale:values,from=6")
+    [[row]] = (index["rows"] for index in trace_indexes(folder / "healthy"))
+    (folder / "long.json").write_text(json.dumps([[ids + row["tokens"][:-1], LONG_STEPS]]))
+    healthy = bench.logitdiff("judge", folder / "healthy").seconds
+    theirs = float(speed.torch_side("score-twice", folder / "long.json").output)
+    ratio(bench, "transformers' two passes of a 4,096-token row, against ours", theirs, healthy)
+    failing = bench.logitdiff(
+        "judge", folder / "failing", code=1, awaited=folder / "failing/report.json"
+    )
+    ratio(bench, "The verdict if that row fails, against a healthy run", failing.until, healthy)
+    ratio(bench, "The whole failing run, against a healthy run", failing.seconds, healthy)
+
+
+def second_night(bench: Bench) -> None:
+    folder, record = bench.folder, ["record", "nightly", "--backend", "sim", "--batch", "1,4"]
+    bench.logitdiff(*record, "--out", folder / "first")
+    for name in ("changed", "unchanged"):
+        shutil.copytree(folder / "first", folder / name)
+    rows = [row for index in trace_indexes(folder / "first") for row in index["rows"]]
+    jobs = [[row["batch"], row["prompt_tokens"], len(row["tokens"])] for row in rows]
+    (folder / "night.json").write_text(json.dumps(jobs))
+    theirs = float(speed.torch_side("generate-rows", folder / "night.json").output)
+    bench.logitdiff("judge", folder / "first")
+    changed = bench.logitdiff("judge", folder / "changed").seconds
+    bench.logitdiff("golden", "accept", folder / "first")
+    unchanged = bench.logitdiff("judge", folder / "unchanged").seconds
+    ratio(bench, "Generating `nightly` in both dtypes, against judging it anew", theirs, changed)
+    ratio(bench, "The same, against judging an unchanged second night", theirs, unchanged)
+
+
+def failing_rows(bench: Bench) -> None:
+    model = bench.folder / "tiny"
+    bench.logitdiff("tiny-model", model)
+
+    def seconds(count: int) -> float:
+        out, file = bench.folder / f"rows-{count}", bench.folder / "prompts.json"
+        prompts = [{"ids": [3 + it % 250 for it in ids]} for ids in speed.prompts(count // 2, 3)]
+        file.write_text(json.dumps(prompts))
+        flags = ["--model", model, "--prompts", file, "--batch", 32, "--steps", 3, "--out", out]
+        bench.logitdiff("record", "--backend", "sim", "--inject", "row-stride", *flags)
+        return bench.logitdiff("judge", out, code=1).seconds
+
+    ratio(bench, "Judging 40,000 failing rows, against 4,000", seconds(40_000), seconds(4000))
+
+
+def cores(bench: Bench) -> None:
+    """Amdahl's serial share, from one core against all."""
+    rows, out = speed.prompts(speed.ROWS, speed.PROMPT), bench.folder / "cores"
+    file = speed.scenario(bench.folder / "cores.toml", rows, speed.STEPS, "free", "bf16")
+    bench.logitdiff("record", file, "--backend", "sim", "--out", out)
+
+    def seconds(threads: int) -> float:
+        copy = Path(shutil.copytree(out, f"{out}-{threads}"))
+        command = ["env", f"RAYON_NUM_THREADS={threads}", bench.binary, "judge", copy]
+        return measure(*command, cache=bench.folder / "cache").seconds
+
+    one, two = seconds(1), seconds(2)
+    bench.note(
+        "Serial share of judging", f"{one:.2f} s", f"{two:.2f} s", f"{2 * two / one - 1:.2f}"
+    )
