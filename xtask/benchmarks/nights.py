@@ -21,7 +21,7 @@ def long_row(bench: Bench) -> None:
     file = speed.scenario(folder / "long.toml", [ids], LONG_STEPS, "free", "bf16")
     record = ["record", file, "--backend", "sim", "--out"]
     bench.logitdiff(*record, folder / "healthy")
-    bench.logitdiff(*record, folder / "failing", "--inject", "kv-scale:values,from=6")
+    bench.logitdiff(*record, folder / "failing", "--inject", f"tile-edge:at={len(ids) + 5}")
     [[row]] = (index["rows"] for index in trace_indexes(folder / "healthy"))
     (folder / "long.json").write_text(json.dumps([[ids + row["tokens"][:-1], LONG_STEPS]]))
     healthy = bench.logitdiff("judge", folder / "healthy").seconds
