@@ -82,9 +82,9 @@ def tiny(bench: Bench, index: int, count: int, steps: int) -> Json:
     prompts = [
         " ".join(rng.sample(bench.sample.texts, rng.choice([1, 1, 2]))) for _ in range(count)
     ]
-    with bench.scratch() as folder:
-        torch_engine.capture(folder / "capture", model, prompts, steps, dtype, kernel)
-        report = planted.check(bench, folder / "capture", model, "--dtype", dtype)
+    make = partial(torch_engine.capture, model=model, prompts=prompts, steps=steps, dtype=dtype)
+    capture = bench.input(f"tiny-{index}.safetensors", partial(make, attention=kernel))
+    report = planted.check(bench, capture, model, "--dtype", dtype)
     shape = "1,024 steps" if steps > 1000 else "batch 32" if count == 32 else "up to 12 rows"
     return {"engine": f"transformers, tiny models, {shape}", "dtype": dtype, **outcome(report)}
 
