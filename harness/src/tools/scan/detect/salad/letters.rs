@@ -1,8 +1,8 @@
 //! The weights of words and numbers.
 
+use super::super::atoms::{Joint, Kind, Script};
+use super::super::words::{self, Class};
 use super::{Reader, USUAL_RUN};
-use crate::tools::scan::detect::atoms::{Joint, Kind, Script};
-use crate::tools::scan::detect::words::{self, Class};
 
 impl Reader<'_> {
     /// Real text keeps to Latin and one other script, or sets each language apart.

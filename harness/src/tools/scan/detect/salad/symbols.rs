@@ -1,8 +1,8 @@
 //! The weights of punctuation and other symbols.
 
+use super::super::atoms::Joint;
+use super::super::words::Class;
 use super::{Reader, USUAL_RUN};
-use crate::tools::scan::detect::atoms::Joint;
-use crate::tools::scan::detect::words::Class;
 
 const SENTENCE_MARKS: &str = ",.;:!?";
 
