@@ -24,7 +24,13 @@ def seeds() -> Iterator[tuple[str, bytes]]:
                 for name in archive.namelist():
                     if target := BY_SUFFIX.get(Path(name).suffix):
                         yield target, archive.read(name)
-    scan = ROOT / "harness" / "src" / "scan"
+    for reply in (
+        '{"request": {"prompt": "a"}, "response": {"choices": [{"text": "b", "token_ids": [1]}]}}',
+        '{"inputs": "a", "details": {"tokens": [{"id": 1}], "top_tokens": [[{"id": 2}]]}}',
+        '{"prompt": [3], "outputs": [{"token_ids": [1], "logprobs": [{"1": {"logprob": -1}}]}]}',
+    ):
+        yield "replies", reply.encode()
+    scan = ROOT / "harness" / "src" / "tools" / "scan"
     for form in (scan / "read" / "forms.txt").read_text().split("\n%\n"):
         yield "outputs", form.replace("<ESC>", "\x1b").encode()
     for text in (scan / "detect" / "healthy.txt").read_text().split("\n%\n"):

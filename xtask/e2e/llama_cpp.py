@@ -32,11 +32,7 @@ def quantised(model: str, kind: str) -> Path:
 
     def make(folder: Path) -> None:
         folder.mkdir()
-        program = tools.conda_program("llama-server", "llama.cpp=*=cpu*").with_name(
-            "llama-quantize"
-        )
-        command = [program, converted(model), folder / "model.gguf", kind]
-        subprocess.run(list(map(str, command)), check=True, capture_output=True)
+        quantise(converted(model), folder / "model.gguf", kind)
 
     return tools.cached(f"gguf-{model.replace('/', '--')}-{kind}", kind, make) / "model.gguf"
 
@@ -84,6 +80,12 @@ def convert(source: Path, target: Path, dtype: str) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def quantise(source: Path, target: Path, kind: str, *flags: str) -> Path:
+    program = tools.conda_program("llama-server", "llama.cpp=*=cpu*").with_name("llama-quantize")
+    subprocess.run([program, *flags, source, target, kind, "1"], check=True, capture_output=True)
+    return target
 
 
 @contextmanager

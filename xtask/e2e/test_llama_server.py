@@ -37,3 +37,12 @@ def test_partial_characters_and_end_of_text_raise_no_alarm(run_against, tmp_path
     prompts = ["😀" * 6, "The end.\n\nCopyright 2020. All rights reserved.", "日本語の文章は"]
     (tmp_path / "prompts.json").write_text(json.dumps(prompts))
     run_against([], "--prompts", "prompts.json").expect(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "code"), [("", 0), ("--rope-freq-base 10000", 1)])
+def test_a_server_is_held_to_its_own_quantised_file(logitdiff, tmp_path, fault, code):
+    model = llama_cpp.quantised(MODEL, "Q4_K_M")
+    with llama_cpp.server(model, *fault.split(), log=tmp_path / "server.log") as url:
+        command = ["run", "--backend", "openai", "--url", url, "--model", model, "--dtype", "f16"]
+        logitdiff(*command, "--batch", "1,4", "--steps", "24").expect(code)

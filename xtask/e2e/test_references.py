@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import sys
 
 import families
@@ -110,3 +111,25 @@ def test_weights_that_transformers_would_make_up_are_refused(logitdiff, tiny_mod
     (folder / "config.json").write_text(json.dumps({**config, "num_hidden_layers": 3}))
     result = logitdiff("golden", "build", "--model", folder, "--goldens", "g").expect(2)
     assert "model.layers.2" in result.stderr
+
+
+@pytest.mark.slow
+def test_declared_sums_reach_the_transformers_twin(logitdiff, tiny_model):
+    flags = ["--model", tiny_model(), "--batch", "4", "--steps", "16", "--backend", "sim", "--json"]
+    numerics = ["--tp", "64", "--stochastic-rounding"]
+    report = logitdiff("run", *flags, *numerics, "--reference", "transformers").expect(0).json
+    assert 0.7 < report["batches"][0]["level"] < 1.3
+
+
+@pytest.mark.slow
+def test_an_adapter_is_applied_only_when_it_is_named(tiny_model, tmp_path):
+    import peft
+
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(engine(tiny_model()), config)
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    model.save_pretrained(folder)
+    flags = {"model": folder, "batch": [4], "steps": 8, "quiet": True}
+    merged = model.merge_and_unload()
+    assert ld.run(merged, **flags, adapter=folder).verdict == "pass"
+    assert ld.run(merged, **flags, reference="transformers").verdict == "fail"

@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 
 use crate::shell;
 
-const TARGETS: [&str; 7] =
-    ["safetensors", "npy", "pickle", "archive", "llama_cpp", "outputs", "texts"];
+const TARGETS: [&str; 8] =
+    ["safetensors", "npy", "pickle", "archive", "llama_cpp", "replies", "outputs", "texts"];
 /// Given to the target's own crate alone.
 const COVERAGE: [&str; 5] = [
     "-Cpasses=sancov-module",

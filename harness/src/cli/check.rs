@@ -13,7 +13,7 @@ use crate::support::{Result, escape};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A safetensors, npz or torch.save file, or another tool's saved logits
+    /// A safetensors, npz or torch.save file, another tool's saved logits, or API replies as JSON Lines
     capture: PathBuf,
 
     /// The model that the device ran: a Hub id or a folder
@@ -50,6 +50,10 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', value_name = "IDS")]
     stop_tokens: Vec<u32>,
 
+    /// The tokens were fed to the device (teacher forcing), whatever it would have picked
+    #[arg(long)]
+    forced: bool,
+
     /// Where to save the run [default: a new folder under logitdiff-runs]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -68,6 +72,7 @@ pub fn run(args: Args) -> Result<Exit> {
         dtype: None,
         sampling: args.sampling.over(Sampling::GREEDY),
         stop_tokens,
+        forced: args.forced,
         out,
         numerics: precision.declared()?,
         axes,

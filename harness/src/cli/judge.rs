@@ -29,6 +29,32 @@ pub struct Flags {
 }
 
 #[derive(clap::Args)]
+pub struct Against {
+    /// Compare with this recording of the same scenario, in place of a reference
+    #[arg(long, value_name = "OLD_RUN")]
+    against: Option<PathBuf>,
+
+    /// With --against: the mean KL divergence, in nats a step, up to which a whole batch size may differ
+    #[arg(long, value_name = "X", requires = "against", value_parser = max_kl)]
+    max_kl: Option<f64>,
+}
+
+pub fn max_kl(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim().parse().ok().filter(|kl: &f64| kl.is_finite() && *kl >= 0.0);
+    number.ok_or("give a number that is not negative, such as 0.002")
+}
+
+impl Against {
+    pub fn over(&self, options: JudgeOptions) -> JudgeOptions {
+        JudgeOptions { against: self.against.clone(), max_kl: self.max_kl, ..options }
+    }
+
+    pub fn given(&self) -> Option<&str> {
+        self.against.as_ref().map(|_| "--against")
+    }
+}
+
+#[derive(clap::Args)]
 pub struct Args {
     /// The folder that `record` wrote
     run: PathBuf,
@@ -36,6 +62,9 @@ pub struct Args {
     /// Where the recorded model is on this machine
     #[arg(long, value_name = "HUB_ID|DIR")]
     model: Option<String>,
+
+    #[command(flatten)]
+    against: Against,
 
     #[command(flatten)]
     flags: Flags,
@@ -111,7 +140,7 @@ impl Flags {
 }
 
 pub fn run(args: &Args) -> Result<Exit> {
-    let options = args.flags.options(args.model.as_ref())?;
+    let options = args.against.over(args.flags.options(args.model.as_ref())?);
     let done = pipeline::judge_saved(&args.run, &options, &Console::default())?;
     args.flags.show(done, &options)
 }

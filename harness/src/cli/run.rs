@@ -38,6 +38,9 @@ pub struct Args {
     keep_traces: bool,
 
     #[command(flatten)]
+    against: judge::Against,
+
+    #[command(flatten)]
     flags: judge::Flags,
 
     #[command(flatten)]
@@ -69,13 +72,13 @@ impl Args {
 
 pub fn run(args: &Args) -> Result<Exit> {
     let progress = Console::default();
-    let (job, options) = (args.job(&progress)?, args.flags.options(None)?);
+    let (job, options) = (args.job(&progress)?, args.against.over(args.flags.options(None)?));
     args.flags.show(job.run(&options, args.keep_traces, &progress)?, &options)
 }
 
 pub fn record(args: &Args) -> Result<Exit> {
     let progress = Console::default();
-    for flag in args.flags.given() {
+    for flag in args.flags.given().chain(args.against.given()) {
         progress.note(&format!("warning: `record` ignores {flag}; give it to `judge` or `merge`"));
     }
     let done = args.job(&progress)?.record(&progress)?;

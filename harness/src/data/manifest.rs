@@ -34,6 +34,9 @@ pub struct Manifest {
     pub scenario: String,
     pub model: ModelId,
     pub precision: Recipe,
+    /// What a quantised checkpoint adds to `precision`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint_numerics: Option<Declared>,
     pub false_alarm_rate: f64,
     pub backend: Description,
     /// Every cell that this job was to run.
@@ -95,6 +98,7 @@ impl Manifest {
             scenario,
             model,
             precision,
+            checkpoint_numerics: None,
             false_alarm_rate: rate,
             backend: Description::default(),
             cells: Vec::new(),
@@ -122,6 +126,7 @@ impl Manifest {
     /// What the twin follows: what was declared, over what the backend states.
     pub fn numerics(&self) -> Recipe {
         let stated = self.backend.numerics.unwrap_or_default();
+        let stated = self.checkpoint_numerics.unwrap_or_default().or(stated);
         Declared::from(self.precision).over(stated.over(Recipe::EXACT))
     }
 

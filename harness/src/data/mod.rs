@@ -2,6 +2,7 @@
 
 mod backend;
 pub mod baseline;
+mod comparison;
 mod evidence;
 mod false_alarms;
 mod known;
@@ -28,6 +29,7 @@ pub use backend::{
     Session, Shape,
 };
 pub use baseline::{Accepted, Baseline, Owner};
+pub use comparison::{BatchDifference, Comparison, FirstDifference};
 pub use evidence::{Alignment, Diagnosis, Direction, Evidence, Flag, Question, Scope, Sign};
 pub use false_alarms::{check_false_alarm_rate, share_of_rate};
 pub use known::{Known, NO_CAUSE};

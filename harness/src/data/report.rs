@@ -4,7 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::{
-    BatchFailure, Description, Finding, Harm, Layers, Measured, ModelId, Recipe, Step, Verdict,
+    BatchFailure, Comparison, Description, Finding, Harm, Layers, Measured, ModelId, Recipe, Step,
+    Verdict,
 };
 
 /// Fields are only ever added.
@@ -58,6 +59,9 @@ pub struct Report {
     /// What gave the right logits: `candle`, `transformers`, `exec`, or `recording` for `--against`.
     #[serde(default = "Description::of_candle")]
     pub(crate) reference: Description,
+    /// Given with `--against`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) comparison: Option<Comparison>,
     /// Repeats the run.
     pub(crate) command: String,
     /// The version that recorded the run.

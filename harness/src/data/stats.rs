@@ -50,6 +50,9 @@ pub struct Step {
     pub surprise: f32,
     pub entropy: f32,
     pub ends_text: bool,
+    /// Against a recording: the two rows' tokens part here, so no later step can be compared.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub parts: bool,
     /// The device's own scores rule the token out.
     pub forbidden: bool,
     /// Log-likelihood ratios of a sampled token: each rival explanation against a healthy device.

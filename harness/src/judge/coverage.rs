@@ -79,7 +79,8 @@ fn missing_steps(rows: &[&Measured], planned: &[usize]) -> usize {
         let given = &row.steps[..row.row.steps().min(row.steps.len())];
         let needs_logits = gives_logits[usize::from(row.row.sampling.is_greedy())];
         let is_thin = |step: &&Step| needs_logits && step.errors.is_none() && !step.non_finite;
-        let owed = if stops_legitimately(row) { given.len() } else { planned };
+        let has_parted = given.last().is_some_and(|step| step.parts);
+        let owed = if has_parted || stops_legitimately(row) { given.len() } else { planned };
         owed.saturating_sub(given.len() - given.iter().filter(is_thin).count())
     };
     rows.iter().zip(planned).map(missing).fold(0, usize::saturating_add)

@@ -127,6 +127,7 @@ pub fn rule(
         precision: manifest.precision,
         backend: manifest.backend.clone(),
         reference: Description::of_candle(),
+        comparison: None,
         command: manifest.command.clone(),
         logitdiff: manifest.logitdiff.clone(),
         started: manifest.started.clone(),

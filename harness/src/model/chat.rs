@@ -38,7 +38,11 @@ impl Template {
             (key.ends_with("_token") && text.is_string()).then(|| (key.clone(), text.clone()))
         });
         let special_tokens = special_tokens.collect();
-        Ok(source.map(|source| Self { source: plain_jinja(&source), special_tokens }))
+        Ok(source.map(|source| Self::new(&source, special_tokens)))
+    }
+
+    pub fn new(source: &str, special_tokens: Map<String, Value>) -> Self {
+        Self { source: plain_jinja(source), special_tokens }
     }
 
     pub fn render(&self, messages: &[Message]) -> Result<String> {

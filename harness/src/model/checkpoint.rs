@@ -10,6 +10,7 @@ use safetensors::SafeTensors;
 
 use super::fields::Fields;
 use super::matrix::Matrix;
+use super::quantised::{Code, Codes, Scaled, Scheme};
 use crate::data::Dtype;
 use crate::support::{
     Error, Result, container, container::Bytes, container::Contents, container::Element,
@@ -37,11 +38,17 @@ pub struct Checkpoint {
     dir: PathBuf,
     pub files: Vec<(PathBuf, Arc<Mmap>)>,
     tensors: HashMap<String, (usize, Entry)>,
+    /// Those of a GGUF file, under transformers' names.
+    ready: HashMap<String, Matrix>,
 }
 
 impl Checkpoint {
     pub fn empty(dir: &Path) -> Self {
-        Self { dir: dir.to_owned(), files: vec![], tensors: HashMap::new() }
+        Self { dir: dir.to_owned(), files: vec![], tensors: HashMap::new(), ready: HashMap::new() }
+    }
+
+    pub fn of_matrices(path: &Path, file: Arc<Mmap>, ready: HashMap<String, Matrix>) -> Self {
+        Self { files: vec![(path.to_owned(), file)], ready, ..Self::empty(path) }
     }
 
     /// Empty where the folder has no file of weights.
@@ -69,35 +76,124 @@ impl Checkpoint {
     }
 
     pub fn contains(&self, name: &str) -> bool {
-        self.tensors.contains_key(name)
+        self.tensors.contains_key(name) || self.ready.contains_key(name)
+    }
+
+    fn mismatch(&self, what: impl Display) -> Error {
+        Error::input(
+            format!("the weights in {} do not fit config.json: {what}", self.dir.display()),
+            "use the config.json and the weights of one and the same model",
+        )
+    }
+
+    fn entry(&self, name: &str) -> Result<&(usize, Entry)> {
+        self.tensors.get(name).ok_or_else(|| self.mismatch(format!("{name} is missing")))
     }
 
     /// A vector as one row, a matrix, or the matrix at `index` in a stack of them.
     pub fn matrix(&self, name: &str, shape: &[usize], index: usize) -> Result<Matrix> {
-        let mismatch = |what: String| {
-            Error::input(
-                format!("the weights in {} do not fit config.json: {what}", self.dir.display()),
-                "use the config.json and the weights of one and the same model",
-            )
-        };
-        let (file, entry) =
-            self.tensors.get(name).ok_or_else(|| mismatch(format!("{name} is missing")))?;
+        let misfit = |found: &[usize]| self.mismatch(format!("{name} is {found:?}, not {shape:?}"));
+        if let Some(matrix) = self.ready.get(name) {
+            let found = [matrix.rows, matrix.columns];
+            return if found == last_two(shape) { Ok(matrix.clone()) } else { Err(misfit(&found)) };
+        }
+        let (file, entry) = self.entry(name)?;
         let dtype = entry.dtype.clone().map_err(|format| {
-            Error::input(
-                format!("{name} in {} is stored as {format}", self.dir.display()),
-                "give the unquantised model, in f32, f16 or bf16",
-            )
+            self.mismatch(format!("{name} is stored as {format}, which nothing there explains"))
         })?;
         if entry.shape != shape {
-            return Err(mismatch(format!("{name} is {:?}, not {shape:?}", entry.shape)));
+            return Err(misfit(&entry.shape));
         }
-        // Missing leading dimensions have size 1.
-        let from_end = |list: &[usize], back: usize| list.iter().rev().nth(back).map_or(1, |&n| n);
         let offset = entry.offset + index * from_end(&entry.strides, 2) * dtype.size();
-        let last_two = |list: &[usize]| [from_end(list, 1), from_end(list, 0)];
         let bytes = self.files[*file].1.clone();
         Ok(Matrix::view(bytes, offset, dtype, last_two(shape), last_two(&entry.strides)))
     }
+
+    /// As [`Self::matrix`], for weights that `scheme` may have quantised.
+    pub fn dequantised(
+        &self,
+        name: &str,
+        shape: &[usize],
+        index: usize,
+        scheme: Option<Scheme>,
+    ) -> Result<Matrix> {
+        let with = |suffixes: &[&str]| {
+            suffixes.iter().map(|it| format!("{name}{it}")).find(|it| self.contains(it))
+        };
+        let stored = with(&["", "_packed", "_blocks"]).unwrap_or_else(|| name.to_owned());
+        let is_coded = self.tensors.get(&stored).is_some_and(|(_, entry)| entry.dtype.is_err());
+        let Some(scheme) = scheme.filter(|_| is_coded) else {
+            return self.matrix(name, shape, index);
+        };
+        let ([rows, columns], stack) = (last_two(shape), from_end(shape, 2));
+        let part = |name: &str, bytes| self.numbers(name, bytes, (stack, index));
+        let codes = part(&stored, Code::E2M1)?;
+        if [codes.rows, codes.columns] != [rows, columns] {
+            let found = [codes.rows, codes.columns];
+            return Err(self.mismatch(format!("{stored} holds {found:?} numbers, not {shape:?}")));
+        }
+        let scale_name = with(&["_scale", "_scale_inv", "_scales"]);
+        let scale_name =
+            scale_name.ok_or_else(|| self.mismatch(format!("{stored} has no scale")))?;
+        let scales = part(&scale_name, Code::E8M0)?;
+        let zero_points = with(&["_zero_point"]).map(|it| part(&it, Code::Int8)).transpose()?;
+        let size = |it: &Matrix| [it.rows, it.columns];
+        let block = scheme.block_of([rows, columns], size(&scales));
+        let block = block
+            .filter(|_| zero_points.iter().all(|it| size(it) == size(&scales)))
+            .ok_or_else(|| {
+                self.mismatch(format!(
+                    "{scale_name} is {:?}, for weights of {shape:?}",
+                    size(&scales)
+                ))
+            })?;
+        Ok(Matrix::encoded(Scaled { codes, scales, zero_points, block }, [rows, columns]))
+    }
+
+    /// Matrix `index` of a `stack`, as floats or as codes. Axes after its first count as columns.
+    fn numbers(&self, name: &str, bytes: Code, (stack, index): (usize, usize)) -> Result<Matrix> {
+        let (file, Entry { dtype, offset, shape, strides }) = self.entry(name)?;
+        let own = if stack == 1 { Some(&shape[..]) } else { shape.strip_prefix(&[stack]) };
+        let own = own.filter(|_| !shape.contains(&0) && *strides == row_major(shape));
+        let own = own.ok_or_else(|| self.mismatch(format!("{name} is {shape:?}")))?;
+        let (rows, width) =
+            (own.first().copied().unwrap_or(1), own.iter().skip(1).product::<usize>());
+        let (file, start) = (self.files[*file].1.clone(), index * rows * width);
+        match dtype {
+            Ok(dtype) => Ok(Matrix::view(
+                file,
+                offset + start * dtype.size(),
+                *dtype,
+                [rows, width],
+                [width, 1],
+            )),
+            Err(format) => match Code::named(format, bytes)
+                .filter(|_| offset + stack * rows * width <= file.len())
+            {
+                Some(code) => {
+                    Ok(Codes::matrix(file, offset + start, code, [rows, width * code.in_a_byte()]))
+                }
+                None => Err(Error::input(
+                    format!("{name} in {} is stored as {format}", self.dir.display()),
+                    "use fp8, int8 or MXFP4 weights, or --reference transformers",
+                )),
+            },
+        }
+    }
+}
+
+fn row_major(shape: &[usize]) -> Vec<usize> {
+    let stride = |axis| shape[axis..].iter().fold(1usize, |n, size| n.saturating_mul(*size));
+    (1..=shape.len()).map(stride).collect()
+}
+
+/// Missing leading dimensions have size 1.
+fn from_end(list: &[usize], back: usize) -> usize {
+    list.iter().rev().nth(back).map_or(1, |&size| size)
+}
+
+fn last_two(list: &[usize]) -> [usize; 2] {
+    [from_end(list, 1), from_end(list, 0)]
 }
 
 impl Entry {
@@ -140,7 +236,7 @@ pub fn weight_files(dir: &Path, entry: &str) -> Result<BTreeSet<String>> {
     }
 }
 
-fn map(path: &Path) -> Result<Mmap> {
+pub fn map(path: &Path) -> Result<Mmap> {
     let file = std::fs::File::open(path).map_err(|e| Error::file("read", path, &e))?;
     // SAFETY: the map is read only. As with every mapped checkpoint, the file must not be cut
     // while we run; downloads replace files by renaming, which leaves a map intact.
@@ -154,7 +250,7 @@ fn map(path: &Path) -> Result<Mmap> {
     Ok(map)
 }
 
-fn damaged(path: &Path, why: impl Display) -> Error {
+pub fn damaged(path: &Path, why: impl Display) -> Error {
     Error::input(
         format!("the weights file {} is cut short or damaged: {why}", path.display()),
         "delete it, and download or copy it again",
@@ -195,8 +291,7 @@ fn safetensors(bytes: &[u8]) -> Result<Vec<(String, Entry)>, String> {
             other => Err(format!("{other:?}")),
         };
         let shape = info.shape.clone();
-        let stride = |axis| shape[axis..].iter().fold(1usize, |n, size| n.saturating_mul(*size));
-        let strides = (1..=shape.len()).map(stride).collect();
+        let strides = row_major(&shape);
         (
             name,
             Entry {

@@ -4,14 +4,15 @@ use serde_json::{Value, json};
 
 use super::family::{Family, defaults};
 use super::fields::Fields;
+use super::quantised::Scheme;
 use super::rope::Rope;
 use crate::support::{Error, Result};
 
 const FAMILIES: &str =
-    "llama, gpt2, mistral, qwen2, qwen3, gemma3, phi3, granite, mixtral or qwen3_moe";
+    "llama, gpt2, mistral, qwen2, qwen3, gemma3, phi3, granite, mixtral, qwen3_moe or gpt_oss";
 
 /// Keys that change the maths, unless they are null or false.
-const UNIMPLEMENTED: [&str; 10] = [
+const UNIMPLEMENTED: [&str; 9] = [
     "add_cross_attention",
     "attention_chunk_size",
     "attn_logit_softcapping",
@@ -19,7 +20,6 @@ const UNIMPLEMENTED: [&str; 10] = [
     "dual_chunk_attention_config",
     "final_logit_softcapping",
     "per_layer_config",
-    "quantization_config",
     "rope_interleaved",
     "use_bidirectional_attention",
 ];
@@ -34,7 +34,7 @@ pub enum NormKind {
     Layer,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     Silu,
     Relu,
@@ -42,6 +42,11 @@ pub enum Activation {
     GeluTanh,
     /// `GeluTanh`, which transformers computes in eight separately rounded operations.
     GeluStepwise,
+    /// `x sigmoid(alpha x)`, gating one plus the other projection. Both are clamped to `limit`.
+    ClampedSwish {
+        alpha: f32,
+        limit: f32,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -81,6 +86,10 @@ pub struct Config {
     pub residual_scale: f32,
     pub logit_scale: f32,
     pub experts: Option<Experts>,
+    /// By layer and head: a score that takes its share of the softmax and has no value. They are
+    /// weights, so only a [`super::Network`]'s config has them.
+    pub(super) sinks: Vec<Vec<f32>>,
+    pub(super) scheme: Option<Scheme>,
     scale_by_layer: bool,
     windows: Vec<Option<usize>>,
     rope: Option<Rope>,
@@ -107,6 +116,10 @@ impl Config {
         self.windows.iter().find_map(|window| *window)
     }
 
+    pub fn sink(&self, layer: usize, head: usize) -> Option<f32> {
+        self.sinks.get(layer).map(|sinks| sinks[head])
+    }
+
     pub fn scale(&self, layer: usize) -> f32 {
         self.attention_scale / if self.scale_by_layer { (layer + 1) as f32 } else { 1.0 }
     }
@@ -129,7 +142,7 @@ impl Config {
         if layers > MOST_LAYERS {
             return Err(fields.invalid("num_hidden_layers", format!("it is above {MOST_LAYERS}")));
         }
-        let biased = matches!(family, Llama | Qwen3 | Gemma3 | Granite | Qwen3Moe)
+        let biased = matches!(family, Llama | Qwen3 | Gemma3 | Granite | Qwen3Moe | GptOss)
             && fields.or("attention_bias", false)?;
         let granite = |key| match family {
             Granite => Ok::<_, Error>(fields.optional_positive(key)?.unwrap_or(1.0) as f32),
@@ -167,7 +180,7 @@ impl Config {
             },
             norm_epsilon: match family {
                 Gpt2 => fields.or("layer_norm_epsilon", 1e-5)?,
-                Phi3 | Mixtral => fields.or("rms_norm_eps", 1e-5)?,
+                Phi3 | Mixtral | GptOss => fields.or("rms_norm_eps", 1e-5)?,
                 _ => fields.or("rms_norm_eps", 1e-6)?,
             },
             activation: activation(&fields, family)?,
@@ -182,6 +195,8 @@ impl Config {
             residual_scale: granite("residual_multiplier")?,
             logit_scale: granite("logits_scaling")?.recip(),
             experts: experts(&fields, family, layers)?,
+            sinks: Vec::new(),
+            scheme: Scheme::parse(&fields)?,
             scale_by_layer: family == Gpt2
                 && fields.or("scale_attn_by_inverse_layer_idx", false)?,
             windows: windows(&fields, family, layers)?,
@@ -206,15 +221,12 @@ fn standardise(outer: &Fields) -> Result<(Family, Fields)> {
         "granite" => Family::Granite,
         "mixtral" => Family::Mixtral,
         "qwen3_moe" => Family::Qwen3Moe,
+        "gpt_oss" => Family::GptOss,
         _ => return Err(fields.unimplemented("model_type", format!("use one of {FAMILIES}"))),
     };
     for key in UNIMPLEMENTED {
         if !matches!(fields.values.get(key), None | Some(Value::Null | Value::Bool(false))) {
-            let remedy = match key {
-                "quantization_config" => "give the unquantised model that this one was made from",
-                _ => "use a model without this setting",
-            };
-            return Err(fields.unimplemented(key, remedy));
+            return Err(fields.unimplemented(key, "use --reference transformers"));
         }
     }
     if family == Family::Gpt2 {
@@ -229,12 +241,22 @@ fn standardise(outer: &Fields) -> Result<(Family, Fields)> {
             }
         }
     }
+    if family == Family::GptOss && !fields.values.contains_key("rope_parameters") {
+        fields.fill(json!({"rope_scaling": {
+            "rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": false,
+        }}));
+    }
     fields.fill(defaults(family));
     Ok((family, fields))
 }
 
 fn activation(fields: &Fields, family: Family) -> Result<Activation> {
     let (key, default) = match family {
+        Family::GptOss => {
+            let (alpha, limit) =
+                (fields.positive("swiglu_alpha")?, fields.positive("swiglu_limit")?);
+            return Ok(Activation::ClampedSwish { alpha: alpha as f32, limit: limit as f32 });
+        }
         Family::Gpt2 => ("activation_function", "gelu_new"),
         Family::Gemma3 => ("hidden_activation", "gelu_pytorch_tanh"),
         _ => ("hidden_act", "silu"),
@@ -254,7 +276,7 @@ fn windows(fields: &Fields, family: Family, layers: usize) -> Result<Vec<Option<
     let slides = match family {
         Llama | Gpt2 | Granite => false,
         Qwen2 | Qwen3 | Qwen3Moe => fields.or("use_sliding_window", false)?,
-        Mistral | Gemma3 | Phi3 | Mixtral => true,
+        Mistral | Gemma3 | Phi3 | Mixtral | GptOss => true,
     };
     let window = if slides { fields.optional_size("sliding_window")? } else { None };
     if let Some(kinds) = fields.optional::<Vec<String>>("layer_types")? {
@@ -272,6 +294,7 @@ fn windows(fields: &Fields, family: Family, layers: usize) -> Result<Vec<Option<
     let period = fields.optional_size("sliding_window_pattern")?.unwrap_or(6);
     let has_window = |layer: usize| match family {
         Qwen2 | Qwen3 => layer >= full_layers,
+        GptOss => layer.is_multiple_of(2),
         Gemma3 => !(layer + 1).is_multiple_of(period),
         _ => true,
     };
@@ -280,7 +303,7 @@ fn windows(fields: &Fields, family: Family, layers: usize) -> Result<Vec<Option<
 
 fn experts(fields: &Fields, family: Family, layers: usize) -> Result<Option<Experts>> {
     let (intermediate, normalise) = match family {
-        Family::Mixtral => ("intermediate_size", true),
+        Family::Mixtral | Family::GptOss => ("intermediate_size", true),
         Family::Qwen3Moe => ("moe_intermediate_size", fields.or("norm_topk_prob", false)?),
         _ => return Ok(None),
     };

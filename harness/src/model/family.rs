@@ -14,6 +14,7 @@ pub enum Family {
     Granite,
     Mixtral,
     Qwen3Moe,
+    GptOss,
 }
 
 /// Published files leave out some values that equal transformers' defaults.
@@ -34,6 +35,10 @@ pub fn defaults(family: Family) -> Value {
         }),
         Family::Phi3 => json!({"original_max_position_embeddings": 4096}),
         Family::Mixtral => json!({"rope_theta": 1e6, "num_key_value_heads": 8}),
+        Family::GptOss => json!({
+            "sliding_window": 128, "head_dim": 64, "num_key_value_heads": 8, "rope_theta": 1.5e5,
+            "attention_bias": true, "swiglu_alpha": 1.702, "swiglu_limit": 7.0, "num_experts_per_tok": 4,
+        }),
         Family::Qwen3Moe => json!({"sliding_window": 4096, "num_key_value_heads": 4}),
     }
 }

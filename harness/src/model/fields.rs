@@ -10,6 +10,7 @@ use crate::support::{Error, Result};
 
 /// No dimension of a real model comes near this, and products of two cannot overflow.
 const LARGEST_SIZE: usize = 1 << 26;
+const TIED: &str = "tie_word_embeddings";
 
 #[derive(Clone)]
 pub struct Fields {
@@ -72,6 +73,10 @@ impl Fields {
             if let Some(mut inner) = self.object(key)? {
                 let mut outer = self.values.clone();
                 outer.shift_remove(key);
+                // The head belongs to the outer model.
+                if outer.get(TIED).is_some_and(|tied| tied == true) {
+                    inner.values.insert(TIED.into(), true.into());
+                }
                 inner.fill(Value::Object(outer));
                 return inner.text_model();
             }

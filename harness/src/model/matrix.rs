@@ -8,8 +8,24 @@ use crate::support::simd;
 
 pub type Bytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
+/// Quantised weights, which are decoded as they are used and never held whole.
+pub(super) trait Encoded: Send + Sync {
+    /// Fills `out` from `row`, starting at `column`.
+    fn decode(&self, row: usize, column: usize, out: &mut [f32]);
+}
+
+/// Every `step`th row of `source`, from `first` on.
+#[derive(Clone)]
+struct EncodedRows {
+    source: Arc<dyn Encoded>,
+    first: usize,
+    step: usize,
+}
+
 #[derive(Clone)]
 pub struct Matrix {
+    /// Takes the place of `bytes`.
+    encoded: Option<EncodedRows>,
     bytes: Bytes,
     /// In bytes; the strides are in elements.
     offset: usize,
@@ -29,7 +45,12 @@ impl Matrix {
         [rows, columns]: [usize; 2],
         [row_stride, column_stride]: [usize; 2],
     ) -> Self {
-        Self { bytes, offset, row_stride, column_stride, rows, columns, dtype }
+        Self { encoded: None, bytes, offset, row_stride, column_stride, rows, columns, dtype }
+    }
+
+    pub(super) fn encoded(source: impl Encoded + 'static, shape: [usize; 2]) -> Self {
+        let encoded = Some(EncodedRows { source: Arc::new(source), first: 0, step: 1 });
+        Self { encoded, ..Self::view(Arc::new([]), 0, Dtype::F32, shape, [0, 1]) }
     }
 
     /// `bytes` are its rows in turn.
@@ -58,6 +79,7 @@ impl Matrix {
         Self::dense(bytes, dtype, [rows, columns])
     }
 
+    /// Not for an encoded matrix.
     pub(super) fn transposed(self) -> Self {
         Self {
             rows: self.columns,
@@ -69,8 +91,19 @@ impl Matrix {
     }
 
     pub(super) fn slice(&self, rows: Range<usize>) -> Self {
+        self.every(1, rows)
+    }
+
+    /// Every `step`th of `rows`.
+    pub(super) fn every(&self, step: usize, rows: Range<usize>) -> Self {
         let offset = self.offset + rows.start * self.row_stride * self.dtype.size();
-        Self { offset, rows: rows.len(), ..self.clone() }
+        let encoded = self.encoded.clone().map(|it| EncodedRows {
+            first: it.first + rows.start * it.step,
+            step: it.step * step,
+            ..it
+        });
+        let (rows, row_stride) = (rows.len().div_ceil(step), self.row_stride * step);
+        Self { encoded, offset, rows, row_stride, ..self.clone() }
     }
 
     pub fn has_contiguous_rows(&self) -> bool {
@@ -79,7 +112,10 @@ impl Matrix {
 
     /// Tells this matrix from every other that is alive.
     pub fn identity(&self) -> [usize; 3] {
-        [self.bytes_from(0, 0).as_ptr().addr(), self.rows, self.row_stride]
+        match &self.encoded {
+            Some(it) => [Arc::as_ptr(&it.source).addr(), self.rows, it.first],
+            None => [self.bytes_from(0, 0).as_ptr().addr(), self.rows, self.row_stride],
+        }
     }
 
     #[inline(always)]
@@ -110,7 +146,10 @@ impl Matrix {
     /// Fills `out` from `row`, starting at `column`. Inlined so that callers vectorise it.
     #[inline(always)]
     pub fn widen(&self, row: usize, column: usize, out: &mut [f32]) {
-        self.dtype.decode(self.bytes_from(row, column), self.column_stride, out);
+        match &self.encoded {
+            Some(it) => it.source.decode(it.first + row * it.step, column, out),
+            None => self.dtype.decode(self.bytes_from(row, column), self.column_stride, out),
+        }
     }
 
     pub fn row(&self, row: usize) -> Vec<f32> {

@@ -7,9 +7,11 @@ mod config;
 mod family;
 mod fields;
 mod fingerprint;
+mod gguf;
 mod hub;
 mod matrix;
 mod prompts;
+mod quantised;
 mod rope;
 #[cfg(test)]
 mod tests;
@@ -26,7 +28,7 @@ pub use matrix::Matrix;
 pub use rope::{Frequencies, Rope, Scaling};
 pub use tokenizer::{LOSE_THEIR_SPACE, Tokenizer};
 
-use crate::data::{ModelId, Scenario, Setup, Tokenised};
+use crate::data::{Declared, ModelId, Recipe, Scenario, Setup, Tokenised};
 use crate::support::{Error, Progress, Result};
 use checkpoint::Checkpoint;
 use fields::Fields;
@@ -38,6 +40,7 @@ pub struct Model {
     pub name: String,
     /// The Hub commit.
     pub revision: Option<String>,
+    /// A folder, or a GGUF file.
     pub dir: PathBuf,
     pub config: CommonConfig,
     pub tokenizer: Option<Tokenizer>,
@@ -84,24 +87,15 @@ impl Model {
         progress: &dyn Progress,
     ) -> Result<Self> {
         let (dir, revision) = locate(source, revision, wanted, progress)?;
-        let Some(fields) = Fields::read_if_present(&dir.join("config.json"))? else {
-            return Err(Error::input(
-                format!("the model folder {} has no config.json", dir.display()),
-                "give a folder in the Hugging Face layout, as save_pretrained writes it",
-            ));
-        };
+        let (fields, checkpoint, tokenizer) =
+            if dir.is_file() { gguf::read(&dir)? } else { read_folder(&dir, revision.is_some())? };
         let generation = Fields::read_if_present(&dir.join("generation_config.json"))?;
-        let is_half_fetched = revision.is_some() && !checkpoint::has_all_weights(&dir);
         Ok(Self {
             name: source.to_owned(),
             revision,
             config: CommonConfig::parse(&fields, generation.as_ref())?,
-            checkpoint: if is_half_fetched {
-                Checkpoint::empty(&dir)
-            } else {
-                Checkpoint::open(&dir)?
-            },
-            tokenizer: Tokenizer::read(&dir)?,
+            checkpoint,
+            tokenizer,
             dir,
             fields,
             network: OnceLock::new(),
@@ -132,13 +126,25 @@ impl Model {
         Ok(config)
     }
 
+    /// What a quantised checkpoint says that a device rounds, besides its weights.
+    pub fn numerics(&self) -> Option<Declared> {
+        Some(self.architecture().ok()?.scheme?.numerics).filter(|it| *it != Declared::default())
+    }
+
+    /// `declared`, with what the checkpoint adds.
+    pub fn recipe(&self, declared: Recipe) -> Recipe {
+        Declared::from(declared).over(self.numerics().unwrap_or_default().over(Recipe::EXACT))
+    }
+
     pub fn network(&self) -> Result<&Network> {
         if let Some(network) = self.network.get() {
             return Ok(network);
         }
-        let config = self.architecture()?;
+        let mut config = self.architecture()?;
         self.require_weights()?;
         let weights = Weights::find(&self.checkpoint, &config)?;
+        config.sinks =
+            weights.layers.iter().filter_map(|it| Some(it.sinks.as_ref()?.row(0))).collect();
         Ok(self.network.get_or_init(|| Network { config, weights }))
     }
 
@@ -160,7 +166,7 @@ impl Model {
         progress: &dyn Progress,
     ) -> Result<Self> {
         let source = elsewhere.unwrap_or(&id.name);
-        let is_folder = Path::new(source).is_dir();
+        let is_folder = Path::new(source).exists();
         if elsewhere.is_none() && id.fingerprint.is_some() && !is_folder {
             return Err(Error::input(
                 format!("the run's model was in {source}, which is not a folder here"),
@@ -233,6 +239,18 @@ impl Model {
     }
 }
 
+fn read_folder(dir: &Path, is_on_hub: bool) -> Result<(Fields, Checkpoint, Option<Tokenizer>)> {
+    let Some(fields) = Fields::read_if_present(&dir.join("config.json"))? else {
+        return Err(Error::input(
+            format!("the model folder {} has no config.json", dir.display()),
+            "give a folder in the Hugging Face layout, as save_pretrained writes it, or a GGUF file",
+        ));
+    };
+    let is_half_fetched = is_on_hub && !checkpoint::has_all_weights(dir);
+    let checkpoint = if is_half_fetched { Checkpoint::empty(dir) } else { Checkpoint::open(dir)? };
+    Ok((fields, checkpoint, Tokenizer::read(dir)?))
+}
+
 fn locate(
     source: &str,
     revision: Option<&str>,
@@ -240,13 +258,8 @@ fn locate(
     progress: &dyn Progress,
 ) -> Result<(PathBuf, Option<String>)> {
     let path = Path::new(source);
-    if path.is_dir() {
+    if path.is_dir() || path.is_file() {
         Ok((path.to_owned(), None))
-    } else if path.is_file() {
-        Err(Error::input(
-            format!("the model {source} is a file"),
-            "give the folder that holds config.json and the weights",
-        ))
     } else if hub::is_id(source) {
         let snapshot = hub::Hub::from_environment().fetch(source, revision, wanted, progress)?;
         Ok((snapshot.dir, Some(snapshot.commit)))

@@ -15,7 +15,7 @@ use super::fields::Fields;
 use crate::data::Dtype;
 use crate::support::{Error, Result, files};
 
-pub const FAMILIES: [&str; 10] = [
+pub const FAMILIES: [&str; 11] = [
     "llama",
     "gpt2",
     "mistral",
@@ -26,6 +26,7 @@ pub const FAMILIES: [&str; 10] = [
     "granite",
     "mixtral",
     "qwen3_moe",
+    "gpt_oss",
 ];
 
 const VOCABULARY: usize = 512;
@@ -123,6 +124,12 @@ fn settings(family: &str) -> Result<Map<String, Value>> {
         "granite" => json!({
             "tie_word_embeddings": true, "embedding_multiplier": 3.0, "logits_scaling": 6.0,
             "residual_multiplier": 0.6, "attention_multiplier": 0.125,
+        }),
+        "gpt_oss" => json!({
+            "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32, "head_dim": 16,
+            "sliding_window": 24, "swiglu_limit": 1.5, "rope_scaling": {
+                "rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64, "truncate": false,
+            },
         }),
         "mixtral" => json!({"num_local_experts": 4, "num_experts_per_tok": 2}),
         "qwen3_moe" => json!({
@@ -242,6 +249,18 @@ impl Tensors<'_> {
         let Some(experts) = config.experts.as_ref().filter(|experts| experts.sparse[index]) else {
             return self.mlp(&name("mlp"), config.intermediate);
         };
+        if family == Family::GptOss {
+            let (count, width) = (experts.count, experts.intermediate);
+            self.add(name("self_attn.sinks"), &[config.heads], |_, z| 1.0 + z);
+            self.linear(&name("mlp.router"), [count, hidden], 1.5, true);
+            for (part, inputs, outputs) in [("gate_up", hidden, 2 * width), ("down", width, hidden)]
+            {
+                let part = name(&format!("mlp.experts.{part}_proj"));
+                self.add(format!("{part}_bias"), &[count, outputs], |_, z| 0.05 * z);
+                self.add(part, &[count, inputs, outputs], |_, z| 0.8 * z / (inputs as f32).sqrt());
+            }
+            return;
+        }
         let block = name(if family == Family::Mixtral { "block_sparse_moe" } else { "mlp" });
         self.linear(&format!("{block}.gate"), [experts.count, hidden], 1.5, false);
         for expert in 0..experts.count {

@@ -33,8 +33,12 @@ impl Tokenizer {
         Ok(Some(Self { inner, template: Template::read(dir)? }))
     }
 
-    pub fn into_inner(self) -> tokenizers::Tokenizer {
-        self.inner
+    pub(super) fn new(inner: tokenizers::Tokenizer, template: Option<Template>) -> Self {
+        Self { inner, template }
+    }
+
+    pub fn inner(&self) -> &tokenizers::Tokenizer {
+        &self.inner
     }
 
     pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {

@@ -42,6 +42,7 @@ pub struct Layer {
     pub qkv: [Linear; 3],
     /// Applied to each head of the queries and of the keys.
     pub qk_norms: Option<[Norm; 2]>,
+    pub(super) sinks: Option<Matrix>,
     pub output: Linear,
     pub after_attention: Option<Norm>,
     pub before_mlp: Norm,
@@ -51,7 +52,7 @@ pub struct Layer {
 
 pub enum FeedForward {
     Dense(Box<Mlp>),
-    Sparse { router: Matrix, experts: Vec<Mlp> },
+    Sparse { router: Linear, experts: Vec<Mlp> },
 }
 
 pub struct Mlp {
@@ -136,8 +137,14 @@ impl Scope<'_> {
         self.checkpoint.contains(&format!("{}{name}", self.prefix))
     }
 
+    fn tensor(&self, name: &str, shape: &[usize], index: usize) -> Result<Matrix> {
+        // GPT-2's are transposed, which encoded ones cannot be.
+        let scheme = self.config.scheme.filter(|_| self.config.family != Family::Gpt2);
+        self.checkpoint.dequantised(&format!("{}{name}", self.prefix), shape, index, scheme)
+    }
+
     fn weight(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
-        self.checkpoint.matrix(&format!("{}{name}.weight", self.prefix), shape, 0)
+        self.tensor(&format!("{name}.weight"), shape, 0)
     }
 
     fn bias(&self, name: &str, size: usize, present: bool) -> Result<Option<Matrix>> {
@@ -165,6 +172,7 @@ impl Scope<'_> {
             before_attention: self.norm("ln_1", hidden)?,
             qkv: self.linear("attn.c_attn", sizes.iter().sum(), hidden, true)?.split(sizes),
             qk_norms: None,
+            sinks: None,
             output: self.linear("attn.c_proj", hidden, sizes[0], true)?,
             after_attention: None,
             before_mlp: self.norm("ln_2", hidden)?,
@@ -204,10 +212,16 @@ impl Scope<'_> {
                 }
                 _ => None,
             },
+            sinks: (family == Family::GptOss)
+                .then(|| attention.tensor("sinks", &[heads], 0))
+                .transpose()?,
             output: attention.linear("o_proj", hidden, wide, self.config.output_bias)?,
             after_attention: gemma_norm("post_attention_layernorm")?,
             before_mlp: self.norm(before_mlp, hidden)?,
             feed_forward: match &self.config.experts {
+                Some(experts) if family == Family::GptOss => {
+                    self.child("mlp").gpt_oss_experts(experts)?
+                }
                 Some(experts) if experts.sparse[index] => self.sparse(experts)?,
                 _ => FeedForward::Dense(Box::new(self.child("mlp").mlp(self.config.intermediate)?)),
             },
@@ -229,6 +243,36 @@ impl Scope<'_> {
         Ok(Mlp { gate: Some(gate), up, down: self.linear(down, hidden, width, mlp_bias)? })
     }
 
+    /// Stacked, with biases, and with the rows of the gate and the other projection in turn.
+    fn gpt_oss_experts(&self, experts: &Experts) -> Result<FeedForward> {
+        let (hidden, count, width) = (self.config.hidden, experts.count, experts.intermediate);
+        let expert = |index| {
+            let stacked = |name: &str, outputs, inputs| -> Result<_> {
+                let matrix = match self.contains(&format!("{name}_blocks")) {
+                    true => self.tensor(name, &[count, outputs, inputs], index)?,
+                    false => {
+                        let name = format!("{}{name}", self.prefix);
+                        self.checkpoint
+                            .matrix(&name, &[count, inputs, outputs], index)?
+                            .transposed()
+                    }
+                };
+                Ok((matrix, self.tensor(&format!("{name}_bias"), &[count, outputs], 0)?.row(index)))
+            };
+            let (both, biases) = stacked("experts.gate_up_proj", 2 * width, hidden)?;
+            let [gate, up] = [0, 1].map(|first| Linear {
+                matrix: both.every(2, first..2 * width),
+                bias: Some(biases[first..].iter().step_by(2).copied().collect()),
+            });
+            let (matrix, bias) = stacked("experts.down_proj", hidden, width)?;
+            Ok(Mlp { gate: Some(gate), up, down: Linear { matrix, bias: Some(bias) } })
+        };
+        Ok(FeedForward::Sparse {
+            router: self.linear("router", count, hidden, true)?,
+            experts: (0..count).map(expert).collect::<Result<_>>()?,
+        })
+    }
+
     fn sparse(&self, experts: &Experts) -> Result<FeedForward> {
         let (hidden, count, width) = (self.config.hidden, experts.count, experts.intermediate);
         let is_named_apart = self.contains("block_sparse_moe.gate.weight");
@@ -238,15 +282,15 @@ impl Scope<'_> {
                 return block.child(&format!("experts.{index}")).mlp(width);
             }
             let stacked = |name, rows, columns| {
-                let name = format!("{}experts.{name}", block.prefix);
-                let matrix = self.checkpoint.matrix(&name, &[count, rows, columns], index);
+                let matrix =
+                    block.tensor(&format!("experts.{name}"), &[count, rows, columns], index);
                 matrix.map(|matrix| Linear { matrix, bias: None })
             };
             let [gate, up] = stacked("gate_up_proj", 2 * width, hidden)?.split([width; 2]);
             Ok(Mlp { gate: Some(gate), up, down: stacked("down_proj", hidden, width)? })
         };
         Ok(FeedForward::Sparse {
-            router: block.weight("gate", &[count, hidden])?,
+            router: block.linear("gate", count, hidden, false)?,
             experts: (0..count).map(expert).collect::<Result<_>>()?,
         })
     }

@@ -89,6 +89,9 @@ fn reviewed(folder: &Folder, reason: Option<&str>) -> Result<(Baseline, Vec<Meas
     let refusal = |why: &str, remedy: &str| {
         Error::input(format!("{} cannot be a baseline: {why}", folder.path().display()), remedy)
     };
+    if report.comparison.is_some() {
+        return Err(refusal("it was judged against a recording", "judge it against a reference"));
+    }
     let is_whole = |batch: &BatchSummary| matches!(batch.verdict, Verdict::Pass | Verdict::Fail);
     if manifest.shard.is_some()
         || !manifest.missing_shards.is_empty()

@@ -25,6 +25,8 @@ pub struct CheckOptions {
     pub sampling: Sampling,
     /// Ids that end a row, besides the model's end-of-text.
     pub stop_tokens: Vec<u32>,
+    /// The tokens were fed to the device, whatever it would have picked.
+    pub forced: bool,
     /// Where to save the run, if not in a new folder under `logitdiff-runs`.
     pub out: Option<PathBuf>,
     pub(crate) numerics: Declared,
@@ -68,6 +70,7 @@ impl Run {
             prompts: given.prompts.as_ref().map(|path| prompt_ids(path, &model)).transpose()?,
             prompt_length: given.prompt_length,
             stop_tokens: given.stop_tokens.clone(),
+            forced: given.forced,
         };
         let exact = Reference::new(&model, Recipe::EXACT, &given.reference, given.max_memory)?;
         let logits_of = |rows: &[Sequence]| exact.logits(rows);
@@ -81,6 +84,7 @@ impl Run {
         let rate = Scenario::default().false_alarm_rate;
         let mut manifest = Manifest::new(given.command.clone(), name, model.id()?, recipe, rate);
         (manifest.backend.name, manifest.notes) = ("capture".into(), capture.notes);
+        manifest.checkpoint_numerics = model.numerics();
         let cell = capture.trace.rows.first().map(CellId::of);
         manifest.set_plan(Vec::from_iter(
             cell.clone().map(|it| PlannedCell::new(it, capture.planned_steps)),
@@ -99,7 +103,7 @@ fn prompt_ids(path: &Path, model: &Model) -> Result<Vec<Vec<u32>>> {
     Ok(model.tokenise(&scenario)?.into_iter().map(|prompt| prompt.ids).collect())
 }
 
-fn vocabulary(model: &Model) -> Vocabulary {
+fn vocabulary(model: &Model) -> Vocabulary<'_> {
     let encode = |text, marks| model.tokenizer.as_ref()?.encode(text, marks).ok();
     let mut usual_stops = model.tokenizer.as_ref().map(|t| t.special_ids()).unwrap_or_default();
     usual_stops.extend([".", "\n"].iter().filter_map(|text| encode(text, false)?.pop()));
@@ -109,5 +113,6 @@ fn vocabulary(model: &Model) -> Vocabulary {
         padding: model.config.pad,
         start_of_text: encode("", true).and_then(|marks| marks.first().copied()),
         usual_stops,
+        tokenizer: model.tokenizer.as_ref(),
     }
 }

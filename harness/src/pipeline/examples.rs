@@ -1,7 +1,8 @@
 //! Text for a reader: what a flagged row said, beside what the reference says from its onset.
 
 use crate::data::{Example, Finding, FlaggedRow, Measured, Pass};
-use crate::reference::measure::Reference;
+use crate::model::Model;
+use crate::reference::source::Source;
 use crate::support::Result;
 
 const ROWS_A_FINDING: usize = 2;
@@ -10,11 +11,11 @@ const TOKENS_SHOWN: usize = 20;
 const WEIGHT_BYTES_TO_READ: u64 = 200 << 30;
 
 pub fn choose(
-    reference: &Reference,
+    model: &Model,
+    source: Option<&dyn Source>,
     rows: &[Measured],
     findings: &[Finding],
 ) -> Result<Vec<Example>> {
-    let model = reference.model;
     let decode = |ids: &[u32]| match &model.tokenizer {
         Some(tokenizer) => tokenizer.decode(ids),
         None => ids.iter().map(|id| format!("[{id}]")).collect(),
@@ -35,7 +36,7 @@ pub fn choose(
     let affordable = (WEIGHT_BYTES_TO_READ / model.weight_bytes().max(1)) as usize;
     let length =
         TOKENS_SHOWN.min(affordable).min(model.config.context.saturating_sub(longest)).max(1);
-    let continuations = reference.source().generate(&prefixes, length)?;
+    let continuations = source.map_or(Ok(None), |it| it.generate(&prefixes, length))?;
     let mut continuations = continuations.into_iter().flatten();
 
     let example = |&(finding, index, step): &(usize, usize, usize),

@@ -34,7 +34,7 @@ pub fn build(
             .collect();
         let rows = shard.share_rows(rows);
         count += rows.len();
-        let reference = Reference::new(&model, scenario.recipe(), choice, memory)?;
+        let reference = Reference::new(&model, model.recipe(scenario.recipe()), choice, memory)?;
         let mut reference = reference.with_goldens(Some(dir))?;
         reference.goldens.iter_mut().for_each(|store| store.unusable = Unusable::Replace);
         tokens += reference.build_goldens(rows, progress)?;

@@ -36,7 +36,10 @@ impl Job {
             }
             Ok((run, report))
         };
-        self.each(Some(&options.reference), judge, progress)
+        if let Some(old) = options.against.as_ref().filter(|old| suite::folder(old).is_none()) {
+            Folder::open(old)?;
+        }
+        self.each(options.against.is_none().then_some(&options.reference), judge, progress)
     }
 
     pub fn record(&self, progress: &dyn Progress) -> Result<Done<Run>> {

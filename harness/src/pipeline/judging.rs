@@ -39,6 +39,10 @@ pub struct JudgeOptions {
     pub bit_identical: bool,
     /// Whose baseline to use, if not the run's own.
     pub(crate) owner: Option<Owner>,
+    /// An earlier recording of the same scenario, which takes the reference's place.
+    pub against: Option<PathBuf>,
+    /// With `against`: the mean KL divergence, in nats a step, up to which a whole batch size may differ.
+    pub max_kl: Option<f64>,
     pub(crate) reference: Choice,
     /// How many members share the false-alarm rate, where the run is one of a suite.
     pub(crate) suite_size: Option<usize>,
@@ -64,6 +68,9 @@ impl Run {
             known: options.known()?,
             ..Policy::new(rate.unwrap_or(manifest.false_alarm_rate), None)
         };
+        if let Some(old) = &options.against {
+            return self.judge_against(old, options, policy, progress);
+        }
         let mut notes = known::unmatched(&policy.known, &[manifest]);
         notes.retain(|_| options.suite_size.is_none());
         let model = match model.take() {
@@ -107,7 +114,12 @@ impl Run {
         }
         report.layers = layers::of_findings(folder, manifest, &report.findings)?;
         if let Some(reference) = &reference {
-            report.examples = examples::choose(reference, &rows, &report.findings)?;
+            report.examples = examples::choose(
+                reference.model,
+                Some(reference.source()),
+                &rows,
+                &report.findings,
+            )?;
         }
         progress.end();
         reports::save(folder, report, (rows, pieces))

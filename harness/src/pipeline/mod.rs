@@ -1,6 +1,7 @@
 //! Records, judges, checks and merges runs. The command line and the public API both start here.
 
 mod advice;
+mod against;
 pub mod baselines;
 pub mod capture;
 mod check;

@@ -57,7 +57,9 @@ impl Run {
             let revision = scenario.revision.as_deref();
             let model = Model::open(&scenario.model, revision, progress)?;
             let check = |model: &Model| {
-                reference.map_or(Ok(()), |it| Reference::precheck(model, scenario.recipe(), it))
+                reference.map_or(Ok(()), |it| {
+                    Reference::precheck(model, model.recipe(scenario.recipe()), it)
+                })
             };
             check(&model)?;
             // A server, like an engine in the caller's hands, has loaded its own weights.
@@ -73,7 +75,7 @@ impl Run {
         let mut cells = prompts.as_ref().map_or(Vec::new(), |it| plan::cells(&scenario, it));
         if let Some(model) = &model {
             check_memory(&cells, model, kind == Some(sim::KIND), memory)?;
-            manifest.model = model.id()?;
+            (manifest.model, manifest.checkpoint_numerics) = (model.id()?, model.numerics());
             (scenario.model, scenario.revision) =
                 (manifest.model.name.clone(), model.revision.clone());
         }

@@ -24,6 +24,7 @@ const FILES: &[(&str, &str)] = embed![
     "logitdiff/hf/cache.py",
     "logitdiff/hf/engine.py",
     "logitdiff/hf/reference.py",
+    "logitdiff/hf/rounding.py",
     "logitdiff/hf/routers.py",
     "logitdiff/hf/scoring.py",
     "logitdiff/in_process.py",

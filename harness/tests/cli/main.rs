@@ -1,8 +1,10 @@
 //! Runs the real binary, on seeded tiny models. One test binary keeps link time down.
 
+mod against;
 mod api;
 mod bench;
 mod bisect;
+mod captures;
 mod coverage;
 mod faults;
 mod goldens;

@@ -9,6 +9,7 @@ fn a_missing_reference_is_bad_input_and_is_found_before_the_device_runs() {
     let bench = Bench::new("llama");
     for (flags, cause) in [
         ("--reference transformers --reference-python ./none", "pip install torch transformers"),
+        ("--reference transformers --kv-cache fp8", "no twin for --kv-cache fp8"),
         ("--reference exec", "needs --reference-command"),
         ("--reference-command false", "the exec reference cannot run"),
         ("--reference candle --adapter lora", "cannot apply --adapter"),

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::cli::scenario;
+use crate::cli::{judge, scenario};
 use crate::device::{BackendFlags, Kind};
 use crate::reference::decoder::memory;
 use crate::reference::source::Choice;
@@ -69,6 +69,14 @@ pub struct Args {
     /// With a scenario: count every failing verdict as bad
     #[arg(long, conflicts_with = "finding")]
     pub any_failure: bool,
+
+    /// Compare each version with a recording of the good end, in place of a reference
+    #[arg(long, conflicts_with = "test")]
+    pub against_good: bool,
+
+    /// With --against-good: the mean KL divergence up to which a whole batch size may differ
+    #[arg(long, value_name = "X", requires = "against_good", value_parser = judge::max_kl)]
+    pub max_kl: Option<f64>,
 
     /// Test each version this many times
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]

@@ -68,6 +68,7 @@ pub fn plan(args: &Args, progress: &dyn Progress) -> Result<Plan> {
         find,
         hunt: args.hunt,
         repeat: args.repeat.into(),
+        against_good: args.against_good,
         follow,
         timeout: args.probe_timeout,
         swap: !given.no_swap,

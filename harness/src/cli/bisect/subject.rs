@@ -44,9 +44,7 @@ impl Subject {
         }
         kind.settle(&args.options, &mut scenario)?;
         // The scenario is saved in the search's folder, from where a relative path leads nowhere.
-        if let Some(folder) =
-            Path::new(&scenario.model).canonicalize().ok().filter(|it| it.is_dir())
-        {
+        if let Ok(folder) = Path::new(&scenario.model).canonicalize() {
             scenario.model = folder.to_string_lossy().into_owned();
         }
         scenario.backend.set("recompile", kind == neuron::KIND);
@@ -102,6 +100,7 @@ impl Subject {
         arguments.extend(args.goldens.iter().map(|dir| format!("--goldens={}", dir.display())));
         arguments.extend(args.max_memory.map(|bytes| format!("--max-memory={bytes}B")));
         arguments.extend(args.bit_identical.then(|| "--bit-identical".into()));
+        arguments.extend(args.max_kl.map(|kl| format!("--max-kl={kl}")));
         // A probe's own environment comes first on its PATH, and must not become the reference's.
         let python = || args.container.is_none().then(|| on_path("python3")).flatten();
         let given = args.reference.reference_python.as_ref();

@@ -3,9 +3,9 @@
 mod address;
 mod client;
 mod dialect;
-mod reply;
+pub mod reply;
 mod server;
-mod spelling;
+pub mod spelling;
 
 use std::collections::BTreeMap;
 
@@ -23,7 +23,7 @@ use crate::data::{
     Session, Setup, Shape,
 };
 use crate::device::{BuiltIn, Kind};
-use crate::model::{Model, Tokenizer};
+use crate::model::Model;
 use crate::support::{Error, Progress, Result};
 
 const SECONDS_FOR_METADATA: u64 = 30;
@@ -52,11 +52,11 @@ impl BuiltIn for OpenAiOptions {
     const ABOUT: &str = "An OpenAI-compatible server";
     const SHARED: &[&str] = &["timeout"];
 
-    fn connect<'m>(self, setup: &Setup, _: &'m Model) -> Result<Box<dyn Backend + 'm>> {
+    fn connect<'m>(self, setup: &Setup, model: &'m Model) -> Result<Box<dyn Backend + 'm>> {
         let is_set = |key: &String| !key.trim().is_empty();
         let key = KEY_VARIABLES.iter().find_map(|name| std::env::var(name).ok().filter(is_set));
-        let spelling = Spelling::new(match Tokenizer::read(&setup.model_dir)? {
-            Some(tokenizer) => tokenizer.into_inner(),
+        let spelling = Spelling::new(match &model.tokenizer {
+            Some(tokenizer) => tokenizer.inner().clone(),
             // Servers that give ids need none.
             None => tokenizers::Tokenizer::new(tokenizers::models::bpe::BPE::default()),
         });

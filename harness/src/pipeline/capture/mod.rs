@@ -11,6 +11,8 @@ mod picks;
 mod precision;
 mod probe;
 mod reading;
+mod replies;
+mod reply_shapes;
 mod rows;
 #[cfg(test)]
 mod tests;
@@ -22,7 +24,7 @@ use reading::{Draft, Reading};
 use std::fs::File;
 use std::path::Path;
 
-use crate::data::Trace;
+use crate::data::{Pass, Sampling, Trace, argmax};
 use crate::support::{Error, Result, container, container::Bytes, container::Contents};
 use fields::Fields;
 use logits::Source;
@@ -37,12 +39,19 @@ pub fn open(
 ) -> Result<Capture> {
     let reading =
         Reading { vocabulary, options, reference, notes: Vec::new(), planned_steps: Vec::new() };
-    interpret(contents(path)?, reading).map_err(|e| e.within(path.display()))
+    let capture = match replies::is_json(path) {
+        true if options.forced => {
+            Err(Error::input("API replies cannot be forced", "leave --forced out"))
+        }
+        true => replies::read(path, reading),
+        false => interpret(contents(path)?, reading),
+    };
+    capture.map_err(|e| e.within(path.display()))
 }
 
 /// Refuses a damaged file, which needs no model.
 pub fn inspect(path: &Path) -> Result<()> {
-    contents(path).map(drop)
+    if replies::is_json(path) { Ok(()) } else { contents(path).map(drop) }
 }
 
 fn contents(path: &Path) -> Result<Contents> {
@@ -65,10 +74,15 @@ fn interpret(contents: Contents, mut reading: Reading) -> Result<Capture> {
         Contents::Tree(tree) => tree,
     };
     let fields = Fields::new(&tree);
-    let draft = match peers::vllm_neuron(&fields, &mut reading)? {
+    let mut draft = match peers::vllm_neuron(&fields, &mut reading)? {
         Some(draft) => draft,
         None => layout::read(&fields, &mut reading)?,
     };
+    if reading.options.forced {
+        force(&mut draft)?;
+        // A forced row ends where its text does.
+        reading.planned_steps.clear();
+    }
     let probes = probe::take(&draft, &reading)?;
     mistakes::check(&draft, &probes, &reading)?;
     let end_suppressed = picks::survey(&draft, &mut reading)?;
@@ -77,4 +91,21 @@ fn interpret(contents: Contents, mut reading: Reading) -> Result<Capture> {
     let end_of_text = reading.vocabulary.end_of_text.clone();
     let scores = Box::new(Source { logits, end_of_text, end_suppressed });
     Ok(reading.finish(Trace { rows, scores }, dtype))
+}
+
+/// The tokens were fed, not picked, so each step's pick is taken to be the best of its logits.
+fn force(Draft { rows, logits }: &mut Draft) -> Result<()> {
+    let logits = logits.as_ref().ok_or_else(|| {
+        Error::input(
+            "forced tokens say nothing without logits",
+            "save the logits too, or leave --forced out",
+        )
+    })?;
+    for (index, row) in rows.iter_mut().enumerate().filter(|(_, row)| row.forced.is_none()) {
+        let picks = (0..row.steps()).map(|step| Ok(argmax(&logits.read(index, step)?)));
+        let picks = picks.collect::<Result<_>>()?;
+        row.forced = Some(std::mem::replace(&mut row.tokens, picks));
+        (row.pass, row.sampling, row.ended_early) = (Pass::Forced, Sampling::GREEDY, false);
+    }
+    Ok(())
 }

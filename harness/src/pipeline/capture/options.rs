@@ -1,11 +1,12 @@
 //! What the user and the model say about a capture.
 
 use crate::data::{Dtype, Sampling};
+use crate::model::Tokenizer;
 use crate::support::Error;
 
 /// What reading a capture needs to know of the model.
-#[derive(Clone, Debug, Default)]
-pub struct Vocabulary {
+#[derive(Clone, Default)]
+pub struct Vocabulary<'m> {
     pub size: usize,
     pub end_of_text: Vec<u32>,
     pub padding: Option<u32>,
@@ -13,6 +14,7 @@ pub struct Vocabulary {
     pub start_of_text: Option<u32>,
     /// Other tokens that people stop on: special tokens, a full stop and a line break.
     pub usual_stops: Vec<u32>,
+    pub tokenizer: Option<&'m Tokenizer>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -36,6 +38,8 @@ pub struct Options {
     /// For a file of whole sequences alone.
     pub prompt_length: Option<usize>,
     pub stop_tokens: Vec<u32>,
+    /// The tokens were fed to the device, whatever it would have picked.
+    pub forced: bool,
 }
 
 pub fn another_vocabulary(evidence: impl std::fmt::Display, vocabulary: &Vocabulary) -> Error {

@@ -30,7 +30,7 @@ pub struct Draft {
 
 /// What every stage of reading shares.
 pub struct Reading<'a> {
-    pub vocabulary: &'a Vocabulary,
+    pub vocabulary: &'a Vocabulary<'a>,
     pub options: &'a Options,
     pub reference: Reference<'a>,
     pub notes: Vec<String>,

@@ -8,8 +8,8 @@ use candle_core::{Device, Tensor};
 use super::linear::Band;
 use super::routing::{NearTies, Noted, Routing};
 use super::{Decoder, ops};
-use crate::model::weights::Mlp;
-use crate::model::{Experts, Matrix};
+use crate::model::Experts;
+use crate::model::weights::{Linear, Mlp};
 use crate::support::{
     Quadrature, Result, kernels::dot, kernels::softmax_in_place, kernels::sum_pairs,
 };
@@ -25,7 +25,7 @@ impl Decoder<'_> {
     /// Lowers each token's margin to this router's, if that is smaller.
     pub(super) fn mixture(
         &self,
-        router: &Matrix,
+        router: &Linear,
         experts: &[Mlp],
         input: &Tensor,
         margins: &mut [f32],
@@ -33,8 +33,9 @@ impl Decoder<'_> {
     ) -> Result<Tensor> {
         let (config, formats) = (&self.model.config, self.formats());
         let Some(settings) = &config.experts else { return Ok(input.zeros_like()?) };
-        let logits = input.apply_op1_no_bwd(&self.product(router, None, None))?;
-        let weights = (0..settings.count).map(|expert| router.row(expert)).collect();
+        let logits =
+            input.apply_op1_no_bwd(&self.product(&router.matrix, router.bias.as_deref(), None))?;
+        let weights = (0..settings.count).map(|expert| router.matrix.row(expert)).collect();
         let router = Router { settings, weights, routing: &self.routing };
         let inputs: Vec<f32> = input.flatten_all()?.to_vec1()?;
         let assignments =

@@ -126,6 +126,12 @@ impl Activate {
                     activate(self.activation, run, steps);
                     let factors = factors.map_or(&[][..], |factors| &factors[index * RUN..]);
                     for (value, factor) in run.iter_mut().zip(factors) {
+                        let factor = match self.activation {
+                            Activation::ClampedSwish { limit, .. } => {
+                                steps.round(factor.clamp(-limit, limit) + 1.0)
+                            }
+                            _ => *factor,
+                        };
                         *value = steps.round(*value) * factor;
                     }
                 },
@@ -169,6 +175,12 @@ fn activate(activation: Activation, values: &mut [f32], steps: Dtype) {
         Activation::Silu => {
             for x in values {
                 *x /= 1.0 + exp(-*x);
+            }
+        }
+        Activation::ClampedSwish { alpha, limit } => {
+            for x in values {
+                let clamped = if *x > limit { limit } else { *x };
+                *x = clamped * steps.round(1.0 / (1.0 + exp(-steps.round(alpha * clamped))));
             }
         }
         Activation::Relu => {

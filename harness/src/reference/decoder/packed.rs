@@ -10,7 +10,7 @@ use super::tile::{self, Aligned, ROWS};
 use super::{Decoder, Qkv, parallel};
 use crate::data::{Dtype, Extent};
 use crate::model::{Config, Frequencies, Rope};
-use crate::support::{Result, interrupt, kernels::softmax_in_place};
+use crate::support::{Result, interrupt, kernels::log_sum_exp, kernels::softmax_in_place};
 
 /// Queries of one row that make a task, so that a single long row still uses every core.
 const QUERIES_A_TASK: usize = 512;
@@ -106,6 +106,7 @@ impl Decoder<'_> {
         let output = Mutex::new(Array2::zeros(queries.dim()));
         let job = Job {
             config,
+            layer,
             queries: queries.as_slice().unwrap_or_default(),
             keys,
             values,
@@ -151,6 +152,7 @@ fn for_each_token(array: &mut Array2<f32>, work: impl Fn(usize, &mut [f32]) + Sy
 
 struct Job<'a> {
     config: &'a Config,
+    layer: usize,
     queries: &'a [f32],
     keys: &'a [f32],
     values: &'a [f32],
@@ -164,7 +166,7 @@ impl Job<'_> {
         (position + 1).saturating_sub(self.window)
     }
 
-    fn scores_to_weights(&self, scores: &mut [f32]) {
+    fn scores_to_weights(&self, scores: &mut [f32], head: usize) {
         self.steps.vectorised(
             #[inline(always)]
             |steps| {
@@ -173,7 +175,12 @@ impl Job<'_> {
                 }
             },
         );
+        let sink = self.config.sink(self.layer, head);
+        let kept = sink.map(|sink| 1.0 / (1.0 + (sink - log_sum_exp(scores)).exp()));
         softmax_in_place(scores);
+        if let Some(kept) = kept {
+            scores.iter_mut().for_each(|weight| *weight *= kept);
+        }
         self.steps.round_all(scores);
     }
 }
@@ -245,7 +252,7 @@ impl WithSimd for Task<'_> {
                 let own = seen_by(query);
                 line[seen.start..own.start].fill(0.0);
                 line[own.end..seen.end].fill(0.0);
-                job.scores_to_weights(&mut line[own]);
+                job.scores_to_weights(&mut line[own], kv_head * group + query % group);
             }
             for start in (0..padded_dim).step_by(width) {
                 let panel = &values[start * span + seen.start * width..][..seen.len() * width];

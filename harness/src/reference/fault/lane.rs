@@ -278,6 +278,8 @@ impl<'m> Lane<'m> {
             scores.extend((0..leaked).map(leak_score));
             scores.extend((first..=position).map(|cell| dot(q, &cells.keys[at(cell)]) * scale));
             top = top.max(largest(&scores));
+            // A sink has no value, so it only takes its share of the softmax.
+            scores.extend(self.config.sink(layer, head));
             let values = (0..leaked).map(|cell| &masked.values[at(cell)]);
             let values = values.chain((first..=position).map(|cell| &cells.values[at(cell)]));
             softmax::mix(&mut scores, values, out, change);

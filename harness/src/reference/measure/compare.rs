@@ -116,7 +116,7 @@ fn storage_cost(expected: &Expected, values: &[f32], offset: f32, claimed: Dtype
 }
 
 /// The root mean square error of rounding such values to `dtype`.
-fn rounding_cost(values: &[f32], dtype: Dtype) -> f32 {
+pub fn rounding_cost(values: &[f32], dtype: Dtype) -> f32 {
     let unit = dtype.ulp(1.0);
     let power_of_two = |value: f32| f32::from_bits(value.to_bits() & 0x7f80_0000).min(1e9);
     unit * (vectors::average(values, |value| power_of_two(value).powi(2)) / 12.0).sqrt()

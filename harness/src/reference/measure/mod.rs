@@ -4,6 +4,7 @@ mod block;
 mod compare;
 mod cost;
 mod expected;
+pub mod paired;
 mod picks;
 mod retokenize;
 mod states;

@@ -35,10 +35,18 @@ pub struct Workers<'m> {
 impl<'m> Workers<'m> {
     pub fn new(model: &'m Model, recipe: Recipe, choice: &Choice) -> Result<Self> {
         let (kind, reason) = choice.resolve(model)?;
-        if recipe.is_quantised() {
+        let (tp, stochastic_rounding) = (recipe.tp, recipe.stochastic_rounding);
+        let plain = Recipe::plain(recipe.dtype);
+        let most =
+            if kind == Kind::Exec { plain } else { Recipe { tp, stochastic_rounding, ..plain } };
+        if recipe != most {
             return Err(Error::input(
-                format!("the {} reference can round to a dtype, but cannot quantise", kind.name()),
-                "declare only --dtype, or use --reference candle",
+                format!(
+                    "the {} reference has no twin for {}",
+                    kind.name(),
+                    recipe.flags(&most).join(" ")
+                ),
+                "use --reference candle, or leave that undeclared and accept the level with `golden accept`",
             ));
         }
         let logs =
@@ -64,7 +72,12 @@ impl<'m> Workers<'m> {
             })?;
             return Launch::exec("reference", command, "--reference-command");
         }
-        if self.model.revision.is_none() {
+        if self.model.dir.is_file() {
+            return Err(Error::input(
+                "the transformers reference does not read GGUF",
+                "use --reference candle",
+            ));
+        } else if self.model.revision.is_none() {
             self.model.require_weights()?;
         }
         let mut launch =
@@ -77,6 +90,8 @@ impl<'m> Workers<'m> {
             ("device".into(), json!(self.choice.reference_device)),
             ("trust_remote_code".into(), json!(self.choice.trust_remote_code)),
             ("adapter".into(), json!(adapter)),
+            ("tp".into(), json!(self.recipe.tp)),
+            ("stochastic_rounding".into(), json!(self.recipe.stochastic_rounding)),
         ]);
         Ok(launch)
     }

@@ -35,6 +35,9 @@ pub struct Plan {
     pub find: Find,
     pub hunt: Hunt,
     pub repeat: usize,
+    /// A recording of the good end takes the reference's place.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub against_good: bool,
     #[serde(skip)]
     pub follow: Follow,
     /// Seconds for a set-up or a test.
@@ -87,6 +90,13 @@ pub enum Follow {
 }
 
 impl Plan {
+    /// The version that the others are compared with, if any is.
+    fn recorded_end(&self) -> Option<&Candidate> {
+        let end =
+            if self.find == Find::Fix { self.candidates.last() } else { self.candidates.first() };
+        end.filter(|_| self.against_good)
+    }
+
     fn is_sdk(&self) -> bool {
         self.candidates.iter().any(|candidate| !candidate.system.is_empty())
     }

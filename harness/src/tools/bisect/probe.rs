@@ -14,6 +14,7 @@ use crate::data::{Failure, Finding};
 use crate::support::{Error, Result, escape, files, secrets};
 
 pub const SCENARIO: &str = "scenario.toml";
+const GOOD_RECORDING: &str = "good";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Probe {
@@ -93,6 +94,17 @@ impl Prober<'_> {
             });
             return Ok(probe);
         }
+        let is_good_end = self.plan.recorded_end().is_some_and(|it| it.version == self.version);
+        if let Test::Scenario { arguments, .. } = &self.plan.test
+            && is_good_end
+            && swapped.is_none()
+        {
+            let (out, log) =
+                (self.root.join(GOOD_RECORDING), self.root.join(self.file("record.log")));
+            // The test that follows reports whatever goes wrong here.
+            let mut record = self.run_command("record", arguments, environment, &out)?;
+            process::run(&mut record, &log, &log, self.limit())?;
+        }
         for number in 1..=self.plan.repeat {
             probe.attempts.push(self.attempt(environment, number)?);
         }
@@ -105,7 +117,9 @@ impl Prober<'_> {
         let (out, log_path) = (self.root.join(&run), self.root.join(&log));
         let mut command = match &self.plan.test {
             Test::Command(test) => self.shell(test, environment, &out),
-            Test::Scenario { arguments, .. } => self.run_command(arguments, environment, &out)?,
+            Test::Scenario { arguments, .. } => {
+                self.run_command("run", arguments, environment, &out)?
+            }
         };
         // For the user's own test: a graph left by another probe would hide what this compiler does.
         let graphs = tempfile::tempdir_in(self.root.join(self.folder))
@@ -151,6 +165,7 @@ impl Prober<'_> {
 
     fn run_command(
         &self,
+        verb: &str,
         arguments: &[String],
         environment: Option<&Environment>,
         out: &Path,
@@ -166,7 +181,10 @@ impl Prober<'_> {
             }
             None => Command::new(program),
         };
-        command.arg("run").arg(self.root.join(SCENARIO)).args(arguments).arg("--out").arg(out);
+        command.arg(verb).arg(self.root.join(SCENARIO)).args(arguments).arg("--out").arg(out);
+        if self.plan.against_good {
+            command.arg("--against").arg(self.root.join(GOOD_RECORDING));
+        }
         if let Some(environment) = environment {
             environment.activate(command.arg("--python").arg(environment.python()));
         }

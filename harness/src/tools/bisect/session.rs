@@ -50,6 +50,15 @@ impl Session<'_> {
         let folder = self.store.dir().to_owned();
         let mut answer =
             Answer { schema: 1, find, hunt, folder, notes: self.plan.notes(), ..Answer::default() };
+        if let Some(good) = self.plan.recorded_end()
+            && self.probe(good, good.environment.as_ref(), None, "Recording the good end")?
+                != self.side(Mark::Good)
+        {
+            return Err(Error::inconclusive(
+                format!("{} cannot be recorded, or differs from its own recording", good.version),
+                "see its logs, and choose another --good or raise --max-kl",
+            ));
+        }
         loop {
             match search::next(&self.sides()?) {
                 Step::Probe { index, left } => {

@@ -10,7 +10,8 @@ import numpy
 import torch
 import transformers
 
-from ..engine import Reporter, Setup, Shape
+from ..engine import Failure, Reporter, Setup, Shape
+from . import rounding
 from .engine import TransformersEngine, load
 from .routers import Routers
 
@@ -24,6 +25,13 @@ def load_reference(setup: Setup) -> Any:
     torch.backends.cudnn.allow_tf32 = False
     options = {**setup.options, "attention": "eager", "device_flag": "--reference-device"}
     model = load(replace(setup, options=options))
+    # It loads the codes of a scheme that it lacks as if they were weights.
+    if getattr(model.config, "quantization_config", None) and not hasattr(model, "hf_quantizer"):
+        raise Failure(
+            "missing",
+            f"transformers {transformers.__version__} lacks this quantization_config",
+            "give the unquantised model, or --reference-command with a worker that reads it",
+        )
     # transformers applies an adapter that lies beside the weights unasked.
     if getattr(model, "_hf_peft_config_loaded", False):
         model.disable_adapters()
@@ -31,6 +39,8 @@ def load_reference(setup: Setup) -> Any:
         model.load_adapter(options["adapter"], adapter_name="reference")
         model.enable_adapters()
         model.set_adapter("reference")
+    if setup.dtype != "f32":
+        rounding.declare(model, options.get("tp") or 1, bool(options.get("stochastic_rounding")))
     # The model's own settings may hold penalties, or stop at end-of-text.
     model.generation_config = transformers.GenerationConfig()
     return model.eval()
