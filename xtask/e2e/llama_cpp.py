@@ -1,17 +1,12 @@
 """A real llama-server on loopback, serving a Hub model converted to GGUF."""
 
 import json
-import socket
 import subprocess
-import time
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 
+import loopback
 import tools
-
-SECONDS_TO_START = 180
 
 
 def converted(model: str, dtype: str = "f16") -> Path:
@@ -88,30 +83,9 @@ def quantise(source: Path, target: Path, kind: str, *flags: str) -> Path:
     return target
 
 
-@contextmanager
-def server(model: Path, *flags: str, log: Path, slots: int = 4) -> Iterator[str]:
+def server(model: Path, *flags: str, log: Path, slots: int = 4) -> AbstractContextManager[str]:
     """Yields the URL of a server with 512 positions in each slot."""
     program = tools.conda_program("llama-server", "llama.cpp=*=cpu*")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    command = [str(program), "--model", str(model), "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--parallel", str(slots), "--ctx-size", str(512 * slots), "--threads", "1", *flags]
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as child:
-        try:
-            deadline = time.monotonic() + SECONDS_TO_START
-            while not _healthy(url):
-                if child.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"llama-server did not start:\n{log.read_text()[-3000:]}")
-                time.sleep(0.2)
-            yield url
-        finally:
-            child.kill()
-
-
-def _healthy(url: str) -> bool:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with suppress(OSError), direct.open(f"{url}/health", timeout=5):
-        return True
-    return False
+    command = [str(program), "--model", str(model), "--threads", "1"]
+    command += ["--parallel", str(slots), "--ctx-size", str(512 * slots), *flags]
+    return loopback.server(command, log)

@@ -1,6 +1,7 @@
 """The openai backend against a real llama-server."""
 
 import json
+import re
 
 import llama_cpp
 import pytest
@@ -22,7 +23,11 @@ def run_against(logitdiff, tmp_path):
 
 
 def test_a_healthy_server_passes_and_its_key_is_not_stored(run_against, tmp_path):
-    run_against([]).expect(0)
+    report = run_against([]).expect(0).json
+    assert any("prompt cache" in gap for gap in report["not_checked"])
+    # Every prompt is sent at both batch sizes, and a cached one would prefill one token.
+    prefills = re.findall(r"prompt eval time.*?(\d+) tokens", (tmp_path / "server.log").read_text())
+    assert len(prefills) >= 16 and min(map(int, prefills)) > 1
     stored = [path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()]
     assert stored and not any(KEY.encode() in content for content in stored)
 

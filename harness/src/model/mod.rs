@@ -26,7 +26,7 @@ pub use common::CommonConfig;
 pub use config::{Activation, Config, Experts, NormKind};
 pub use matrix::Matrix;
 pub use rope::{Frequencies, Rope, Scaling};
-pub use tokenizer::{LOSE_THEIR_SPACE, Tokenizer};
+pub use tokenizer::{LOSE_THEIR_SPACE, Tokenizer, fragment_bytes};
 
 use crate::data::{Declared, ModelId, Recipe, Scenario, Setup, Tokenised};
 use crate::support::{Error, Progress, Result};

@@ -88,19 +88,23 @@ impl Tokenizer {
         if !self.decode(&[id]).contains(char::REPLACEMENT_CHARACTER) {
             return self.piece(id).into_bytes();
         }
-        let name = self.inner.id_to_token(id).unwrap_or_default();
-        let hex = name.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
-        if let Some(byte) = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
-            return vec![byte];
-        }
-        // Byte-level BPE names the bytes that do not print by the characters from U+0100 on.
-        let moved = || (0..=0x20).chain(0x7f..=0xa0).chain([0xad]);
-        let byte = |c: char| u8::try_from(c).ok().or_else(|| moved().nth(c as usize - 0x100));
-        name.chars().filter_map(byte).collect()
+        fragment_bytes(&self.inner.id_to_token(id).unwrap_or_default())
     }
 
     /// Keeps special tokens, and skips ids that the tokenizer does not have.
     pub fn decode(&self, ids: &[u32]) -> String {
         self.inner.decode(ids, false).unwrap_or_default()
     }
+}
+
+/// The bytes of a token that holds part of a character, from its name in the vocabulary.
+pub fn fragment_bytes(name: &str) -> Vec<u8> {
+    let hex = name.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+    if let Some(byte) = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
+        return vec![byte];
+    }
+    // Byte-level BPE names the bytes that do not print by the characters from U+0100 on.
+    let moved = || (0..=0x20).chain(0x7f..=0xa0).chain([0xad]);
+    let byte = |c: char| u8::try_from(c).ok().or_else(|| moved().nth(c as usize - 0x100));
+    name.chars().filter_map(byte).collect()
 }

@@ -36,6 +36,19 @@ impl From<Refusal> for Failure {
     }
 }
 
+impl Refusal {
+    /// The server has NaN logprobs, and its JSON encoder will not write them.
+    pub fn is_nan(&self) -> bool {
+        self.status.is_some_and(|status| status >= 400) && refuses_nan(&self.failure.message)
+    }
+}
+
+/// From Python 3.12 the message ends with the value, and minus infinity is no fault.
+fn refuses_nan(said: &str) -> bool {
+    let found = said.split_once("Out of range float values are not JSON compliant");
+    found.is_some_and(|(_, value)| !value.starts_with(": -inf"))
+}
+
 struct Response {
     status: u16,
     retry_after: Option<Duration>,
@@ -62,8 +75,8 @@ impl Client {
             attempt += 1;
             let result = self.attempt(path, body, seconds).ok_or_else(interrupted)?;
             let (passing, pause) = match &result {
-                Ok(Response { status, retry_after, .. }) => {
-                    (matches!(status, 408 | 429 | 500 | 502..), *retry_after)
+                Ok(Response { status, retry_after, body }) => {
+                    (matches!(status, 408 | 429 | 500 | 502..) && !refuses_nan(body), *retry_after)
                 }
                 Err(ureq::Error::Timeout(_)) => {
                     timeouts += 1;

@@ -70,6 +70,8 @@ impl Dialect {
                 "n_probs": self.logprobs,
                 "post_sampling_probs": false,
                 "return_tokens": true,
+                // Or a prompt that has run before would skip the prefill of this batch size.
+                "cache_prompt": false,
                 // Listing the samplers turns off all others, and sets their order.
                 "samplers": ["temperature", "top_k", "top_p"],
                 "top_k": top_k,

@@ -94,3 +94,12 @@ pub fn spelling() -> Spelling {
     });
     Spelling::new(tokenizer.to_string().parse().unwrap())
 }
+
+/// Byte-level, like Llama 3's: the three bytes of "中", then "ä" and "c".
+pub fn byte_level_spelling() -> Spelling {
+    let vocab = json!({"a": 0, "Ġ": 1, "ä": 2, "¸": 3, "Ń": 4, "Ã¤": 5, "c": 6});
+    let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
+    let tokenizer = json!({"pre_tokenizer": byte_level, "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []}});
+    Spelling::new(tokenizer.to_string().parse().unwrap())
+}

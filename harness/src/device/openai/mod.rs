@@ -27,6 +27,8 @@ use crate::model::Model;
 use crate::support::{Error, Progress, Result};
 
 const SECONDS_FOR_METADATA: u64 = 30;
+const PROMPT_CACHE: &str =
+    "llama.cpp's prompt cache, which is turned off so that every prompt is prefilled";
 
 pub const KIND: Kind = Kind::of::<OpenAiOptions>();
 inventory::submit!(KIND);
@@ -99,7 +101,7 @@ impl OpenAi {
         }
         let dialect = Dialect { api: Api::Extended, logprobs: 0 };
         let mut server = Server { client, model, dialect, spelling, timeout };
-        let logprobs = match server.negotiate(options.logprobs)?.logprobs {
+        let logprobs = match server.negotiate(options.logprobs)? {
             Logprobs::Real => format!("top {}", server.dialect.logprobs),
             Logprobs::Fake => "placeholders, so tokens alone are judged".into(),
             Logprobs::Absent => "none, so tokens alone are judged".into(),
@@ -112,10 +114,12 @@ impl OpenAi {
             ("served_model", address.scrub(&server.model)),
             ("logprobs", logprobs),
         ];
+        let is_llama_cpp = matches!(server.dialect.api, Api::LlamaCpp | Api::LlamaCppNative);
         let description = Description {
             name: "openai".into(),
             versions: version(&server.client, owner).into_iter().collect(),
             facts: facts.map(|(name, value)| (name.into(), value)).into(),
+            not_checked: is_llama_cpp.then(|| PROMPT_CACHE.into()).into_iter().collect(),
             ..Description::default()
         };
         let context = card["max_model_len"].as_u64().or(card["meta"]["n_ctx"].as_u64());

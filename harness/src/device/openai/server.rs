@@ -6,7 +6,7 @@ use super::client::{Client, Refusal};
 use super::dialect::{Api, Dialect};
 use super::reply::{Logprobs, Reply};
 use super::spelling::Spelling;
-use crate::data::{Admission, Failure, FailureKind, Options, Outcome, Output, Sampling};
+use crate::data::{Admission, Failure, FailureKind, Options, Outcome, Output, Sampling, Scores};
 use crate::support::Result;
 
 /// vLLM's default limit, and then OpenAI's.
@@ -30,8 +30,8 @@ pub struct Completion {
 }
 
 impl Server {
-    /// Settles on the richest request that the server accepts, and returns its reply to one.
-    pub fn negotiate(&mut self, logprobs: Option<usize>) -> Outcome<Reply> {
+    /// Settles on the richest request that the server accepts, and says what logprobs that gets.
+    pub fn negotiate(&mut self, logprobs: Option<usize>) -> Outcome<Logprobs> {
         let counts = logprobs.map_or_else(|| [&LOGPROB_COUNTS[..], &[0]].concat(), |n| vec![n]);
         let dialects = [Api::Extended, Api::Strict]
             .map(|api| counts.iter().map(move |&logprobs| Dialect { api, logprobs }));
@@ -41,7 +41,8 @@ impl Server {
             self.dialect = dialect;
             let refusal = match self.probe() {
                 Ok(reply) if reply.from_llama_cpp => return self.negotiate_with_llama_cpp(),
-                Ok(reply) => return Ok(reply),
+                Ok(reply) => return Ok(reply.logprobs),
+                Err(refusal) if refusal.is_nan() => return Ok(Logprobs::Real),
                 Err(refusal) => refusal,
             };
             match refusal.status {
@@ -55,15 +56,15 @@ impl Server {
         Err(first_failure.expect("at least one dialect was tried"))
     }
 
-    fn negotiate_with_llama_cpp(&mut self) -> Outcome<Reply> {
+    fn negotiate_with_llama_cpp(&mut self) -> Outcome<Logprobs> {
         self.dialect.api = Api::LlamaCppNative;
         if let Some(reply) = self.probe().ok().filter(|reply| !reply.steps.is_empty()) {
-            return Ok(reply);
+            return Ok(reply.logprobs);
         }
         self.dialect.api = Api::LlamaCpp;
         // Over `/v1`, only logprobs name the tokens.
         self.dialect.logprobs = self.dialect.logprobs.max(1);
-        Ok(self.probe()?)
+        Ok(self.probe()?.logprobs)
     }
 
     fn probe(&self) -> Result<Reply, Refusal> {
@@ -87,6 +88,27 @@ impl Server {
         )
     }
 
+    fn outputs(&self, reply: &Reply, sampling: Sampling) -> Vec<Output> {
+        let scored = reply.logprobs == Logprobs::Real && self.dialect.scale_is_known(sampling);
+        self.spelling.outputs(reply, scored)
+    }
+
+    /// A refusal does not say which of `steps` has NaN, so this bisects the request's length.
+    fn until_nan(&self, prompt: &[u32], steps: usize, sampling: Sampling) -> Outcome<Vec<Output>> {
+        let (mut sent, mut refused, mut outputs) = (0, steps, Vec::new());
+        while sent + 1 < refused {
+            let middle = sent.midpoint(refused);
+            match self.request(prompt, middle, sampling) {
+                Err(refusal) if refusal.is_nan() => refused = middle,
+                reply => (sent, outputs) = (middle, self.outputs(&reply?, sampling)),
+            }
+        }
+        outputs.truncate(sent);
+        let scores = Scores::Top(vec![(0, f32::NAN)]);
+        outputs.push(Output { scores, token: Some(0), ..Output::default() });
+        Ok(outputs)
+    }
+
     pub fn complete(&self, row: &Admission) -> Outcome<Completion> {
         let (mut outputs, mut text) = (Vec::new(), String::new());
         let mut context = row.prompt.clone();
@@ -94,10 +116,15 @@ impl Server {
             let wanted = row.steps - outputs.len();
             let seed = row.sampling.seed.wrapping_add(outputs.len() as u64);
             let sampling = Sampling { seed, ..row.sampling };
-            let reply = self.request(&context, wanted, sampling)?;
+            let reply = match self.request(&context, wanted, sampling) {
+                Err(refusal) if refusal.is_nan() => {
+                    outputs.extend(self.until_nan(&context, wanted, sampling)?);
+                    return Ok(Completion { outputs, text: None });
+                }
+                reply => reply?,
+            };
             text += &reply.text;
-            let scored = reply.logprobs == Logprobs::Real && self.dialect.scale_is_known(sampling);
-            let mut named = self.spelling.outputs(&reply, scored);
+            let mut named = self.outputs(&reply, sampling);
             named.truncate(wanted);
             let count = named.len();
             context.extend(named.iter().filter_map(|output| output.token));

@@ -8,7 +8,7 @@ use tokenizers::Tokenizer;
 
 use super::reply::{Name, Reply};
 use crate::data::{Output, Scores};
-use crate::model::LOSE_THEIR_SPACE;
+use crate::model::{LOSE_THEIR_SPACE, fragment_bytes};
 
 pub struct Spelling {
     tokenizer: Tokenizer,
@@ -41,6 +41,14 @@ impl Spelling {
         whole.strip_prefix(start).unwrap_or_default().to_owned()
     }
 
+    /// What `id` adds to a text, be it only part of a character.
+    fn bytes(&self, id: u32) -> Vec<u8> {
+        match self.text(&[id]) {
+            text if !text.contains(char::REPLACEMENT_CHARACTER) => text.into_bytes(),
+            _ => fragment_bytes(&self.tokenizer.id_to_token(id).unwrap_or_default()),
+        }
+    }
+
     fn spelled(&self, text: &str) -> &[u32] {
         let index = self.ids_by_text.get_or_init(|| {
             let mut index: HashMap<_, Vec<_>> = HashMap::new();
@@ -49,9 +57,16 @@ impl Spelling {
             let is_byte = |token: &str| token.len() == 6 && token.starts_with("<0x");
             tokens.sort_by_key(|(token, _)| is_byte(token));
             for (token, id) in tokens {
-                let text = self.text(&[id]);
-                let is_whole = !text.is_empty() && !text.contains('\u{fffd}');
-                if is_whole && !(is_byte(&token) && index.contains_key(&text)) {
+                let (text, is_redundant) = match String::from_utf8(self.bytes(id)) {
+                    Ok(text) => {
+                        let is_redundant = is_byte(&token) && index.contains_key(&text);
+                        (text, is_redundant)
+                    }
+                    // SGLang names part of a character in Latin-1, so "ä" may be the byte 0xE4.
+                    Err(part) => (part.as_bytes().iter().map(|&b| char::from(b)).collect(), false),
+                };
+                if !is_redundant && !text.is_empty() && !text.contains(char::REPLACEMENT_CHARACTER)
+                {
                     index.entry(text).or_default().push(id);
                 }
             }
@@ -81,23 +96,21 @@ impl Spelling {
             Name::Id(id) => Some(*id),
             Name::Text(text) => only(self.candidates(text, spaces_are_dropped)),
         };
-        let mut unread = Some(reply.text.as_str());
+        let mut unread = Some(reply.text.as_bytes());
         let mut outputs = Vec::new();
         for step in &reply.steps {
             let token = match &step.token {
                 Some(Name::Id(id)) => Some(*id),
                 Some(name @ Name::Text(text)) => only_id(name).or_else(|| {
                     let mut ids = self.candidates(text, spaces_are_dropped);
-                    ids.retain(|&id| {
-                        unread.is_some_and(|text| text.starts_with(&self.text(&[id])))
-                    });
+                    ids.retain(|&id| unread.is_some_and(|text| text.starts_with(&self.bytes(id))));
                     only(ids)
                 }),
                 None => None,
             };
             let Some(token) = token else { break };
             if matches!(step.token, Some(Name::Text(_))) {
-                let rest = unread.and_then(|text| text.strip_prefix(&self.text(&[token])));
+                let rest = unread.and_then(|text| text.strip_prefix(&self.bytes(token)[..]));
                 unread = rest.or(unread.filter(|_| self.is_special(token)));
             }
             let mut top: Vec<(u32, f32)> = Vec::new();

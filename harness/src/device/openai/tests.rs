@@ -130,6 +130,39 @@ fn sglang_names_tokens_by_text_that_may_have_lost_its_space() {
 }
 
 #[test]
+fn sglang_names_part_of_a_character_as_if_it_were_latin_1() {
+    let read = |text| {
+        let top = json!({"ä": -0.5, "c": -2.0, "¸": -3.0});
+        let reply = json!({"choices": [{"text": text, "logprobs": {
+            "tokens": ["ä", "¸", "\u{ad}", "ä"],
+            "token_logprobs": [-0.5, -0.1, -0.2, -0.5],
+            "top_logprobs": [top, {"¸": -0.1, "ä": -4.0, "c": -5.0}, {}, top]}}]});
+        byte_level_spelling().outputs(&reply::Reply::parse(&reply).unwrap(), true)
+    };
+    let outputs = read("中ä");
+    assert_eq!(tokens(&outputs), [2, 3, 4, 5]);
+    assert_eq!(outputs[0].scores, Scores::Top(vec![(2, -0.5), (6, -2.0), (3, -3.0)]));
+    // Nothing says which "ä" was not picked.
+    assert_eq!(outputs[1].scores, Scores::Top(vec![(3, -0.1), (6, -5.0)]));
+    assert!(read("\u{fffd}").is_empty());
+}
+
+#[test]
+fn a_refusal_to_send_nan_is_nan_at_the_first_step_that_is_refused() {
+    let refusal = "Out of range float values are not JSON compliant: nan";
+    for (status, healthy) in [(400, 2), (500, 2), (400, 0)] {
+        let mock = serve(move |request| match request.body["max_tokens"].as_u64().unwrap() {
+            steps if steps <= healthy => completion(vllm_choice()),
+            _ => (status, json!({"error": {"message": refusal}})),
+        });
+        let (outputs, onset) = (row(&mock, 8), healthy as usize);
+        assert_eq!(tokens(&outputs[..onset]), [A, B][..onset]);
+        assert!(matches!(&outputs[onset].scores, Scores::Top(top) if top[0].1.is_nan()));
+        assert!(outputs[onset + 1].ended);
+    }
+}
+
+#[test]
 fn bare_text_is_passed_on_whole_with_a_placeholder_for_each_step() {
     for (reason, placeholders) in [("length", 4), ("stop", 3)] {
         let mock = always(json!({"text": "c bab", "finish_reason": reason}));
