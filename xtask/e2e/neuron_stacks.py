@@ -6,6 +6,7 @@ then seems to have one device with two cores. More variables plant faults:
 STAND_IN_BAD_SLOTS=2,31    prompts land one place too far in these slots of the cache
 STAND_IN_UNCOMPILABLE=4    the compiler fails at this batch size
 STAND_IN_HOLDER=77         this process holds the cores
+STAND_IN_CORES=4           the device has this many, as Trainium2 does
 """
 
 import hashlib
@@ -50,6 +51,10 @@ def optimum_neuron() -> Stack:
     return stack([wheels, STAND_INS / "nxd"], SDK_2_26)
 
 
+def optimum_chunked() -> Stack:
+    return stack([STAND_INS / "optimum_chunked"], SDK_2_26 | {"optimum-neuron": "0.4.6.dev4"})
+
+
 def nxdi(compiler: str = SDK_2_26["neuronx-cc"]) -> Stack:
     own = {"neuronx-distributed-inference": "0.6.10598", "neuronx-cc": compiler}
     return stack([STAND_INS / "nxdi"], SDK_2_26 | own)
@@ -90,5 +95,7 @@ def stack(folders: Sequence[Path], versions: Mapping[str, str]) -> Stack:
     env = {
         "PYTHONPATH": os.pathsep.join(map(str, modules)),
         "PATH": os.pathsep.join([str(STAND_INS / "sdk" / "bin"), os.environ["PATH"]]),
+        # Or accelerate, where it is installed, would import more of torch-xla than has a stand-in.
+        "USE_TORCH_XLA": "0",
     }
     return Stack(Path(sys.executable), env)

@@ -1,6 +1,7 @@
 """The neuron backend on a CPU: optimum-neuron's real model code, and stand-ins for the rest."""
 
 import json
+import shutil
 
 import neuron_stacks as stacks
 import pytest
@@ -63,7 +64,8 @@ def test_optimum_neurons_model_code_passes_and_a_planted_fault_fails_in_its_rows
     stack = stacks.optimum_neuron()
     report = passes_on_logits(run(stack, "--batch 1,4,32"))
     assert [batch["batch"] for batch in report["batches"]] == [1, 4, 32]
-    assert report["not_checked"] == []
+    [sampler, length] = report["not_checked"]
+    assert "--device-sampler" in sampler and "--seq-len" in length
     assert report["backend"]["versions"]["optimum-neuron"] == "0.4.5"
     assert report["backend"]["versions"]["neuron-sdk"] == "2.26.1"
     assert report["backend"]["facts"]["tp"] == "2"
@@ -120,6 +122,38 @@ def test_an_adapter_avoids_its_stacks_traps(run, tmp_path, stack, family, flags)
     assert "--ours" in log(tmp_path, report["batches"][-1]["batch"])
 
 
+@pytest.mark.parametrize("family", ["gemma3", pytest.param("mistral", marks=SLOW)])
+def test_nxdi_loads_a_model_whose_window_is_longer_than_its_rows(run, tiny_model, tmp_path, family):
+    model = shutil.copytree(tiny_model(family), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"sliding_window": 256}))
+    report = passes_on_logits(run(stacks.nxdi(), f"--batch 2 --model {model}", family=None))
+    assert report["backend"]["facts"]["seq_len"] == "256"
+
+
+def test_two_cores_of_a_device_with_four_can_be_claimed(run):
+    passes_on_logits(run(stacks.nxdi(), "--batch 1 --tp 2", cores=4))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["", *(pytest.param(flags, marks=SLOW) for flags in ["--batching static", "--device-sampler"])],
+)
+def test_optimum_neuron_prefills_a_long_model_in_chunks_as_it_does_by_default(run, tmp_path, flags):
+    prompts = '[{ text = "The tide was going out", length = 1030 }, { ids = [7] }]'
+    (tmp_path / "long.toml").write_text(f"steps = 6\nprompts = {prompts}")
+    result = run(stacks.optimum_chunked(), f"long.toml --batch 2 {flags}")
+    assert passes_on_logits(result)["backend"]["facts"]["chunk_size"] == "1024"
+
+
+@pytest.mark.slow
+def test_a_fault_between_chunks_shows_in_the_prompts_that_have_several(run):
+    backend = "stack_options = { prefill_chunk_size = 16 }"
+    result = run(stacks.optimum_chunked(), "--batch 1", backend=backend, bad_chunks=1).expect(1)
+    rows = [row for finding in result.json["findings"] for row in finding["rows"]]
+    assert {(row["step"], row["position"]) for row in rows} == {(0, 22)}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stack", [stacks.nxdi, stacks.transformers_neuronx])
 def test_a_bad_slot_is_the_one_reported(run, stack):
@@ -173,6 +207,18 @@ def test_a_users_artifact_sets_the_shapes_and_without_logits_its_tokens_are_judg
 
     refusal = run(stacks.nxdi(), f"--compiled {artifact} --dtype bf16").expect(2)
     assert "compiled for f16" in refusal.stderr
+
+
+@pytest.mark.slow
+def test_a_quantised_artifact_is_judged_as_it_rounds(run, tmp_path):
+    backend = "stack_options = { quantized = true, kv_quant_config = { direct_cast = true } }"
+    built = passes_on_logits(run(stacks.nxdi(), "--batch 2", backend=backend))
+    [artifact] = (tmp_path / "cache").glob("logitdiff/neuron/nxdi-*")
+    report = passes_on_logits(run(stacks.nxdi(), f"--compiled {artifact}"))
+    assert report["precision"] == built["precision"]
+    precision = report["precision"]
+    assert (precision["weights"], precision["cache"]) == ("int8:tensor", "fp8-240:none")
+    assert 0.7 < report["batches"][0]["level"] < 1.3
 
 
 @pytest.mark.slow

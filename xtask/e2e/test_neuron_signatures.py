@@ -79,7 +79,7 @@ def test_the_current_adapter(version):
         wheel.check_call(method, *call_in("optimum_current", method))
     shape = ["config", "batch_size", "sequence_length", "tensor_parallel_size"]
     wheel.check_call("get_neuron_config", 1, shape)
-    assert {"neuron_config", "context_encoding_model"} <= wheel.attributes()
+    assert {"neuron_config", "token_generation_model"} <= wheel.attributes()
     assert {
         *("continuous_batching", "sequence_length", "max_context_length"),
         *("on_device_sampling", "output_logits", "max_topk"),

@@ -51,20 +51,29 @@ def venv(
     requirements: Sequence[str] = (),
     *,
     no_deps: Sequence[str] = (),
+    without: Sequence[str] = (),
     python: str = "3.11",
 ) -> Path:
-    """The Python of a virtual environment. `no_deps` come without their own requirements."""
+    """The Python of a virtual environment.
+
+    `no_deps` come without their own requirements, and `without` are left out though required.
+    """
     uv = os.environ.get("UV", "uv")
 
     def make(folder: Path) -> None:
         _install(uv, "venv", "--python", python, folder)
         install = [uv, "pip", "install", "--python", str(folder / "bin" / "python")]
+        if without:
+            (folder / "without.txt").write_text("\n".join(without))
+            install += ["--excludes", str(folder / "without.txt")]
         if requirements:
             _install(*install, *requirements)
         if no_deps:
             _install(*install, "--no-deps", *no_deps)
 
-    return cached(f"venv-{name}", (requirements, no_deps, python), make) / "bin" / "python"
+    return (
+        cached(f"venv-{name}", (requirements, no_deps, python, *without), make) / "bin" / "python"
+    )
 
 
 def conda_program(program: str, package: str) -> Path:

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::data::Options;
 use crate::device::neuron::software::{self, Python};
-use crate::device::neuron::{self, Host, Stack};
+use crate::device::neuron::{Host, Stack};
 use crate::support::{Error, Result, files};
 
 #[derive(Serialize)]
@@ -71,10 +71,15 @@ fn diagnose(
     let python = found.as_ref().cloned().unwrap_or_default();
     packages.extend(python.versions());
     let sdk = software::sdk(&packages);
-    let stacks: Vec<_> = Stack::ALL.iter().map(|&stack| stack_status(stack, &python)).collect();
-    let [neuron, transformers] = match &found {
-        Ok(_) => [neuron_status(&stacks, &host), transformers_status(&python)],
-        Err(error) => ["neuron", "transformers"]
+    let stacks: Vec<_> =
+        Stack::ALL.iter().map(|&stack| stack_status(stack, &python, &host)).collect();
+    let [neuron, transformers, vllm] = match &found {
+        Ok(_) => [
+            neuron_status(&stacks, &host),
+            worker_status("transformers", &python),
+            worker_status("vllm", &python),
+        ],
+        Err(error) => ["neuron", "transformers", "vllm"]
             .map(|name| Status::lacking(name, error, error.remedy().unwrap_or_default())),
     };
     let newest = sdk.releases.last().map_or("", String::as_str);
@@ -84,10 +89,11 @@ fn diagnose(
     });
     let (_, holders) = host.free_cores();
     let busy = holders.iter().map(|pid| format!("process {pid} holds Neuron cores"));
+    let unsupported = Stack::ALL.into_iter().filter_map(|stack| stack.unsupported(&python, &host));
     Diagnosis {
         schema: 1,
         logitdiff: env!("CARGO_PKG_VERSION"),
-        warnings: strays.chain(busy).chain(neuron::host_warning(&python, &host)).collect(),
+        warnings: strays.chain(busy).chain(unsupported).chain(host.refused_claim()).collect(),
         python: found.ok().map(|p| Interpreter { executable: p.executable, version: p.version }),
         packages,
         sdk: software::sdk_name(&sdk),
@@ -100,16 +106,17 @@ fn diagnose(
             transformers,
             Status::ready("openai", "give a server's address with --url"),
             Status::ready("exec", "give a worker with --command"),
+            vllm,
         ],
         stacks,
     }
 }
 
-fn stack_status(stack: Stack, python: &Python) -> Status {
+fn stack_status(stack: Stack, python: &Python, host: &Host) -> Status {
     match (python.version_of(stack.package()), stack.defect(python)) {
         (Some(version), None) => Status::ready(stack, version),
-        (Some(_), Some(defect)) => Status::lacking(stack, defect, stack.install_command()),
-        (None, _) => Status::lacking(stack, "not installed", stack.install_command()),
+        (Some(_), Some(defect)) => Status::lacking(stack, defect, stack.install_command(host)),
+        (None, _) => Status::lacking(stack, "not installed", stack.install_command(host)),
     }
 }
 
@@ -138,10 +145,11 @@ fn neuron_status(stacks: &[Status], host: &Host) -> Status {
     }
 }
 
-fn transformers_status(python: &Python) -> Status {
-    match ["torch", "transformers"].map(|name| python.version_of(name)) {
-        [Some(torch), Some(own)] => Status::ready("transformers", format!("{own}, torch {torch}")),
-        _ => Status::lacking("transformers", "not installed", "pip install torch transformers"),
+/// Of a backend that is named after the package that it runs.
+fn worker_status(name: &str, python: &Python) -> Status {
+    match ["torch", name].map(|package| python.version_of(package)) {
+        [Some(torch), Some(own)] => Status::ready(name, format!("{own}, torch {torch}")),
+        _ => Status::lacking(name, "not installed", format!("pip install torch {name}")),
     }
 }
 
@@ -171,6 +179,20 @@ mod tests {
             ["aws-neuronx-dkms is 2.16.7.0, while SDK 2.19.0 has 2.17.17.0"]
         );
         assert_eq!(found.backends[1].detail, "with transformers-neuronx");
+    }
+
+    #[test]
+    fn the_current_sdk_is_named_and_ready_on_trainium2_alone() {
+        let packages =
+            [("neuronx-cc", "2.28"), ("vllm-neuron", "0.29.0.1.2.0"), ("vllm", "0.29.0")];
+        let on = |instance| {
+            let host = test_host(instance, 1, &[], &[]);
+            diagnose(Ok(Python::with(&packages)), BTreeMap::new(), host, BTreeMap::new())
+        };
+        let found = on("trn2.3xlarge");
+        assert_eq!((found.sdk.as_deref(), found.warnings.len()), (Some("2.33.0"), 0));
+        assert_eq!(found.backends[1].detail, "with vllm-neuron");
+        assert_eq!(on("inf2.xlarge").warnings, ["vllm-neuron from 0.21 does not support inf2"]);
     }
 
     #[test]

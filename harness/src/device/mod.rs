@@ -10,5 +10,6 @@ mod registry;
 pub mod releases;
 pub mod sim;
 pub mod transformers;
+pub mod vllm;
 
 pub use registry::{BackendFlags, BuiltIn, Kind};

@@ -212,3 +212,14 @@ fn a_scenario_that_no_version_would_change_is_refused() {
         assert!(code == 2 && error.as_str().unwrap().contains(why), "{error}");
     }
 }
+
+#[test]
+fn an_answer_between_two_stacks_says_so() {
+    let test = r#"mkdir -p {out}; stack=nxdi; test {version} -lt AT || stack=vllm-neuron
+        echo '{"schema": 1, "findings": [], "errors": [], "backend":
+            {"name": "neuron", "facts": {"stack": "'$stack'"}}}' > {out}/report.json
+        test {version} -lt 8"#;
+    let summary = |at| Search::new().twelve(&test.replace("AT", at), &[]).1["summary"].to_string();
+    assert!(summary("8").contains("They ran on different stacks, nxdi and vllm-neuron"));
+    assert!(summary("5").ends_with("The last good one is 7.\""));
+}

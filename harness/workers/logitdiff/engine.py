@@ -33,6 +33,8 @@ class Shape:
     longest_row: int
     """The longest prompt-plus-steps of any row."""
     hidden_states: bool
+    forced: bool = False
+    """The session is for forced rows, even if it must then run otherwise than it is served."""
 
 
 @dataclass
@@ -46,6 +48,8 @@ class Description:
     """For the Rust side of the same backend; not reported."""
     numerics: dict[str, Any] = field(default_factory=dict)
     """How the engine rounds beyond its dtype, such as `{"weights": "fp8:tensor", "tp": 4}`."""
+    not_checked: list[str] = field(default_factory=list)
+    """The ways of serving that the engine left out or replaced."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class Capabilities:
     sampler: bool = False
     """The device picks tokens itself, and honours each row's sampling settings."""
     hidden_states: bool = False
+    forcing_apart: bool = False
+    """This engine cannot force, but one that is loaded for `Shape.forced` can."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,8 @@ class Admission:
     sampling: Sampling
     forced: bool
     """The row will be fed given tokens, not its own picks."""
+    forced_tokens: Sequence[int] = ()
+    """Those tokens, for an engine that commits to each as it samples. The last is never fed."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +130,10 @@ class Output:
     padding: Padding | None = None
     hidden_states: Any = None
     """[layers, 2, hidden]: the residual stream after each attention and each MLP block."""
+    slot: int | None = None
+    """The row of the batch in which this step ran, from an engine that chooses that itself."""
+    sampling: Sampling | None = None
+    """With step 0: the settings that the device's sampler uses, if they are not the row's own."""
 
 
 class Failure(Exception):

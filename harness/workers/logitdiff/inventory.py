@@ -19,7 +19,7 @@ def _importable(module: str) -> bool:
         return False
 
 
-def _package(name: str, module: str) -> dict[str, Any] | None:
+def package(name: str, module: str) -> dict[str, Any] | None:
     """`fixed` says that the version pins the code, which a source checkout's does not."""
     for spelling in (name, name.replace("-", "_")):
         try:
@@ -34,11 +34,11 @@ def _package(name: str, module: str) -> dict[str, Any] | None:
 def main() -> None:
     """Each argument is PACKAGE=MODULE."""
     wanted = dict(argument.split("=") for argument in sys.argv[1:])
-    packages = {name: _package(name, module) for name, module in wanted.items()}
+    packages = {name: package(name, module) for name, module in wanted.items()}
     inventory = {
         "executable": sys.executable,
         "version": platform.python_version(),
-        "packages": {name: package for name, package in packages.items() if package},
+        "packages": {name: found for name, found in packages.items() if found},
     }
     print("\n" + MARK + json.dumps(inventory))
 

@@ -27,7 +27,7 @@ from .wire import PROTOCOL, Channel
 SECONDS_BETWEEN_HEARTBEATS = 0.5
 OUT_OF_MEMORY = re.compile(
     r"out ?of ?memory|can(no|')t allocate memory|not enough memory|bad_alloc"
-    r"|failed to allocate|resource_exhausted",
+    r"|failed to allocate|resource_exhausted|nrt_resource|ncc_eoom",
     re.IGNORECASE,
 )
 
@@ -73,6 +73,7 @@ class Server:
             versions={key: str(value) for key, value in description.versions.items()},
             facts={key: str(value) for key, value in description.facts.items()},
             details=description.details,
+            not_checked=description.not_checked,
             **({"numerics": description.numerics} if description.numerics else {}),
         )
 
@@ -158,4 +159,4 @@ def _classify(error: Exception, phase: str) -> Failure:
 
 def _build(cls: Any, values: dict[str, Any]) -> Any:
     """Ignores unknown keys, which a later harness may add."""
-    return cls(**{field.name: values[field.name] for field in fields(cls)})
+    return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})

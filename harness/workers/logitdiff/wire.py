@@ -42,6 +42,10 @@ class Channel:
             row: dict[str, Any] = {"ended": bool(output.ended)}
             if output.token is not None:
                 row["token"] = int(output.token)
+            if output.slot is not None:
+                row["slot"] = int(output.slot)
+            if output.sampling is not None:
+                row["sampling"] = vars(output.sampling)
             if output.ids is not None:
                 row["ids"] = [int(token) for token in output.ids]
             if output.padding is not None:

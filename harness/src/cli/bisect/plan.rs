@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::Args;
 use super::subject::Subject;
 use crate::device::releases::{self, version};
-use crate::device::{neuron, sim, transformers};
+use crate::device::{neuron, sim, transformers, vllm};
 use crate::support::{Error, Progress, Result};
 use crate::tools::bisect::{
     self, Candidate, Find, Follow, Indexes, Plan, Spec, Test, published, sdk,
@@ -171,7 +171,8 @@ fn listed(args: &Args) -> Result<(Listed, Find)> {
 }
 
 fn sdk_candidates(args: &Args, listed: Listed, subject: &mut Subject) -> Result<Vec<Candidate>> {
-    if let Some(kind) = subject.kind().filter(|kind| [sim::KIND, transformers::KIND].contains(kind))
+    if let Some(kind) =
+        subject.kind().filter(|kind| [sim::KIND, transformers::KIND, vllm::KIND].contains(kind))
     {
         return Err(Error::input(
             format!("the {kind} backend does not depend on the Neuron SDK's releases"),
@@ -186,9 +187,10 @@ fn sdk_candidates(args: &Args, listed: Listed, subject: &mut Subject) -> Result<
             names.iter().map(release).collect::<Result<_>>()?
         }
     };
-    let stack = subject.stack(args).map_or_else(|| sdk::common_stack(&chosen), Ok)?;
-    subject.hold_stack(stack);
-    Ok(sdk::candidates(&chosen, stack))
+    let asked = subject.stack(args).map(|stack| vec![stack; chosen.len()]);
+    let stacks = asked.map_or_else(|| sdk::stacks(&chosen), Ok)?;
+    subject.hold_stack(stacks[0]);
+    Ok(sdk::candidates(&chosen, &stacks))
 }
 
 fn package_candidates(

@@ -7,7 +7,7 @@ use crate::data::Scenario;
 use crate::device::neuron::software::COMPILER;
 use crate::device::neuron::{self, Stack};
 use crate::device::releases::PYTHON_PACKAGES;
-use crate::device::{Kind, transformers};
+use crate::device::{Kind, transformers, vllm};
 use crate::reference::source::Choice;
 use crate::support::{Error, Result};
 use crate::tools::bisect::{self, Test};
@@ -28,6 +28,7 @@ impl Subject {
         let package = args.package.as_deref().map(bisect::requirement_name);
         let is_neurons = |name: &str| name.contains("neuron") || PYTHON_PACKAGES.contains(&name);
         let implied = match package {
+            Some(name) if name == "vllm" && !has("stack") => vllm::KIND,
             Some(name) if !is_neurons(&name) && !has("stack") => transformers::KIND,
             _ => neuron::KIND,
         };
@@ -79,6 +80,7 @@ impl Subject {
         let own_stack = Stack::ALL.into_iter().find(|stack| stack.package() == package);
         let mut needs = match self.kind().map(|kind| kind.name) {
             Some("transformers") => vec!["torch", "transformers"],
+            Some("vllm") => vec!["vllm"],
             Some("neuron") => match self.stack(args).or(own_stack).unwrap_or(Stack::Nxdi) {
                 Stack::OptimumNeuron => vec!["optimum-neuron[neuronx]"],
                 stack => vec![COMPILER, stack.package()],

@@ -30,6 +30,7 @@ pub struct Shapes {
     pub batch: usize,
     pub seq_len: usize,
     pub tp: usize,
+    /// Exact in its dtype. Of the rest, only the widths count, for sizing memory.
     pub recipe: Recipe,
     pub continuous: bool,
     /// Its sampler is compiled in.
@@ -82,8 +83,8 @@ impl Compiled {
     pub fn settle(&self, scenario: &mut Scenario) {
         if let Some(Shapes { batch, recipe, .. }) = self.shapes {
             scenario.batch = vec![batch];
-            (scenario.dtype, scenario.weights, scenario.kv_cache) =
-                (recipe.dtype, recipe.weights, recipe.cache);
+            // The worker states the quantisation of what it loads, scales and activations included.
+            (scenario.dtype, scenario.weights, scenario.kv_cache) = (recipe.dtype, None, None);
         }
         if let Some(model) = &self.model
             && scenario.model == Scenario::default().model
@@ -137,7 +138,7 @@ fn shapes(settings: &Value, model: &Value) -> Option<Shapes> {
         recipe: Recipe {
             dtype: dtype(get(&["torch_dtype", "auto_cast_type"])?)?,
             weights: is_on(&["quantized"]).then_some(weights),
-            cache: is_on(&["kv_cache_quant"]).then_some(Quant::FP8),
+            cache: is_on(&["kv_quant_config", "kv_cache_quant"]).then_some(Quant::FP8),
             ..Recipe::EXACT
         },
         continuous,

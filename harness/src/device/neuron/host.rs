@@ -55,7 +55,8 @@ impl Host {
         };
         let visible_cores: Vec<_> = all.filter(is_visible).collect();
         let count = variables.get("NEURON_RT_NUM_CORES").and_then(|n| n.trim().parse().ok());
-        let limit = count.filter(|_| named.is_none()).unwrap_or(usize::MAX);
+        // To the runtime, a count of 0 means all.
+        let limit = count.filter(|&count| count > 0 && named.is_none()).unwrap_or(usize::MAX);
         let usable_cores = visible_cores.len().min(limit);
         Self { instance_type, devices, visible_cores, usable_cores, pinned: named.is_some() }
     }
@@ -63,6 +64,33 @@ impl Host {
     /// Such as `inf2` or `trn1n`.
     pub fn family(&self) -> &str {
         self.instance_type.as_deref().and_then(|name| name.split('.').next()).unwrap_or("")
+    }
+
+    /// Inferentia2 or the first Trainium, which share their cores' design.
+    pub fn is_inf2_or_trn1(&self) -> bool {
+        matches!(self.family(), "inf2" | "trn1" | "trn1n")
+    }
+
+    pub fn is_trn2_or_newer(&self) -> bool {
+        self.family().starts_with("trn") && !self.is_inf2_or_trn1()
+    }
+
+    /// The cores that a process must ask for to get `needed`: the runtime gives one core, or whole
+    /// devices. `None` if no device is known.
+    pub fn cores_to_claim(&self, needed: usize) -> Option<usize> {
+        let per_device = self.devices.first()?.cores.max(1);
+        Some(if needed == 1 { 1 } else { needed.next_multiple_of(per_device) })
+    }
+
+    /// A warning if the user's own count of cores is one that the runtime refuses.
+    pub fn refused_claim(&self) -> Option<String> {
+        let (asked, whole) = (self.usable_cores, self.cores_to_claim(self.usable_cores)?);
+        (asked < self.visible_cores.len() && asked != whole).then(|| {
+            format!(
+                "NEURON_RT_NUM_CORES is {asked}, and the runtime gives only one core or whole \
+                 devices: unset it, or make it {whole}"
+            )
+        })
     }
 
     pub fn memory_per_core(&self) -> Option<u64> {
@@ -136,10 +164,10 @@ fn parse_ranges(list: &str) -> Option<Vec<std::ops::RangeInclusive<usize>>> {
 pub mod tests {
     use super::*;
 
-    /// Devices of 32 GiB and two cores each; `busy` ones are held by process 77.
+    /// Devices of 32 GiB each; `busy` ones are held by process 77.
     pub fn host(instance: &str, count: usize, busy: &[usize], variables: &[(&str, &str)]) -> Host {
         let device = |index| Device {
-            cores: 2,
+            cores: if instance.starts_with("trn2") { 4 } else { 2 },
             memory_bytes: Some(32 << 30),
             processes: if busy.contains(&index) { vec![77] } else { vec![] },
         };
@@ -165,8 +193,20 @@ pub mod tests {
         let usable = |variables| host("inf2.24xlarge", 6, &[], variables).usable_cores;
         assert_eq!(usable(&[]), 12);
         assert_eq!(usable(&[("NEURON_RT_NUM_CORES", "4")]), 4);
+        assert_eq!(usable(&[("NEURON_RT_NUM_CORES", "0")]), 12);
         assert_eq!(usable(&[("NEURON_RT_VISIBLE_CORES", "0,1")]), 2);
         assert_eq!(usable(&[("NEURON_RT_VISIBLE_CORES", "4-99"), ("NEURON_RT_NUM_CORES", "1")]), 8);
+    }
+
+    #[test]
+    fn a_claim_is_one_core_or_whole_devices() {
+        let claims = |host: Host| [1, 2, 4, 6].map(|needed| host.cores_to_claim(needed));
+        assert_eq!(claims(host("trn2.48xlarge", 16, &[], &[])), [1, 4, 4, 8].map(Some));
+        assert_eq!(claims(host("inf2.24xlarge", 6, &[], &[])), [1, 2, 4, 6].map(Some));
+        assert_eq!(claims(Host::default()), [None; 4]);
+        let refusal = |count| host("trn2.3xlarge", 1, &[], &[("NEURON_RT_NUM_CORES", count)]);
+        assert!(refusal("2").refused_claim().unwrap().ends_with("make it 4"));
+        assert!(["0", "1", "4"].iter().all(|count| refusal(count).refused_claim().is_none()));
     }
 
     #[test]

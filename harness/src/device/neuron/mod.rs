@@ -26,7 +26,6 @@ pub use self::host::Host;
 pub use self::host::tests::host as test_host;
 use self::options::NeuronOptions;
 use self::plan::Plan;
-pub use self::plan::host_warning;
 use self::preflight::{Needs, Room};
 use self::software::Python;
 pub use self::stack::Stack;
@@ -47,6 +46,7 @@ impl BuiltIn for NeuronOptions {
     const SHARED: &[&str] = &["python", "timeout", "compile_timeout"];
 
     fn settle(self, scenario: &mut Scenario) -> Result<()> {
+        self.engine.settle(&mut scenario.backend)?;
         self.compiled.map_or(Ok(()), |dir| Compiled::read(&dir).map(|it| it.settle(scenario)))
     }
 
@@ -63,22 +63,29 @@ impl BuiltIn for NeuronOptions {
 fn precheck(options: &NeuronOptions, python: &Python) -> Result<()> {
     let compiled = options.compiled.as_deref().map(Compiled::read).transpose()?;
     let stack = compiled.map(|compiled| compiled.stack).or(options.stack);
-    let best = stack::installed(stack, python)?[0].stack();
+    let host = Host::inspect(&software::variables());
+    let best = stack::installed(stack, python, &host)?[0].stack();
     if options.no_preflight || stack::has_compiler(python) {
         return Ok(());
     }
     Err(Error::backend(
         format!("{best} is installed for {} without AWS's compiler", python.executable.display()),
-        format!("install it with `{}` (--no-preflight tries anyway)", best.install_command()),
+        format!("install it with `{}` (--no-preflight tries anyway)", best.install_command(&host)),
     ))
 }
 
 fn connect(options: NeuronOptions, setup: &Setup) -> Result<Box<dyn Backend>> {
     let python = Python::inspect(&setup.options)?;
-    let variables = software::variables();
-    let host = Host::inspect(&variables);
+    let mut variables = software::variables();
+    let mut host = Host::inspect(&variables);
     let config = compiled::read_config(&setup.model_dir.join("config.json"))?;
-    let plan = Plan::new(setup, &config, &python, &host)?;
+    let mut plan = Plan::new(setup, &config, &python, &host)?;
+    // vllm-neuron has a variable of its own for what the runtime calls visible cores.
+    if let Some(cores) = variables.get("NEURON_VISIBLE_DEVICES").filter(|_| plan.is_vllm()) {
+        variables.insert("NEURON_RT_VISIBLE_CORES".into(), cores.clone());
+        host = Host::inspect(&variables);
+        plan = Plan::new(setup, &config, &python, &host)?;
+    }
 
     let mut versions = python.versions();
     versions.extend(software::system_versions());
@@ -91,7 +98,7 @@ fn connect(options: NeuronOptions, setup: &Setup) -> Result<Box<dyn Backend>> {
     facts.insert("neuron_devices".into(), host.devices.len().to_string());
 
     let mut launch = Launch::python("neuron", "logitdiff.neuron", &setup.options)?;
-    launch.env.extend(environment(&python, &variables, plan.tp));
+    launch.env.extend(environment(&python, &variables, host.cores_to_claim(plan.tp)));
     let model = json!({
         "folder": setup.model_dir.canonicalize().unwrap_or_default().to_string_lossy(),
         "revision": setup.revision,
@@ -135,7 +142,7 @@ impl Backend for Neuron {
         let Description { facts, not_checked, numerics, .. } = self.worker.describe();
         description.numerics = numerics;
         description.facts.extend(facts);
-        description.not_checked = not_checked;
+        description.not_checked.extend(not_checked.into_iter().chain(self.plan.not_checked()));
         if !self.lengths.is_empty() {
             let lengths: Vec<_> = self.lengths.iter().map(usize::to_string).collect();
             description.facts.insert("seq_len".into(), lengths.join(","));
@@ -146,7 +153,7 @@ impl Backend for Neuron {
     fn open(&mut self, shape: &Shape, progress: &dyn Progress) -> Outcome<Box<dyn Session + '_>> {
         self.plan.notes.drain(..).for_each(|note| progress.note(&note));
         let seq_len = self.plan.seq_len(shape)?;
-        self.lengths.insert(seq_len);
+        self.lengths.extend((!self.plan.is_vllm()).then_some(seq_len));
         progress.note(&self.plan.summary(shape, seq_len));
 
         let cache = cache::dir()?;
@@ -159,7 +166,7 @@ impl Backend for Neuron {
             scratch.join("artifact")
         });
         let must_compile = !artifact.exists();
-        let is_cached = !must_compile && self.plan.compiled.is_none();
+        let is_cached = !must_compile && self.plan.compiled.is_none() && !self.plan.is_vllm();
         if is_cached {
             progress.note(&format!("Reusing the compiled model in {}", artifact.display()));
         }
@@ -193,10 +200,17 @@ impl Neuron {
         if let Some((dir, _)) = &self.plan.compiled {
             return Some(dir.clone());
         }
-        let build = json!([self.model, job, shape.batch, shape.hidden_states]);
+        let stack = self.plan.adapter.stack();
+        // vLLM tells its own graphs apart, and batch sizes share those of the prefill.
+        let (name, build) = match self.plan.is_vllm() {
+            true => (stack.to_string(), json!([self.model, job["compiler_flags"]])),
+            false => (
+                format!("{stack}-batch-{}", shape.batch),
+                json!([self.model, job, shape.batch, shape.hidden_states]),
+            ),
+        };
         let key = cache::key(&build, &self.python, &self.variables);
-        let key = key.filter(|_| !self.options.recompile)?;
-        Some(cache.join(format!("{}-batch-{}-{key}", self.plan.adapter.stack(), shape.batch)))
+        key.filter(|_| !self.options.recompile).map(|key| cache.join(format!("{name}-{key}")))
     }
 
     fn preflight(&self, shape: &Shape, seq_len: usize, compile_in: Option<&Path>) -> Outcome<()> {
@@ -220,7 +234,7 @@ impl Neuron {
 fn environment(
     python: &Python,
     variables: &BTreeMap<String, String>,
-    tp: usize,
+    cores: Option<usize>,
 ) -> Vec<(OsString, OsString)> {
     let mut environment = Vec::new();
     // The stacks run the compiler by name, and --python does not activate its environment.
@@ -235,8 +249,9 @@ fn environment(
         environment.push(("NEURON_RT_STOCHASTIC_ROUNDING_EN".into(), "0".into()));
     }
     // Left alone, the runtime claims every core, and fails if any is busy.
-    if !is_set("NEURON_RT_NUM_CORES") && !is_set("NEURON_RT_VISIBLE_CORES") {
-        environment.push(("NEURON_RT_NUM_CORES".into(), tp.to_string().into()));
+    let is_chosen = is_set("NEURON_RT_NUM_CORES") || is_set("NEURON_RT_VISIBLE_CORES");
+    if let Some(cores) = cores.filter(|_| !is_chosen) {
+        environment.push(("NEURON_RT_NUM_CORES".into(), cores.to_string().into()));
     }
     environment
 }

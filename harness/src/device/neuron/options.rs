@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::stack::Stack;
 use crate::data::Batching;
+use crate::device::vllm::EngineOptions;
 
 #[derive(Clone, Default, Serialize, Deserialize, clap::Args)]
 #[serde(default)]
@@ -41,6 +42,10 @@ pub struct NeuronOptions {
     /// Passed to the stack's own configuration.
     #[arg(skip)]
     pub stack_options: Option<serde_json::Map<String, serde_json::Value>>,
+
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub engine: EngineOptions,
 
     // These have flags that other backends share.
     #[arg(skip)]

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::compiled::Compiled;
 use super::host::Host;
 use super::options::NeuronOptions;
 use super::sizing::{self, Footprint};
 use super::software::{COMPILER, Python};
-use super::stack::{self, Adapter, Stack};
+use super::stack::{self, Adapter};
 use crate::data::{Batching, Failure, FailureKind, Outcome, Setup, Shape};
 use crate::support::{Error, Result};
 
@@ -27,13 +27,7 @@ pub struct Plan {
     /// Whether batches above 1 are continuous.
     continuous: bool,
     options: NeuronOptions,
-}
-
-/// A known mismatch between the installed NxD Inference and this kind of instance.
-pub fn host_warning(python: &Python, host: &Host) -> Option<String> {
-    let dropped = !stack::is_older(python.version_of(Stack::Nxdi.package())?, "0.9");
-    (dropped && matches!(host.family(), "inf2" | "trn1" | "trn1n"))
-        .then(|| format!("AWS supports NxD Inference on {} only up to SDK 2.28", host.family()))
+    engine_options: Map<String, Value>,
 }
 
 impl Plan {
@@ -45,8 +39,12 @@ impl Plan {
         };
         compiled.iter().try_for_each(|(_, built)| built.check_model(&setup.model, config))?;
         let model_type = config["model_type"].as_str().unwrap_or_default().to_owned();
-        let adapter = stack::choose(options.stack, python, &model_type)?;
-        let model = Footprint::new(config, setup.weight_bytes, setup.recipe);
+        let adapter = stack::choose(options.stack, python, host, &model_type)?;
+        let engine_options = options.engine.table()?;
+        adopt_engine_options(&engine_options, adapter, &mut options)?;
+        let shapes = compiled.as_ref().and_then(|(_, built)| built.shapes.as_ref());
+        let stored = shapes.map_or(setup.recipe, |shapes| shapes.recipe);
+        let model = Footprint::new(config, setup.weight_bytes, stored);
         let can_be_continuous = adapter.batches_continuously(&model_type);
         let mut plan = Self {
             adapter,
@@ -58,6 +56,7 @@ impl Plan {
             context: setup.context,
             continuous: options.batching.map_or(can_be_continuous, |b| b == Batching::Continuous),
             options,
+            engine_options,
         };
         plan.check(host, can_be_continuous)?;
         plan.notes = plan.notes(python, host);
@@ -80,6 +79,16 @@ impl Plan {
         if options.seq_len.is_some_and(|length| self.buckets().iter().any(|&b| b > length)) {
             return Err(Error::input("a bucket is longer than --seq-len", "raise --seq-len"));
         }
+        let given = options.seq_len.iter().chain(self.buckets()).min();
+        if let Some((window, given)) = self.window().zip(given).filter(|&(w, &given)| given < w) {
+            return Err(Error::input(
+                format!(
+                    "{stack} cannot compile a length of {given}, below this model's sliding \
+                     window of {window}"
+                ),
+                format!("make --seq-len and every bucket at least {window}"),
+            ));
+        }
         if self.continuous != can_be_continuous && (legacy || self.continuous) {
             let mode = batching_name(can_be_continuous);
             let cause = format!("this {stack} runs {model_type} only with {mode} batching");
@@ -98,9 +107,10 @@ impl Plan {
         let stack = self.adapter.stack();
         let mut notes: Vec<_> = stack
             .defect(python)
-            .map(|why| format!("{stack} may not work, as {why}: {}", stack.install_command()))
+            .map(|why| format!("{stack} may not work, as {why}: {}", stack.install_command(host)))
             .into_iter()
-            .chain(host_warning(python, host).filter(|_| self.adapter == Adapter::Nxdi))
+            .chain(stack.unsupported(python, host))
+            .chain(host.refused_claim())
             .collect();
         if host.devices.is_empty() {
             notes.push(
@@ -133,8 +143,26 @@ impl Plan {
         notes
     }
 
+    /// vLLM fits its own length, picks its own sampler and keeps its own graphs.
+    pub fn is_vllm(&self) -> bool {
+        self.adapter == Adapter::VllmPlugin
+    }
+
+    pub fn not_checked(&self) -> Option<String> {
+        let gap = "The length that you serve: kernels and chunked prefill are chosen by length, and \
+            ours is fitted to the scenario unless --seq-len gives it";
+        (self.options.seq_len.is_none() && !self.is_vllm()).then(|| gap.to_owned())
+    }
+
     fn buckets(&self) -> &[usize] {
         self.options.buckets.as_deref().unwrap_or_default()
+    }
+
+    /// NxD Inference fills its cache with a whole window from each prefill, whatever the prompt.
+    /// Its Qwen models ignore the window that their configs name.
+    fn window(&self) -> Option<usize> {
+        let applies = self.adapter == Adapter::Nxdi && !self.model_type.starts_with("qwen");
+        self.model.sliding_window.filter(|_| applies && self.compiled.is_none())
     }
 
     fn gives_logits(&self) -> bool {
@@ -158,7 +186,8 @@ impl Plan {
             return refuse(message, "leave out --batch");
         }
         let pads_left = self.adapter.uses_tnx() && !self.continuous;
-        let default = || sizing::default_seq_len(shape, self.buckets(), pads_left, self.context);
+        let at_least: Vec<_> = self.buckets().iter().copied().chain(self.window()).collect();
+        let default = || sizing::default_seq_len(shape, &at_least, pads_left, self.context);
         let seq_len = self.options.seq_len.unwrap_or_else(default);
         // A row's last token is never fed, and so needs no place.
         if shape.longest_row > seq_len + 1 {
@@ -166,7 +195,8 @@ impl Plan {
                 format!("a row of {} tokens outgrows the length {seq_len}", shape.longest_row);
             return refuse(message, "lower --steps, or compile with a larger --seq-len");
         }
-        let largest = self.buckets().iter().max().filter(|_| !self.adapter.uses_tnx());
+        let largest =
+            self.buckets().iter().max().filter(|_| !self.adapter.uses_tnx() && !self.is_vllm());
         if let Some(bucket) = largest.filter(|&&bucket| bucket < shape.longest_prompt) {
             let prompt = shape.longest_prompt;
             let message = format!("a prompt has {prompt} tokens, and the largest bucket {bucket}");
@@ -183,12 +213,13 @@ impl Plan {
             "adapter": self.adapter,
             "model_type": self.model_type,
             "tp": self.tp,
-            "seq_len": seq_len,
+            "seq_len": if self.is_vllm() { options.seq_len.unwrap_or(0) } else { seq_len },
             "buckets": options.buckets,
-            "continuous": self.continuous && shape.batch > 1,
+            "continuous": self.continuous && (shape.batch > 1 || self.is_vllm()),
             "device_sampler": options.device_sampler,
             "compiler_flags": options.compiler_flags.as_deref().unwrap_or_default(),
             "stack_options": options.stack_options.clone().unwrap_or_default(),
+            "engine_options": self.engine_options,
         })
     }
 
@@ -196,13 +227,16 @@ impl Plan {
     pub fn summary(&self, shape: &Shape, seq_len: usize) -> String {
         let Self { options, tp, .. } = self;
         let mark = |given: bool| if given { "" } else { " (default)" };
+        let length = match options.seq_len {
+            None if self.is_vllm() => "a length that fits".into(),
+            given => format!("--seq-len {seq_len}{}", mark(given.is_some())),
+        };
         format!(
-            "Batch {} on Neuron: --stack {}{}, --tp {tp}{}, --seq-len {seq_len}{}, {} batching",
+            "Batch {} on Neuron: --stack {}{}, --tp {tp}{}, {length}, {} batching",
             shape.batch,
             self.adapter.stack(),
             mark(options.stack.is_some()),
             mark(options.tp.is_some()),
-            mark(options.seq_len.is_some()),
             batching_name(self.continuous && shape.batch > 1),
         )
     }
@@ -213,14 +247,14 @@ impl Plan {
             Some((_, compiled)) => compiled.compiler.as_deref(),
             None => python.version_of(COMPILER),
         };
+        let sampler = if options.device_sampler { "device" } else { "host" };
         let facts = [
             ("stack", Some(self.adapter.stack().to_string())),
             ("tp", Some(self.tp.to_string())),
             ("batching", Some(batching_name(self.continuous).into())),
-            ("sampler", Some(if options.device_sampler { "device" } else { "host" }.into())),
+            ("sampler", (!self.is_vllm()).then(|| sampler.into())),
             ("compiled_by", Some(format!("{COMPILER} {}", compiler.unwrap_or("unknown")))),
             ("artifact", self.compiled.as_ref().map(|(dir, _)| dir.display().to_string())),
-            ("buckets", options.buckets.as_ref().map(|buckets| json!(buckets).to_string())),
             ("compiler_flags", options.compiler_flags.clone()),
             ("stack_options", options.stack_options.as_ref().map(|table| json!(table).to_string())),
         ];
@@ -230,6 +264,33 @@ impl Plan {
 
 fn batching_name(continuous: bool) -> &'static str {
     if continuous { "continuous" } else { "static" }
+}
+
+/// The engine's names for the degree and the length serve as ours do.
+fn adopt_engine_options(
+    engine_options: &Map<String, Value>,
+    adapter: Adapter,
+    options: &mut NeuronOptions,
+) -> Result<()> {
+    if adapter != Adapter::VllmPlugin && !engine_options.is_empty() {
+        return Err(Error::input(
+            format!("engine options are for vLLM, and the stack here is {}", adapter.stack()),
+            "add --stack vllm-neuron, or use [backend.stack_options]",
+        ));
+    }
+    for (name, flag, own) in [
+        ("tensor_parallel_size", "--tp", &mut options.tp),
+        ("max_model_len", "--seq-len", &mut options.seq_len),
+    ] {
+        let Some(given) = engine_options.get(name) else { continue };
+        let number = given.as_u64().map(|number| number as usize);
+        if number.is_none() || own.is_some() && *own != number {
+            let cause = format!("the engine option {name} is {given}");
+            return Err(Error::input(cause, format!("make it a number, the same as any {flag}")));
+        }
+        *own = number;
+    }
+    Ok(())
 }
 
 /// Replaces the options that a compiled model has already settled.
@@ -283,7 +344,9 @@ mod tests {
             memory: None,
             options: Options::of(options),
         };
-        let config = json!({"model_type": model_type, "num_attention_heads": 4});
+        let window = matches!(model_type, "mistral" | "qwen2").then_some(512);
+        let config =
+            json!({"model_type": model_type, "num_attention_heads": 4, "sliding_window": window});
         Plan::new(&setup, &config, &Python::with(&[package]), &host("inf2.xlarge", 1, &[], &[]))
     }
 
@@ -309,6 +372,35 @@ mod tests {
         assert!(plan(tnx, "gpt2", with(Batching::Continuous)).is_err());
         assert!(plan(legacy, "llama", with(Batching::Continuous)).is_ok());
         assert!(plan(legacy, "llama", with(Batching::Static)).is_err());
+    }
+
+    #[test]
+    fn nxdi_compiles_no_length_below_a_sliding_window() {
+        let length = |package, model_type, options| {
+            plan(package, model_type, options).map(|plan| plan.seq_len(&SHAPE).unwrap()).ok()
+        };
+        assert_eq!(length(NXDI, "mistral", NeuronOptions::default()), Some(512));
+        assert_eq!(length(NXDI, "qwen2", NeuronOptions::default()), Some(128));
+        assert_eq!(
+            length(("optimum-neuron", "0.0.24"), "mistral", NeuronOptions::default()),
+            Some(128)
+        );
+        let short = NeuronOptions { seq_len: Some(256), ..NeuronOptions::default() };
+        assert_eq!(length(NXDI, "mistral", short), None);
+        let short_bucket =
+            NeuronOptions { buckets: Some(vec![128, 512]), ..NeuronOptions::default() };
+        assert_eq!(length(NXDI, "mistral", short_bucket), None);
+    }
+
+    #[test]
+    fn engine_options_give_the_degree_and_are_for_vllm_alone() {
+        let with = |package, tp: Option<usize>| {
+            let options = json!({"engine_options": {"tensor_parallel_size": 1}, "tp": tp});
+            plan(package, "llama", serde_json::from_value(options).unwrap()).map(|it| it.tp).ok()
+        };
+        let plugin = ("vllm-neuron", "0.29.0.1.2.0");
+        assert_eq!([with(plugin, None), with(plugin, Some(2))], [Some(1), None]);
+        assert_eq!(with(NXDI, None), None);
     }
 
     #[test]

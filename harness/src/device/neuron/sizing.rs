@@ -11,6 +11,7 @@ const SHORTEST_LENGTH: usize = 128;
 #[derive(Clone, Debug)]
 pub struct Footprint {
     pub heads: usize,
+    pub sliding_window: Option<usize>,
     pub weight_bytes: u64,
     pub cache_bytes_per_token: u64,
 }
@@ -32,6 +33,7 @@ impl Footprint {
         let cached = [2, layers, cached_heads, head_size, on_device(recipe.cache.is_some())];
         Self {
             heads: heads as usize,
+            sliding_window: number(&["sliding_window"]).map(|window| window as usize),
             weight_bytes: parameters * on_device(recipe.weights.is_some()),
             cache_bytes_per_token: cached.into_iter().fold(1, u64::saturating_mul),
         }
@@ -52,9 +54,10 @@ pub fn dtype(name: &Value) -> Option<Dtype> {
 /// The most cores that the host can connect and that share the attention heads evenly. If the
 /// weights would fill over half of those, the most that it can connect: the stacks then pad heads.
 pub fn default_tp(host: &Host, model: &Footprint) -> usize {
+    // From NxD Inference's feature guide.
     let degrees: &[usize] = match host.family() {
-        "inf2" => &[1, 2, 4, 8, 12, 24],
-        "trn1" | "trn1n" => &[1, 2, 8, 32],
+        "inf2" => &[1, 2, 4, 8, 24],
+        "trn1" | "trn1n" => &[1, 2, 8, 16, 32],
         _ => &[1, 2, 4, 8, 16, 32, 64],
     };
     let possible = || degrees.iter().copied().filter(|&degree| degree <= host.usable_cores);
@@ -64,11 +67,16 @@ pub fn default_tp(host: &Host, model: &Footprint) -> usize {
 }
 
 /// A power of two, so that similar scenarios share an artifact.
-pub fn default_seq_len(shape: &Shape, buckets: &[usize], pads_left: bool, context: usize) -> usize {
+pub fn default_seq_len(
+    shape: &Shape,
+    at_least: &[usize],
+    pads_left: bool,
+    context: usize,
+) -> usize {
     // With left padding, the row with the most steps starts where the longest prompt ends.
     let padding = if pads_left && shape.batch > 1 { shape.longest_prompt } else { 0 };
     let needed = (shape.longest_row + padding).max(SHORTEST_LENGTH).next_power_of_two();
-    buckets.iter().copied().fold(needed.min(context), usize::max)
+    at_least.iter().copied().fold(needed.min(context), usize::max)
 }
 
 #[cfg(test)]
@@ -94,6 +102,17 @@ pub mod tests {
         assert_eq!(tp("inf2.48xlarge", 12), 8);
         assert_eq!(tp("trn1.32xlarge", 16), 32);
         assert_eq!(tp("m5.large", 0), 1);
+    }
+
+    #[test]
+    fn a_degree_is_one_that_the_runtime_supports() {
+        let tp = |instance, devices, heads| {
+            default_tp(&host(instance, devices, &[], &[]), &llama(1, heads, 16))
+        };
+        assert_eq!(tp("inf2.24xlarge", 6, 12), 4);
+        assert_eq!(tp("inf2.48xlarge", 12, 24), 24);
+        assert_eq!(tp("trn1.32xlarge", 16, 16), 16);
+        assert_eq!(tp("trn1.32xlarge", 16, 12), 2);
     }
 
     #[test]

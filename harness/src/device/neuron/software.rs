@@ -16,10 +16,11 @@ pub const COMPILER: &str = "neuronx-cc";
 const DRIVER: &str = "aws-neuronx-dkms";
 
 /// Each package, and the module by which a source checkout of it is found.
-const PACKAGES: [(&str, &str); 13] = [
+const PACKAGES: [(&str, &str); 14] = [
     (COMPILER, "neuronxcc"),
     ("libneuronxla", "libneuronxla"),
     ("torch-neuronx", "torch_neuronx"),
+    ("libtorch-neuronx-lite", "libtorch_neuronx_lite"),
     ("torch-xla", "torch_xla"),
     ("nki", "nki"),
     ("neuronx-distributed", "neuronx_distributed"),
@@ -115,16 +116,19 @@ pub fn sdk_name(sdk: &Identity) -> Option<String> {
 
 /// The variables in our environment that change what is compiled or how it runs.
 pub fn variables() -> BTreeMap<String, String> {
-    const PREFIXES: [&str; 12] = [
+    const PREFIXES: [&str; 15] = [
         "NEURON_RT_",
         "NEURON_CC_",
         "NEURON_FUSE_",
         "NEURON_INTERNAL_",
         "NEURON_LOGICAL_NC_CONFIG",
         "NEURON_PLATFORM_TARGET_OVERRIDE",
+        "NEURON_VISIBLE_DEVICES",
         "NXD_CPU_MODE",
         "NXD_LAYOUT_",
         "UNSAFE_FP8FNCAST",
+        "VLLM_NEURON_",
+        "VLLM_USE_V2_MODEL_RUNNER",
         "XLA_DOWNCAST_",
         "XLA_HANDLE_SPECIAL_SCALAR",
         "XLA_USE_",

@@ -116,6 +116,12 @@ mod tests {
     }
 
     #[test]
+    fn a_release_after_the_manifest_is_known_by_its_plugin() {
+        let found = identity(&[("neuronx-cc", "9.9"), ("vllm_neuron", "0.29.0.1.2.0")]);
+        assert_eq!(found, Identity { releases: vec!["2.33.0".into()], strays: vec![] });
+    }
+
+    #[test]
     fn unknown_versions_name_no_release() {
         assert_eq!(identity(&[("neuronx-cc", "9.9")]), Identity::default());
         assert_eq!(identity(&[]), Identity::default());

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 /// The packages that can change a model's numbers and are installed with pip.
-pub const PYTHON_PACKAGES: [&str; 8] = [
+pub const PYTHON_PACKAGES: [&str; 9] = [
     "neuronx-cc",
     "libneuronxla",
     "torch-neuronx",
+    "libtorch-neuronx-lite",
     "nki",
     "transformers-neuronx",
     "neuronx-distributed",

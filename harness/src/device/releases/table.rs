@@ -11,9 +11,20 @@ const HEADER: &str = "\
 # Made from AWS's release manifest by `cargo xtask releases MANIFEST`.
 ";
 
+/// Releases that the manifest lacked, by the version that vllm-neuron's README gives them.
+const BY_PLUGIN: &str = "2.33.0 vllm-neuron=0.29.0.1.2.0";
+
 /// The releases known when this binary was built, oldest first.
 pub fn built_in() -> Vec<Release> {
-    TABLE.lines().filter(|line| !line.starts_with('#')).filter_map(parse_line).collect()
+    let mut releases = parse(TABLE);
+    let mut later = parse(BY_PLUGIN);
+    later.retain(|release| releases.iter().all(|listed| listed.name != release.name));
+    releases.extend(later);
+    releases
+}
+
+fn parse(text: &str) -> Vec<Release> {
+    text.lines().filter(|line| !line.starts_with('#')).filter_map(parse_line).collect()
 }
 
 fn parse_line(line: &str) -> Option<Release> {
@@ -53,6 +64,6 @@ mod tests {
 
     #[test]
     fn the_table_is_read_without_loss() {
-        assert_eq!(to_text(&built_in()), TABLE);
+        assert_eq!(to_text(&parse(TABLE)), TABLE);
     }
 }

@@ -17,6 +17,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use crate::device::neuron::Stack;
+
 pub use answer::{Preview, Status};
 pub use environment::{Indexes, Spec, require_uv, requirement_name};
 pub use reading::Hunt;
@@ -55,6 +57,11 @@ pub struct Candidate {
     pub system: BTreeMap<String, String>,
     /// Why it is skipped without a probe.
     pub untestable: Option<String>,
+    /// In a search that crosses a change of stack.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stack: Option<Stack>,
+    #[serde(skip)]
+    pub notes: Vec<String>,
 }
 
 impl Candidate {
@@ -109,6 +116,7 @@ impl Plan {
     fn notes(&self) -> Vec<String> {
         let fixed = "The Neuron driver and runtime stay as installed on this machine, whatever the \
             release. To change them too, pass --setup or --container.";
-        (self.is_sdk() && !self.changes_system()).then(|| fixed.to_owned()).into_iter().collect()
+        let fixed = (self.is_sdk() && !self.changes_system()).then(|| fixed.to_owned());
+        fixed.into_iter().chain(self.candidates.iter().flat_map(|it| it.notes.clone())).collect()
     }
 }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use crate::data::Description;
 use serde::{Deserialize, Serialize};
 
 use super::environment::{self, Environment, Spec};
@@ -38,6 +39,8 @@ pub struct Borrowed<'a> {
 struct Report {
     findings: Vec<Finding>,
     errors: Vec<Failure>,
+    #[serde(default)]
+    backend: Description,
 }
 
 pub struct Prober<'a> {
@@ -143,7 +146,7 @@ impl Prober<'_> {
             _ => None,
         };
         let report_path = report.is_some().then(|| format!("{run}/report.json"));
-        let Report { findings, errors: failures } = report.unwrap_or_default();
+        let Report { findings, errors: failures, mut backend } = report.unwrap_or_default();
         let account = match (findings.first(), failures.first(), exit) {
             (Some(finding), ..) => finding.summary.clone(),
             (None, Some(failure), _) => failure.message.lines().next().unwrap_or_default().into(),
@@ -160,6 +163,7 @@ impl Prober<'_> {
             failures,
             log: Some(log),
             report: report_path,
+            stack: backend.facts.remove("stack"),
         })
     }
 
@@ -185,6 +189,8 @@ impl Prober<'_> {
         if self.plan.against_good {
             command.arg("--against").arg(self.root.join(GOOD_RECORDING));
         }
+        let own = self.plan.candidates.iter().find(|it| it.version == self.version);
+        command.args(own.and_then(|it| it.stack).map(|stack| format!("--stack={stack}")));
         if let Some(environment) = environment {
             environment.activate(command.arg("--python").arg(environment.python()));
         }

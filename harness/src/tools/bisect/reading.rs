@@ -43,6 +43,8 @@ pub struct Attempt {
     /// These two are relative to the search's folder.
     pub log: Option<String>,
     pub report: Option<String>,
+    /// The Neuron stack that the report names.
+    pub stack: Option<String>,
 }
 
 impl Attempt {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::Candidate;
 use super::environment::Spec;
 use crate::device::neuron::Stack;
+use crate::device::neuron::software::COMPILER;
 use crate::device::releases::{Build, Release, SYSTEM_PACKAGES, version};
 use crate::support::{Error, Result};
 
@@ -58,23 +59,35 @@ pub fn position(releases: &[Release], name: &str) -> Result<usize> {
     })
 }
 
-/// The first stack that both ends have, since it must stay the same throughout.
-pub fn common_stack(releases: &[Release]) -> Result<Stack> {
-    let ends = || releases.first().into_iter().chain(releases.last());
-    let has_both = |stack: &Stack| ends().all(|release| pins(release, *stack).is_ok());
-    [Stack::Nxdi, Stack::TransformersNeuronx, Stack::OptimumNeuron]
-        .into_iter()
-        .find(has_both)
-        .ok_or_else(|| {
-            Error::input(
-                "no stack is in both the good and the bad release",
-                "choose closer releases; `logitdiff releases` shows what each one holds",
-            )
-        })
+/// The torch under each vLLM that the plugin builds on, which picks among a release's builds.
+const PLUGIN_TORCH: [(&str, &str); 3] = [("0.21", "2.11"), ("0.24", "2.11"), ("0.29", "2.13")];
+
+/// A stack for each release: the first that both ends have, or else the oldest release's for as
+/// long as it lasts, and then the newest's.
+pub fn stacks(releases: &[Release]) -> Result<Vec<Stack>> {
+    let order = [Stack::Nxdi, Stack::TransformersNeuronx, Stack::OptimumNeuron, Stack::VllmNeuron];
+    let shared_by = |ends: &[Option<&Release>]| {
+        order.into_iter().find(|&stack| ends.iter().flatten().all(|it| pins(it, stack).is_ok()))
+    };
+    let (first, last) = (releases.first(), releases.last());
+    let common = shared_by(&[first, last]);
+    let ends = common.or(shared_by(&[first])).zip(common.or(shared_by(&[last])));
+    let (older, newer) = ends.ok_or_else(|| {
+        Error::input(
+            "the good or the bad release has no stack that logitdiff runs",
+            "choose other releases; `logitdiff releases` shows what each one holds",
+        )
+    })?;
+    let own = |release| {
+        let mut usable =
+            [older, newer].into_iter().chain(order.into_iter().filter(|_| common.is_none()));
+        usable.find(|&stack| pins(release, stack).is_ok()).unwrap_or(newer)
+    };
+    Ok(releases.iter().map(own).collect())
 }
 
-pub fn candidates(releases: &[Release], stack: Stack) -> Vec<Candidate> {
-    let pins: Vec<_> = releases.iter().map(|release| pins(release, stack)).collect();
+pub fn candidates(releases: &[Release], stacks: &[Stack]) -> Vec<Candidate> {
+    let pins: Vec<_> = releases.iter().zip(stacks).map(|(it, &stack)| pins(it, stack)).collect();
     let shared = pins.iter().flatten().fold(ANY_PYTHON, |both, pins| overlap(both, pins.pythons));
     let candidate = |(release, pins): (&Release, Result<Pins, String>)| {
         let newest =
@@ -83,6 +96,13 @@ pub fn candidates(releases: &[Release], stack: Stack) -> Vec<Candidate> {
         let mut candidate = Candidate { system, ..Candidate::plain(&release.name) };
         match pins {
             Ok(Pins { requirements, pythons }) => {
+                if release.builds(COMPILER).is_empty() {
+                    candidate.notes.push(format!(
+                        "Only the plugin of {} is known, so it runs with the newest compiler. To \
+                         pin the rest, pass AWS's current --manifest.",
+                        release.name
+                    ));
+                }
                 // One Python for all the releases keeps it out of the suspects.
                 let (low, high) = if shared.0 <= shared.1 { shared } else { pythons };
                 let python = format!(">=3.{low},<3.{}", u16::from(high) + 1);
@@ -92,7 +112,17 @@ pub fn candidates(releases: &[Release], stack: Stack) -> Vec<Candidate> {
         }
         candidate
     };
-    releases.iter().zip(pins).map(candidate).collect()
+    let mut candidates: Vec<_> = releases.iter().zip(pins).map(candidate).collect();
+    let changes = stacks.windows(2).any(|pair| pair[0] != pair[1]);
+    for (index, candidate) in candidates.iter_mut().enumerate().filter(|_| changes) {
+        let (before, own) = (stacks[index.saturating_sub(1)], stacks[index]);
+        candidate.stack = Some(own);
+        if before != own {
+            let at = &candidate.version;
+            candidate.notes.push(format!("The stack changes from {before} to {own} at {at}."));
+        }
+    }
+    candidates
 }
 
 /// The lowest and highest minor version of Python 3.
@@ -119,6 +149,26 @@ impl Pins {
     }
 }
 
+/// The plugin itself pins vLLM, which pins torch and bounds transformers.
+fn plugin_pins(release: &Release) -> Option<Pins> {
+    let plugin = &release.builds(Stack::VllmNeuron.package()).last()?.version;
+    let starts = |whole: &str, line| version::numbers(whole).starts_with(&version::numbers(line));
+    let mut pins = Pins { requirements: Vec::new(), pythons: (11, ANY_PYTHON.1) };
+    for package in [COMPILER, "nki"] {
+        match release.builds(package).last() {
+            Some(build) => pins.add(package, build),
+            None => pins.requirements.push(package.into()),
+        }
+    }
+    let torch = PLUGIN_TORCH.iter().find(|(vllm, _)| starts(plugin, vllm));
+    let on_line = |build: &&Build| torch.is_some_and(|(_, torch)| starts(&build.version, torch));
+    if let Some(build) = release.builds("libtorch-neuronx-lite").iter().find(on_line) {
+        pins.add("libtorch-neuronx-lite", build);
+    }
+    pins.requirements.push(Stack::VllmNeuron.requirement(plugin));
+    Some(pins)
+}
+
 fn pins(release: &Release, stack: Stack) -> Result<Pins, String> {
     let since = |first: &str| version::compare(&release.name, first).is_ge();
     let lacks = |package: &str| format!("this release has no {package}");
@@ -129,6 +179,7 @@ fn pins(release: &Release, stack: Stack) -> Result<Pins, String> {
             let (_, transformers) = row.unwrap_or(&NXDI_TRANSFORMERS[0]);
             (&["neuronx-distributed", "neuronx-distributed-inference"], None, *transformers, None)
         }
+        Stack::VllmNeuron => return plugin_pins(release).ok_or_else(|| lacks("vllm-neuron")),
         Stack::TransformersNeuronx => (&["transformers-neuronx"], None, TNX_TRANSFORMERS, None),
         Stack::OptimumNeuron => {
             let row = OPTIMUM.iter().rfind(|row| since(row.0));
@@ -188,7 +239,8 @@ mod tests {
     use crate::device::releases::built_in;
 
     fn plan(ends: [&str; 2], stack: Stack) -> Vec<Candidate> {
-        candidates(range(&built_in(), ends).unwrap(), stack)
+        let releases = range(&built_in(), ends).unwrap().to_vec();
+        candidates(&releases, &vec![stack; releases.len()])
     }
 
     #[test]
@@ -225,12 +277,31 @@ mod tests {
     }
 
     #[test]
+    fn a_search_across_the_end_of_a_stack_says_where_that_is() {
+        let releases = range(&built_in(), ["2.30.0", "2.33.0"]).unwrap().to_vec();
+        let plan = candidates(&releases, &stacks(&releases).unwrap());
+        let [.., last_nxdi, listed, unlisted] = &plan[..] else { panic!() };
+        assert_eq!(last_nxdi.stack, Some(Stack::Nxdi));
+        assert_eq!(listed.notes, ["The stack changes from nxdi to vllm-neuron at 2.32.0."]);
+        assert_eq!(
+            listed.environment.as_ref().unwrap().requirements.join(" "),
+            "neuronx-cc==2.27.5334.0 nki==0.6.0 libtorch-neuronx-lite==2.11.0.1.0.1284 vllm-neuron \
+             @ git+https://github.com/vllm-project/vllm-neuron@release-0.24.0.1.1.0"
+        );
+        assert!(unlisted.notes[0].contains("newest compiler"));
+    }
+
+    #[test]
     fn the_stack_is_one_that_both_ends_have() {
         let releases = built_in();
-        let stack = |ends| common_stack(range(&releases, ends).unwrap()).ok();
-        assert_eq!(stack(["2.24.0", "2.28.0"]), Some(Stack::Nxdi));
-        assert_eq!(stack(["2.18.0", "2.24.0"]), Some(Stack::TransformersNeuronx));
-        assert_eq!(stack(["2.18.0", "2.32.0"]), None);
+        let stack = |ends| {
+            let mut stacks = stacks(range(&releases, ends).unwrap()).unwrap();
+            stacks.dedup();
+            stacks
+        };
+        assert_eq!(stack(["2.24.0", "2.28.0"]), [Stack::Nxdi]);
+        assert_eq!(stack(["2.18.0", "2.24.0"]), [Stack::TransformersNeuronx]);
+        assert_eq!(stack(["2.31.1", "2.33.0"]), [Stack::VllmNeuron]);
         let lacking = plan(["2.20.2", "2.21.0"], Stack::Nxdi).remove(0).untestable;
         assert_eq!(lacking.unwrap(), "this release has no neuronx-distributed-inference");
     }

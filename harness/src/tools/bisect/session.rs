@@ -228,6 +228,19 @@ impl Session<'_> {
                 answer.untested_between.join(", ")
             );
         }
+        let stack = |it: &Candidate| {
+            let attempts = &self.store.find(&it.version, None)?.attempts;
+            let reported = attempts.iter().find_map(|attempt| attempt.stack.clone());
+            reported.or(it.stack.map(|stack| stack.to_string()))
+        };
+        // No one package carries a stack from one side to the other, so none is swapped.
+        if let Some((older, newer)) = stack(before).zip(stack(after)).filter(|(a, b)| a != b) {
+            answer.summary += &format!(
+                " They ran on different stacks, {older} and {newer}, so the difference may lie \
+                 between those and not between the versions."
+            );
+            return Ok(());
+        }
         self.blame(before, after, answer)
     }
 

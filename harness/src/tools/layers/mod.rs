@@ -34,6 +34,7 @@ pub fn precheck(failed: &Failed) -> Result<()> {
         .cloned());
     let blind = match failed.kind.name {
         "openai" => Some("an OpenAI-compatible server".to_owned()),
+        "vllm" => Some("vLLM".to_owned()),
         "neuron" => stack.filter(|stack| stack != "nxdi"),
         _ => None,
     };

@@ -2,36 +2,16 @@
 
 from __future__ import annotations
 
-import importlib.metadata
-import importlib.util
-import platform
-import sys
-
-from ..engine import Description, Engine, Failure, Loader, Shape
+from ..engine import Description, Engine, Loader, Shape
+from ..versions import require
 from ..worker import serve
-
-PACKAGES = ("torch", "transformers")
 
 
 class TransformersLoader(Loader):
     python_flag = "--python"
 
     def describe(self) -> Description:
-        missing = [name for name in PACKAGES if importlib.util.find_spec(name) is None]
-        if missing:
-            raise Failure(
-                "missing",
-                f"{sys.executable} has no {' and no '.join(missing)}",
-                f"run `{sys.executable} -m pip install {' '.join(missing)}`, "
-                f"or choose another Python with {self.python_flag}",
-            )
-        versions = {"python": platform.python_version()}
-        for name in PACKAGES:
-            try:
-                versions[name] = importlib.metadata.version(name)
-            except importlib.metadata.PackageNotFoundError:
-                versions[name] = "unknown"
-        return Description(versions)
+        return Description(require("torch", "transformers", python_flag=self.python_flag))
 
     def load(self, shape: Shape) -> Engine:
         with self.reporter.phase("load", f"Loading the model for batch {shape.batch}"):

@@ -21,11 +21,14 @@ class Job:
     model_type: str
     tp: int
     seq_len: int
+    """0 leaves it to vLLM's worker."""
     buckets: list[int] | None
     continuous: bool
     device_sampler: bool
     compiler_flags: str
     stack_options: dict[str, Any]
+    engine_options: dict[str, Any]
+    """For vLLM."""
     artifact: str
     """The compiled model's folder."""
     staging: str | None
@@ -59,7 +62,7 @@ class Job:
         os.symlink(self.setup.model_dir, os.path.join(folder, "checkpoint"))
 
     def export_compiler_flags(self) -> None:
-        """For transformers-neuronx, which reads them from the environment."""
+        """For the stacks that read them from the environment."""
         flags = f"{os.environ.get('NEURON_CC_FLAGS', '')} {self.compiler_flags}".strip()
         if flags:
             os.environ["NEURON_CC_FLAGS"] = flags

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 
+from ..description import Quantisation
 from ..engine import Sampling
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -48,6 +49,15 @@ class Model(ABC):
     """The widest top-k that the device's sampler honours; 0 if it is not used."""
     seq_len: int
     longest_prompt: int
+    buckets: Sequence[int] = ()
+    """The lengths at which another graph takes over."""
+    chunk_size = 0
+    """Of a prefill chunk; 0 if a prompt is prefilled whole."""
+    not_checked: Sequence[str] = ()
+    """The stack's defaults that the adapter overrides, and its modes that it cannot drive."""
+
+    def quantisation(self) -> Quantisation:
+        return Quantisation()
 
     @abstractmethod
     def prefill(self, rows: list[Row]) -> Result: ...
@@ -116,3 +126,12 @@ def sampling_params(rows: list[Row]) -> torch.Tensor:
                 [row.sampling.top_k, row.sampling.top_p, row.sampling.temperature]
             )
     return params
+
+
+def sample_on_host(logits: torch.Tensor, rows: list[Row]) -> torch.Tensor:
+    """What the device's sampler would do, for a graph that lacks it."""
+    tokens = []
+    for own, (top_k, _, temperature) in zip(logits, sampling_params(rows)):
+        best, ids = own.flatten().topk(int(top_k))
+        tokens.append(ids[(best / temperature).softmax(0).multinomial(1)])
+    return torch.cat(tokens)

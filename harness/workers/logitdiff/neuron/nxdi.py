@@ -9,7 +9,9 @@ import torch
 from neuronx_distributed_inference.models import config as configs
 from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
 
+from ..description import Quantisation
 from ..engine import Failure
+from . import nxdi_config
 from .job import Job
 from .model import (
     DTYPES,
@@ -37,7 +39,8 @@ def build(job: Job) -> Model:
             compiling.compile(folder)
             del compiling
     with job.loading():
-        config = cls.get_config_cls().load(job.artifact)
+        checkpoint = load_pretrained_config(job.setup.model_dir)
+        config = nxdi_config.load(cls.get_config_cls(), job.artifact, checkpoint)
         _check_supported(config.neuron_config)
         model = cls(job.setup.model_dir, config)
         model.load(job.artifact)
@@ -80,7 +83,8 @@ def _configure(cls: Any, job: Job) -> Any:
     if job.device_sampler or capture:
         sampler = configs.OnDeviceSamplingConfig(dynamic=job.device_sampler)
         settings.update(on_device_sampling_config=sampler, output_logits=True)
-    neuron_config = cls.get_neuron_config_cls()(**{**settings, **job.stack_options})
+    settings.update(nxdi_config.revived(job.stack_options))
+    neuron_config = cls.get_neuron_config_cls()(**settings)
     job.check_stack_options(neuron_config)
     _check_supported(neuron_config)
     load_config = load_pretrained_config(job.setup.model_dir)
@@ -115,14 +119,20 @@ def _check_supported(neuron_config: Any) -> None:
 
 
 class NxdiModel(Model):
+    not_checked = (
+        "NxD Inference's async mode, block cache, prefix caching, speculation and LoRA: "
+        "check a server that has them with --backend openai",
+    )
+
     def __init__(self, model: Any, job: Job) -> None:
         settings = model.neuron_config
         sampler = settings.on_device_sampling_config
         self.model = model
-        self.buckets = model.context_encoding_model.neuron_config.buckets
+        self.prefill_buckets = model.context_encoding_model.neuron_config.buckets
+        self.buckets = [*self.prefill_buckets, *model.token_generation_model.neuron_config.buckets]
         self.continuous = settings.is_continuous_batching
         self.seq_len = settings.max_length
-        self.longest_prompt = self.buckets[-1]
+        self.longest_prompt = self.prefill_buckets[-1]
         self.pad_token = model.context_encoding_model.config.pad_token_id or 0
         self.gives_logits = sampler is None or getattr(settings, "output_logits", False)
         # Not every version can pad the batch of a graph with several outputs.
@@ -134,6 +144,11 @@ class NxdiModel(Model):
         )
         if sampler is not None and (job.device_sampler or not self.gives_hidden_states):
             self.max_top_k = sampler.global_topk if sampler.dynamic else 1
+
+    def quantisation(self) -> Quantisation:
+        return nxdi_config.quantisation(
+            self.model.neuron_config, self.model.config.num_hidden_layers
+        )
 
     def prefill(self, rows: list[Row]) -> Result:
         width = nxd_prefill_width(rows, self.longest_prompt)
@@ -148,7 +163,7 @@ class NxdiModel(Model):
 
     def padded_length(self, rows: list[Row]) -> int:
         width = nxd_prefill_width(rows, self.longest_prompt)
-        return next((bucket for bucket in self.buckets if width < bucket), self.longest_prompt)
+        return next((size for size in self.prefill_buckets if width < size), self.longest_prompt)
 
     def _forward(
         self, rows: list[Row], ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor

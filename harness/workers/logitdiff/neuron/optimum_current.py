@@ -20,8 +20,10 @@ from .model import (
     newest,
     nxd_prefill_width,
     pad_right,
+    sample_on_host,
     sampling_params,
     slots,
+    widest,
 )
 
 
@@ -54,9 +56,6 @@ def _export(job: Job, folder: str) -> None:
         "on_device_sampling": job.device_sampler,
         "output_logits": job.device_sampler,
     }
-    if hasattr(neuron_config, "prefill_chunk_size"):
-        # `forward` refuses to prefill a model that was compiled for chunks.
-        settings["prefill_chunk_size"] = 0
     for name, value in {**settings, **job.stack_options}.items():
         setattr(neuron_config, name, value)
     model = cls.export(
@@ -83,14 +82,26 @@ class OptimumModel(Model):
         self.model = model
         self.continuous = settings.continuous_batching
         self.seq_len = settings.sequence_length
-        self.longest_prompt = settings.max_context_length
-        self.pad_token = model.context_encoding_model.config.pad_token_id or 0
+        self.chunk_size = getattr(settings, "prefill_chunk_size", 0)
+        self.longest_prompt = self.seq_len if self.chunk_size else settings.max_context_length
+        self.buckets = [] if self.chunk_size else [self.longest_prompt]
+        self.pad_token = model.token_generation_model.config.pad_token_id or 0
         self.gives_logits = not settings.on_device_sampling or settings.output_logits
         self.max_top_k = settings.max_topk if settings.on_device_sampling else 0
         # The library pads and reorders a batch only for a graph with a single output.
         self.partial_decode = not settings.output_logits
+        self.not_checked = []
+        if not settings.on_device_sampling:
+            self.not_checked.append(
+                "Sampling on the device, which optimum-neuron turns on for most models: "
+                "pass --device-sampler"
+            )
+        if getattr(settings, "speculation_length", 0):
+            self.not_checked.append("The graph for speculation, which is compiled and never run")
 
     def prefill(self, rows: list[Row]) -> Result:
+        if self.chunk_size:
+            return self._prefill_in_chunks(rows)
         width = nxd_prefill_width(rows, self.longest_prompt)
         ids, _, positions = pad_right(rows, width, self.pad_token)
         return self._forward(rows, ids, positions)
@@ -99,7 +110,28 @@ class OptimumModel(Model):
         return self._forward(rows, *newest(rows))
 
     def padded_length(self, rows: list[Row]) -> int:
-        return self.longest_prompt
+        return widest(rows) if self.chunk_size else self.longest_prompt
+
+    def _prefill_in_chunks(self, rows: list[Row]) -> Result:
+        """A row that has ended repeats its last token and position, as the library's padding does.
+
+        That rewrites one cache entry with its own value, and gives the row's logits again.
+        """
+        width = widest(rows)
+        lasts = torch.tensor([[len(row.tokens) - 1] for row in rows])
+        positions = torch.minimum(torch.arange(width), lasts)
+        ids = pad_right(rows, width, self.pad_token)[0].gather(1, positions)
+        for start in range(0, width, self.chunk_size):
+            chunk = slice(start, start + self.chunk_size)
+            outputs = self.model.prefill_chunk(
+                input_ids=ids[:, chunk],
+                position_ids=positions[:, chunk],
+                seq_ids=slots(rows),
+                sampling_params=sampling_params(rows),
+            )
+        # This graph has no sampler, even where the one for decoding does.
+        logits = outputs[0] if isinstance(outputs, (list, tuple)) else outputs
+        return Result(logits if self.gives_logits else None, sample_on_host(logits, rows))
 
     def _forward(self, rows: list[Row], ids: torch.Tensor, positions: torch.Tensor) -> Result:
         outputs = self.model.forward(

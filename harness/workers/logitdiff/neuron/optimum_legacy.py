@@ -9,7 +9,7 @@ from optimum.neuron import NeuronModelForCausalLM
 
 from .job import Job
 from .model import CAST_TYPES, Model, Result, Row, pad_left, slots, widest
-from .tnx import prefill_bucket
+from .tnx import graph_lengths, prefill_bucket
 
 
 def build(job: Job) -> Model:
@@ -42,6 +42,7 @@ class LegacyModel(Model):
         self.continuous = bool(model.continuous_batching)
         self.pads_left = not self.continuous
         self.seq_len = self.longest_prompt = model.max_length
+        self.buckets = graph_lengths(model.model)
 
     def prefill(self, rows: list[Row]) -> Result:
         # A call that is one token wide would be taken for a decode step.

@@ -6,7 +6,19 @@ from dataclasses import replace
 
 import torch
 
-from ..engine import Admission, Capabilities, Engine, Failure, Feed, Output, Padding, Sampling
+from ..description import bucket_list
+from ..engine import (
+    Admission,
+    Capabilities,
+    Description,
+    Engine,
+    Failure,
+    Feed,
+    Output,
+    Padding,
+    Sampling,
+)
+from .host import rounds_stochastically
 from .job import Job
 from .model import Model, Result, Row, widest
 
@@ -15,6 +27,7 @@ class NeuronEngine(Engine):
     def __init__(self, model: Model, job: Job) -> None:
         self.model = model
         self.batch = job.shape.batch
+        self.tp = job.tp
         self.vocabulary = job.setup.vocabulary
         self.reporter = job.reporter
         self.live: dict[int, Row] = {}
@@ -36,6 +49,17 @@ class NeuronEngine(Engine):
             sampler=self.model.max_top_k > 0,
             hidden_states=self.model.gives_hidden_states,
         )
+
+    def describe(self) -> Description:
+        model = self.model
+        description = model.quantisation().describe(self.tp, rounds_stochastically())
+        description.facts["cache_tokens"] = str(self.batch * model.seq_len)
+        if model.buckets:
+            description.facts["buckets"] = bucket_list(model.buckets)
+        if model.chunk_size:
+            description.facts["chunk_size"] = str(model.chunk_size)
+        description.not_checked += model.not_checked
+        return description
 
     def prefill(self, rows: list[Admission]) -> list[Output]:
         admitted = [Row(row.slot, list(row.prompt), self._for_device(row.sampling)) for row in rows]
@@ -98,7 +122,8 @@ class NeuronEngine(Engine):
             raise Failure("crash", message, "change the scenario's sampling to fit")
         if not self.told_of_host_sampling:
             self.told_of_host_sampling = True
-            self.reporter.note(f"The device's sampler {takes}: other rows are sampled on the host")
+            gap = f"The device's sampler on some rows: it {takes}, so the host sampled the others"
+            self.reporter.describe(Description(not_checked=[gap]))
         return None
 
     def _split(self, result: Result, call: list[Row]) -> dict[int, Output]:

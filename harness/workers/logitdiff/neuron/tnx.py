@@ -90,6 +90,10 @@ def prefill_bucket(model: Any, width: int) -> int:
     return next(fitting, width)
 
 
+def graph_lengths(model: Any) -> list[int]:
+    return [*getattr(model, "context_buckets", []), *getattr(model, "token_buckets", [])]
+
+
 class TnxModel(Model):
     """`start_ids` is each row's slot under continuous batching, and else its first real token."""
 
@@ -105,6 +109,12 @@ class TnxModel(Model):
         self.max_top_k = int(job.device_sampler)
         # Older versions cannot join the tokens of several prefills.
         self.joint_prefill = self.gives_logits
+        self.buckets = graph_lengths(model)
+        if not self.serial_prefill and "context_length_estimate" not in job.stack_options:
+            self.not_checked = [
+                "transformers-neuronx's own buckets, which finish a long prompt token by token: "
+                "give n_positions and context_length_estimate in stack_options"
+            ]
 
     def prefill(self, rows: list[Row]) -> Result:
         if self.continuous:

@@ -1,13 +1,15 @@
-"""NxD Inference 0.9's Llama, as a caller sees it. Each trap is silent, as in the original."""
+"""NxD Inference 0.9's Llama, Mistral and Gemma 3, as a caller sees them, with their traps."""
 
 import copy
+import enum
 import json
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from cached_decoder import Decoder, causal, read_config
-from stand_in import publish, run_compiler
+from gemma_decoder import GemmaDecoder
+from stand_in import claim_cores, publish, run_compiler
 from torch.nn import functional
 
 
@@ -19,6 +21,18 @@ class OnDeviceSamplingConfig:
 class TensorCaptureConfig:
     def __init__(self, modules_to_capture, capture_inputs=False):
         self.modules_to_capture, self.capture_inputs = modules_to_capture, capture_inputs
+
+
+class QuantizationType(enum.Enum):
+    PER_TENSOR_SYMMETRIC = "per_tensor_symmetric"
+
+
+class KVQuantizationConfig:
+    def __init__(self, quant_dtype=torch.float8_e4m3fn, direct_cast=True, **methods):
+        """Trap: it takes its own saved form as it is, and then fails."""
+        self.quant_dtype, self.direct_cast = quant_dtype, direct_cast
+        self.k_quant_method = methods.get("k_quant_method", QuantizationType.PER_TENSOR_SYMMETRIC)
+        assert direct_cast and self.k_quant_method == QuantizationType.PER_TENSOR_SYMMETRIC
 
 
 class NeuronConfig:
@@ -43,6 +57,10 @@ class NeuronConfig:
             "async_mode": False,
             "fused_qkv": False,
             "tensor_capture_config": None,
+            "quantized": False,
+            "quantization_type": "per_tensor_symmetric",
+            "quantization_dtype": "int8",
+            "kv_quant_config": None,
         }
         vars(self).update({name: given.get(name, value) for name, value in defaults.items()})
         if isinstance(self.torch_dtype, str):
@@ -53,25 +71,39 @@ class NeuronConfig:
             )
         if isinstance(self.tensor_capture_config, dict):
             self.tensor_capture_config = TensorCaptureConfig(**self.tensor_capture_config)
+        if isinstance(self.kv_quant_config, dict):
+            self.kv_quant_config = KVQuantizationConfig(**self.kv_quant_config)
         assert self.max_context_length <= self.max_length
 
 
 class InferenceConfig:
-    def __init__(self, neuron_config, load_config):
+    get_neuron_config_cls = staticmethod(lambda: NeuronConfig)
+
+    def __init__(self, neuron_config, load_config=lambda _: None, **saved):
         self.neuron_config = neuron_config
         load_config(self)
+        vars(self).update(saved)
 
     def save(self, folder):
         def plain(value):
+            if isinstance(value, enum.Enum):
+                return {"_name_": value.name, "_value_": value.value}
             return str(value).split(".")[1] if isinstance(value, torch.dtype) else vars(value)
 
         Path(folder, "neuron_config.json").write_text(json.dumps(self, default=plain))
 
     @classmethod
-    def load(cls, model_path):
-        saved = json.loads(Path(model_path, "neuron_config.json").read_text())
-        neuron_config = NeuronConfig(**saved.pop("neuron_config"))
-        return cls(neuron_config, lambda config: vars(config).update(saved))
+    def load(cls, model_path, **overrides):
+        saved = json.loads(Path(model_path, "neuron_config.json").read_text()) | overrides
+        if isinstance(saved["neuron_config"], dict):
+            saved["neuron_config"] = NeuronConfig(**saved["neuron_config"])
+        return cls(**saved)
+
+
+class Gemma3InferenceConfig(InferenceConfig):
+    def __init__(self, neuron_config, fused_spec_config=None, load_config=None):
+        """Trap: it takes none of the keys that `load` passes."""
+        super().__init__(neuron_config, load_config)
 
 
 def load_pretrained_config(path):
@@ -109,6 +141,7 @@ def _sample(logits, params, sampler):
 
 
 class NeuronLlamaForCausalLM:
+    decoder_cls = Decoder
     get_config_cls = staticmethod(lambda: InferenceConfig)
     get_neuron_config_cls = staticmethod(lambda: NeuronConfig)
 
@@ -126,6 +159,10 @@ class NeuronLlamaForCausalLM:
     def compile(self, compiled_model_path):
         own = self.neuron_config
         assert not own.is_continuous_batching or own.ctx_batch_size == 1, "only a single seq_id"
+        # Trap: every prefill gathers a whole window of keys, however short its bucket.
+        window = getattr(self.config, "sliding_window", None) or 0
+        if self.context_encoding_model.neuron_config.buckets[0] < window - 1:
+            raise RuntimeError(f"index {window - 2} is out of bounds for dimension 2")
         self.config.save(compiled_model_path)
         for graph in self.models:
             run_compiler(graph.neuron_config.batch_size, graph.compiler_args)
@@ -134,7 +171,22 @@ class NeuronLlamaForCausalLM:
     def load(self, compiled_model_path):
         own = self.neuron_config
         assert Path(compiled_model_path, "model.pt").exists()
-        self.decoder = Decoder(self.model_path, own.torch_dtype, own.batch_size, own.max_length)
+        claim_cores()
+        shape = own.torch_dtype, own.batch_size, own.max_length
+        self.decoder = self.decoder_cls(self.model_path, *shape)
+        if own.quantized:
+            assert (own.quantization_type, own.quantization_dtype) == (
+                "per_tensor_symmetric",
+                "int8",
+            )
+            # Trap: the head is quantised too, even where it is tied to the embedding.
+            self.decoder.weights.setdefault("lm_head.weight", self.decoder.table.clone())
+            for name, weight in self.decoder.weights.items():
+                if name.endswith(("_proj.weight", "lm_head.weight")):
+                    step = weight.float().abs().max() / 127
+                    weight.copy_((weight.float() / step).round() * step)
+        if cache := own.kv_quant_config:
+            self.decoder.round_for_cache = lambda new: new.to(cache.quant_dtype).to(new.dtype)
         torch.manual_seed(0)
 
     def __call__(self, input_ids, seq_ids, attention_mask, position_ids, sampling_params):
@@ -193,6 +245,18 @@ class NeuronLlamaForCausalLM:
         return self.decoder.decode(ids[rows], positions[rows], positions[rows], mask[rows])[slots]
 
 
+class NeuronGemma3ForCausalLM(NeuronLlamaForCausalLM):
+    decoder_cls = GemmaDecoder
+    get_config_cls = staticmethod(lambda: Gemma3InferenceConfig)
+
+
+publish("neuronx_distributed.quantization.quantization_config", QuantizationType=QuantizationType)
+publish(
+    f"{__name__}.models.gemma3.modeling_gemma3", NeuronGemma3ForCausalLM=NeuronGemma3ForCausalLM
+)
+publish(
+    f"{__name__}.models.mistral.modeling_mistral", NeuronMistralForCausalLM=NeuronLlamaForCausalLM
+)
 publish(f"{__name__}.models.config", OnDeviceSamplingConfig=OnDeviceSamplingConfig)
 publish(f"{__name__}.models.config", TensorCaptureConfig=TensorCaptureConfig)
 publish(f"{__name__}.models.llama.modeling_llama", NeuronLlamaForCausalLM=NeuronLlamaForCausalLM)

@@ -27,7 +27,9 @@ class Decoder:
         self.is_gpt2 = config["model_type"] == "gpt2"
         self.table = self.weights["wte.weight" if self.is_gpt2 else "embed_tokens.weight"]
         self.heads = config.get("n_head") or config["num_attention_heads"]
-        self.head_size = self.table.shape[1] // self.heads
+        self.head_size = config.get("head_dim") or self.table.shape[1] // self.heads
+        self.window = config.get("sliding_window")
+        self.round_for_cache = lambda entries: entries
         layers = config.get("n_layer") or config["num_hidden_layers"]
         # Not zeros, so that an entry that should have been masked does harm.
         shape = (layers, 2, slots, length, self.heads, self.head_size)
@@ -44,13 +46,17 @@ class Decoder:
         visible = functional.pad(cached.bool(), (0, 1), value=True)[:, None]
         return self._run(ids, positions, torch.arange(len(ids)), places, visible)[:, 0]
 
+    def extend(self, ids, positions, slots, visible):
+        """Adds a chunk at its positions. `visible` is over the cache and then the chunk."""
+        return self._run(ids, positions, slots, positions, visible)
+
     def logits(self, hidden):
         normed = self._norm(hidden, "ln_f" if self.is_gpt2 else "norm")
         return (normed @ self.weights.get("lm_head.weight", self.table).T).float()
 
     def _run(self, ids, positions, slots, places, visible):
         slots, places = slots.long(), places.long()
-        hidden = self.table[ids]
+        hidden = self._embed(ids)
         if self.is_gpt2:
             hidden = hidden + self.weights["wpe.weight"][positions]
         self.streams = [hidden]
@@ -59,15 +65,31 @@ class Decoder:
             queries, *new = self._project(hidden, layer, positions)
             new = torch.stack(new)
             seen = torch.cat([cache[:, slots, : visible.shape[2] - ids.shape[1]], new], dim=2)
-            cache[:, slots[:, None], places] = new
+            cache[:, slots[:, None], places] = self.round_for_cache(new)
+            mask = self._within_window(visible, positions) if self._slides(layer) else visible
             mixed = functional.scaled_dot_product_attention(
-                queries.transpose(1, 2), *seen.transpose(2, 3), attn_mask=visible[:, None]
+                queries.transpose(1, 2), *seen.transpose(2, 3), attn_mask=mask[:, None]
             )
-            output = f"{layer}.attn.c_proj" if self.is_gpt2 else f"{layer}.self_attn.o_proj"
-            hidden = hidden + self._linear(mixed.transpose(1, 2).flatten(2), output)
+            hidden = hidden + self._attention_output(mixed.transpose(1, 2).flatten(2), layer)
             self.streams += [hidden, hidden + self._mlp(hidden, layer)]
             hidden = self.streams[-1]
         return hidden
+
+    def _embed(self, ids):
+        return self.table[ids]
+
+    def _slides(self, layer):
+        return self.window is not None
+
+    def _within_window(self, visible, positions):
+        """For rows that are padded on the right, whose places in the cache are their positions."""
+        cached = torch.arange(visible.shape[2] - positions.shape[1]).expand(len(positions), -1)
+        keys = torch.cat([cached, positions], dim=1)
+        return visible & (keys[:, None] > positions[..., None] - self.window)
+
+    def _attention_output(self, mixed, layer):
+        name = "attn.c_proj" if self.is_gpt2 else "self_attn.o_proj"
+        return self._linear(mixed, f"{layer}.{name}")
 
     def _project(self, hidden, layer, positions):
         """Queries, keys and values, each [rows, tokens, heads, head size]."""
@@ -78,10 +100,13 @@ class Decoder:
         parts = (self._linear(normed, f"{layer}.self_attn.{name}_proj") for name in "qkv")
         parts = (part.unflatten(2, (-1, self.head_size)) for part in parts)
         queries, keys, values = (p.repeat_interleave(self.heads // p.shape[2], 2) for p in parts)
-        return self._rotate(queries, positions), self._rotate(keys, positions), values
+        return *self._place(queries, keys, layer, positions), values
 
-    def _rotate(self, heads, positions):
-        speeds = self.config["rope_theta"] ** -(torch.arange(0, self.head_size, 2) / self.head_size)
+    def _place(self, queries, keys, layer, positions):
+        return (self._rotate(own, positions, self.config["rope_theta"]) for own in (queries, keys))
+
+    def _rotate(self, heads, positions, base):
+        speeds = base ** -(torch.arange(0, self.head_size, 2) / self.head_size)
         angles = positions[..., None, None] * speeds
         cos, sin = angles.cos().to(heads.dtype), angles.sin().to(heads.dtype)
         low, high = heads.chunk(2, dim=-1)

@@ -17,7 +17,8 @@ def publish(name, **members):
         module = sys.modules[name] = types.ModuleType(name)
         module.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
         parent, _, child = name.rpartition(".")
-        publish(parent, **{child: module})
+        if parent:
+            publish(parent, **{child: module})
     vars(sys.modules[name]).update(members, __path__=[])
 
 
@@ -40,3 +41,10 @@ def publish_unused(*names):
 def run_compiler(batch, flags):
     """By name and with inherited streams, as the stacks run it."""
     subprocess.check_call(["neuronx-cc", "compile", f"--batch={batch}", *shlex.split(flags)])
+
+
+def claim_cores():
+    """Trap: the runtime gives one core or whole devices, and says so only at load."""
+    asked = int(os.environ.get("NEURON_RT_NUM_CORES", 0))
+    if asked > 1 and asked % int(os.environ.get("STAND_IN_CORES", 2)):
+        raise RuntimeError("NEURON_RT_NUM_CORES must request one core, or the whole device")

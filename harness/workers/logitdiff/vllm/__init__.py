@@ -1,0 +1,1 @@
+"""vLLM's offline engine, on any platform that vLLM has."""
