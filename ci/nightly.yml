@@ -65,6 +65,7 @@ jobs:
         with:
           path: kept
           key: logitdiff-${{ github.run_id }}-${{ github.run_attempt }}
+      # What broke, how badly, what changed since the last good night, and how to repeat it.
       - if: ${{ !cancelled() }}
         run: cat night/report.md >> "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}

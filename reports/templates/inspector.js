@@ -1,12 +1,7 @@
-// One row and one step: the error curve, the tokens of both sides, and the same prompt elsewhere.
+// One row and one step: the tokens of both sides, and the same prompt elsewhere.
 
-const CURVE = { left: 44, top: 18, bottom: 130, height: 150 };
 const SAME_PROMPT_ROWS = 3;
-const MEASURES = {
-  head: "",
-  plain: ", over all logits",
-  peak: ", in the worst single logit",
-};
+const NEAR_TIE = 1;
 
 function state(row) {
   if (!row.wrong) return element("b", { class: "pass" }, "✓ clean");
@@ -14,68 +9,33 @@ function state(row) {
   return element("b", { class: "fail" }, `✕ wrong from step ${row.onset}${symptom}`);
 }
 
+// The text of a row's `token`s or `forced` tokens.
+const text = (steps, side) => whole(steps.map((step) => (step[side] || side === "token" ? pieces[step[side]] : "")).join(""));
+
 function showRow(row) {
   const prompt = data.prompts[row.prompt];
-  const traits = [`prompt ${row.name}`, row.workload, `${row.pass} pass`];
+  const isForced = row.pass === "forced";
+  const traits = [`prompt ${row.name}`, data.names.pass[row.pass]];
+  if (Object.keys(data.names.workload).length > 1) traits.push(data.names.workload[row.workload]);
   if (row.padded) traits.push("padded");
   if (row.reused) traits.push("reused slot");
   if (!row.greedy) traits.push("sampled");
   byId("row-title").textContent = place(row);
   byId("row-state").replaceChildren(state(row), element("span", { class: "quiet" }, ` · ${traits.join(" · ")}`));
-  byId("prompt").replaceChildren(element("span", { class: "quiet" }, `Prompt (length ${prompt.length}): `), prompt.text);
+  byId("prompt-title").textContent = `Prompt, ${counted(prompt.length, "token")}`;
+  byId("prompt").textContent = whole(prompt.text);
+  byId("prompt").scrollTop = byId("prompt").scrollHeight;
+  byId("text-title").textContent = isForced ? "Fixed text" : "Device's output";
+  byId("text").textContent = text(row.steps, isForced ? "forced" : "token");
   drawCurve(row);
   drawTokens(row);
   drawSamePrompt(row);
 }
 
-function curveGeometry(row) {
-  const width = Math.max(byId("curve").clientWidth - CURVE.left, 1);
-  const stride = width / Math.max(row.steps.length, 1);
-  return { width, stride, x: (step) => CURVE.left + (step + 0.5) * stride };
-}
-
-function drawCurve(row) {
-  const { width, stride, x } = curveGeometry(row);
-  const ratios = row.steps.map((step) => step.ratio).filter((ratio) => ratio !== null);
-  const [low, high] = [-2, Math.ceil(Math.log2(largest(ratios, 4)))];
-  const y = (ratio) =>
-    CURVE.bottom - ((Math.max(Math.log2(ratio), low) - low) / (high - low)) * (CURVE.bottom - CURVE.top);
-  const text = (x, y, anchor, words, kind = null) =>
-    element("text", { x, y, "text-anchor": anchor, class: kind }, words);
-  const band = y(data.allowance);
-  const parts = [element("rect", { class: "band", x: CURVE.left, y: band, width, height: CURVE.bottom - band })];
-  for (let power = 0; power <= high; power += Math.ceil(high / 4)) {
-    parts.push(element("path", { class: "grid", d: `M${CURVE.left} ${y(2 ** power)}h${width}` }));
-    parts.push(text(CURVE.left - 6, y(2 ** power) + 4, "end", `${2 ** power}×`));
-  }
-  for (const step of stepTicks(row.steps.length, width)) {
-    parts.push(text(x(step), CURVE.height - 5, "middle", String(step)));
-  }
-  const title = ratios.length ? `error / rounding noise${MEASURES[row.measure]}` : "no finite logits to compare";
-  parts.push(text(CURVE.left + width - 6, CURVE.bottom - 6, "end", title));
-  let [line, holes] = ["", ""];
-  row.steps.forEach((step, index) => {
-    const joined = index > 0 && row.steps[index - 1].ratio !== null;
-    if (step.ratio !== null) line += `${joined ? "L" : "M"}${x(index).toFixed(1)} ${y(step.ratio).toFixed(1)}h0`;
-    if (step.nonFinite) holes += `M${x(index) - 3} ${CURVE.top}l6 6m0 -6l-6 6`;
-  });
-  parts.push(element("path", { class: "error-line", d: line + holes }));
-  if (row.wrong) {
-    const at = x(row.onset) - stride / 2;
-    const isLate = at > width - 100;
-    parts.push(element("path", { class: "onset", d: `M${at} 2V${CURVE.bottom}` }));
-    parts.push(text(at + (isLate ? -6 : 6), 11, isLate ? "end" : "start", `onset: step ${row.onset}`, "fail"));
-  }
-  parts.push(element("path", { id: "here", class: "here" }));
-  const label = `Error by step${row.wrong ? `, wrong from step ${row.onset}` : ""}`;
-  const frame = { class: "chart", width: "100%", height: CURVE.height, role: "img", "aria-label": label };
-  byId("curve").replaceChildren(element("svg", frame, ...parts));
-}
-
 function drawTokens(row) {
   const isForced = row.pass === "forced";
   byId("tokens-title").textContent = isForced
-    ? "Each side's pick, on the forced text"
+    ? "What each side would pick next, while both are fed the fixed text"
     : "The device's tokens, and the reference's pick after the same text";
   const token = (step, index) => {
     const kind = flip(row, index);
@@ -85,7 +45,7 @@ function drawTokens(row) {
     const classes = ["token", kind, index === row.onset && "onset"].filter(Boolean).join(" ");
     return element("div", { id: `token-${index}`, class: classes, role: "option", "data-step": index }, lines.join("\n"));
   };
-  const sides = element("div", { class: "sides", "aria-hidden": true }, `device\nreference${isForced ? "\nforced" : ""}`);
+  const sides = element("div", { class: "sides", "aria-hidden": true }, `device\nreference${isForced ? "\nfed" : ""}`);
   byId("tokens").replaceChildren(sides);
   row.steps.forEach((step, index) => byId("tokens").append(token(step, index)));
 }
@@ -104,7 +64,7 @@ function drawSamePrompt(row) {
   const line = (other) => {
     const strip = element("canvas", { "aria-hidden": true });
     paintLine(easel(strip, 200, 12), other, steps, 0, 0, 200, 12);
-    const said = (start, end) => other.steps.slice(start, end).map((step) => pieces[step.token]).join("");
+    const said = (start, end) => text(other.steps.slice(start, end), "token");
     const onset = clamp(other.onset ?? Infinity, from, from + 60);
     const after = said(onset, from + 60);
     const link = element("a", { href: `#row=${other.index}&step=${other.onset ?? row.onset ?? 0}` }, place(other));
@@ -127,13 +87,19 @@ function stepSentences(row, index) {
   else if (step.ratio === null) sentences.push("The device gave no logits.");
   else {
     const sizes = `${figure(step.ratio * step.noise)} logits against ${figure(step.noise)}`;
-    sentences.push(`The error is ${times(step.ratio)} the rounding noise: ${sizes}.`);
+    sentences.push(`At this step alone, the error is about ${times(step.ratio)} the rounding noise: ${sizes}.`);
+    if (step.ratio > 1 && !(row.wrong && index >= row.onset)) {
+      sentences.push(step.ratio <= HEAT_EDGES[2] ? "That is normal for a single step." : "That is high, but one such step is too little to fail a row.");
+    }
   }
-  const kind = flip(row, index);
-  if (step.regret === null) sentences.push("Both sides pick the same token.");
+  if (step.regret === null) sentences.push(`${step.token === step.best ? "Both sides pick" : "The device picks"} ${quoted(step.token)}.`);
   else {
-    const lead = { real: "A real flip: the", harmless: "A harmless flip: the" }[kind] ?? "Sampled: the";
-    sentences.push(`${lead} reference puts the device's token ${figure(step.regret)} logits below its best.`);
+    const gap = `${figure(step.regret)} logits below its own pick, ${quoted(step.best)}`;
+    sentences.push(`The device picks ${quoted(step.token)}, which the reference puts ${gap}.`);
+    if (!row.greedy) sentences.push("This row is sampled, so its token need not be the best.");
+    else if (flip(row, index) === "harmless") {
+      sentences.push(step.regret < NEAR_TIE ? "Rounding can swap two tokens that are so nearly tied." : "One such pick is too little to fail a row.");
+    }
   }
   if (step.forbidden) sentences.push("The device's own logits do not allow its token.");
   if (step.fragile) sentences.push("A router nearly ties here, so the noise includes choosing another expert.");
@@ -146,7 +112,7 @@ function topTable(side, top, picked) {
       "tr",
       { title: `id ${tokenIds[token]}` },
       element("td", { class: token === picked ? "picked" : null }, token === picked ? "▸" : " ", " ", pieces[token]),
-      element("td", {}, gap ? `−${gap < 100 ? gap.toFixed(2) : figure(gap)}` : "0"),
+      element("td", {}, gap ? `−${gap < 100 ? gap.toFixed(2) : figure(gap)}` : gap === null ? "none" : "0"),
     );
   const head = element("tr", {}, element("th", {}, side), element("th", {}, "logit"));
   return element("table", { "aria-label": `${side}'s top tokens` }, head, ...top.map(line));
@@ -166,11 +132,10 @@ function showStep(row, index) {
 
   const tops = topTokens(row, index);
   const note = tops
-    ? "▸ is the device's pick. Each side's best logit is 0."
+    ? "▸ is the device's pick. Each side's best logit is 0. A token such as <0xE4> is part of a character."
     : "To keep the page small, this row has no lists of top tokens.";
-  const tables = ["Device", "Reference"].map((side, at) =>
-    tops && topTable(side, step.nonFinite && at === 0 ? [] : tops[at], step.token),
-  );
+  if (tops && (step.nonFinite || !tops[0].length)) tops[0] = [{ token: step.token, gap: null }];
+  const tables = ["Device", "Reference"].map((side, at) => tops && topTable(side, tops[at], step.token));
   byId("step").replaceChildren(
     element("h3", {}, `Step ${index}${index ? "" : " (prefill)"}, position ${data.prompts[row.prompt].length + index}`),
     element("p", {}, stepSentences(row, index)),

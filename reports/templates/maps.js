@@ -58,14 +58,16 @@ class HeatMap {
     this.cursor = element("div", { class: "cursor", hidden: "" });
     const label = `Batch ${this.batch}: error by slot and step. Arrow keys choose a row and a step.`;
     const attributes = { class: "map", tabindex: 0, role: "application", "aria-label": label };
-    this.box = element("div", attributes, this.canvas, this.cursor);
+    this.labels = element("div", { "aria-hidden": true });
+    this.box = element("div", attributes, this.canvas, this.labels, this.cursor);
+    this.figure = figureElement;
     figureElement.append(this.box);
     this.box.addEventListener("click", (event) => choose(...this.under(event)));
     this.box.addEventListener("pointermove", (event) => {
       const [row, index] = this.under(event);
       const ratio = row.steps[index]?.ratio;
       const error = ratio ? `: ${times(ratio)}` : "";
-      this.box.title = `Slot ${row.slot}, ${row.name}, ${row.pass}, step ${index}${error}`;
+      this.box.title = `Slot ${row.slot}, prompt ${row.name}, ${data.names.pass[row.pass]}, step ${index}${error}`;
     });
   }
 
@@ -109,20 +111,15 @@ class HeatMap {
     const isEdge = (slot, at) => slot.wrong && !(slots[at - 1]?.wrong && slots[at + 1]?.wrong);
     const regular = slots.filter((slot) => slots.length <= 16 || slot.slot % 4 === 0);
     const taken = [];
+    this.labels.replaceChildren();
     for (const slot of [...slots.filter(isEdge), ...regular]) {
       const y = (slot.top + slot.bottom) / 2;
-      if (taken.some((other) => Math.abs(other - y) < 11)) continue;
+      if (taken.some((other) => Math.abs(other - y) < 13)) continue;
       taken.push(y);
-      pen.font = `${slot.wrong ? "bold " : ""}11px system-ui, sans-serif`;
-      pen.fillStyle = colour(slot.wrong ? "fail" : "quiet");
-      pen.fillText(slot.slot, MAP.left - 13, y);
+      this.labels.append(element("span", { class: slot.wrong ? "slot wrong" : "slot", style: `top: ${y}px` }, slot.slot));
     }
-    pen.strokeStyle = colour("fail");
-    pen.lineWidth = 1.5;
-    for (const slot of slots.filter((slot) => slot.wrong)) {
-      const [x, y] = [MAP.left - 7, (slot.top + slot.bottom) / 2];
-      pen.stroke(new Path2D(`M${x - 2.5} ${y - 2.5}l5 5m0 -5l-5 5`));
-    }
+    pen.fillStyle = colour("fail");
+    for (const slot of slots.filter((slot) => slot.wrong)) pen.fillRect(MAP.left - 7, slot.top, 3, slot.bottom - slot.top);
     pen.font = "11px system-ui, sans-serif";
     pen.fillStyle = colour("quiet");
     pen.fillText("slot", MAP.left - 13, 6);
@@ -160,10 +157,12 @@ function drawScale() {
   const has = (level) => rows.some((row) => row.steps.some((_, at) => heat(row, at) === level));
   const edges = HEAT_EDGES.map(figure);
   const entries = rows.some((row) => row.steps.some((step) => step.ratio !== null))
-    ? ["rounding noise", ...edges.map((edge) => `>${edge}×`)].map((text, at) => swatch(`heat-${at}`, text))
-    : [swatch("heat-5", "real flip")];
-  if (has(BARE)) entries.push(swatch("bare", "token alone"));
+    ? ["within rounding noise", ...edges.map((edge) => `>${edge}×`)].map((text, at) => swatch(`heat-${at}`, text))
+    : has(HEAT_EDGES.length)
+      ? [swatch("heat-5", "a token that the reference would not pick")]
+      : [];
+  if (has(BARE)) entries.push(swatch("bare", "a token with no logits"));
   if (has(NON_FINITE)) entries.push(entry({ class: "hatched" }, "NaN or infinite"));
-  entries.push(entry({ style: "width: 3px; background: var(--ink)" }, "onset"));
+  if (rows.some((row) => row.wrong)) entries.push(entry({ style: "width: 3px; background: var(--ink)" }, "first wrong step"));
   byId("scale").replaceChildren(...entries);
 }

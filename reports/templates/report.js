@@ -1,41 +1,89 @@
-// The chosen row and step, and the links, keys and filters that change them.
+// The chosen row and step, and the address, links and keys that change them.
 
 const chosen = { row: null, step: 0 };
-const filters = { workload: "", pass: "" };
-const maps = [...document.querySelectorAll("#maps figure")].map((box) => new HeatMap(box, pick));
+const maps = [...document.querySelectorAll("#maps figure")].map((box) => new HeatMap(box, pickOnMap));
 const wrongRows = rows.filter((row) => row.wrong);
-const isShown = (row) => Object.entries(filters).every(([key, value]) => !value || row[key] === value);
+const lastStep = (row) => Math.max(row.steps.length - 1, 0);
 
 function choose(row, step) {
+  if (!isShown(row)) {
+    Object.keys(filters).forEach((key) => (filters[key] = ""));
+    drawMaps();
+  }
   if (row !== chosen.row) showRow(row);
-  Object.assign(chosen, { row, step: clamp(step, 0, Math.max(row.steps.length - 1, 0)) });
+  Object.assign(chosen, { row, step: clamp(step, 0, lastStep(row)) });
   showStep(row, chosen.step);
   maps.forEach((map) => map.point(row, chosen.step));
   byId("row-choice").value = row.index;
+  byId("readout").hidden = byId("bad-link").hidden = true;
+}
+
+function address() {
+  const set = Object.entries(filters).filter(([, value]) => value);
+  return `#${new URLSearchParams([["row", chosen.row.index], ["step", chosen.step], ...set])}`;
 }
 
 // As `choose`, but the address then leads back here. Sandboxed viewers forbid changing it.
 function pick(row, step) {
   choose(row, step);
   try {
-    history.replaceState(null, "", `#row=${row.index}&step=${chosen.step}`);
+    history.replaceState(null, "", address());
   } catch {}
 }
 
-function follow(address) {
-  const [, row, step] = /#row=(\d+)&step=(\d+)$/.exec(address) ?? [];
-  if (rows[row]) pick(rows[row], Number(step));
-  return Boolean(rows[row]);
+// The inspector is often below the fold, so the answer also shows at the foot of the window.
+function pickOnMap(row, step) {
+  pick(row, step);
+  byId("readout").hidden = false;
+  byId("readout").replaceChildren(
+    element("b", {}, `${place(row)}, step ${chosen.step}`),
+    " ",
+    state(row),
+    ` ${row.steps.length ? stepSentences(row, chosen.step) : ""} `,
+    element("a", { href: address() }, "Details ↓"),
+  );
 }
 
-function reveal() {
-  byId("inspector").scrollIntoView({ block: "nearest" });
+// The row, step and filters that an address names, or null unless this report has them all.
+function parse(hash) {
+  const given = new URLSearchParams(hash.slice(1));
+  const [index, step] = ["row", "step"].map((key) => (/^\d+$/.test(given.get(key)) ? Number(given.get(key)) : NaN));
+  const set = Object.fromEntries(Object.keys(filters).map((key) => [key, given.get(key) ?? ""]));
+  const areKnown = Object.entries(set).every(([key, value]) => !value || Object.hasOwn(data.names[key], value));
+  return rows[index] && step <= lastStep(rows[index]) && areKnown ? { row: rows[index], step, set } : null;
+}
+
+function follow(hash) {
+  const target = parse(hash);
+  Object.assign(filters, target?.set);
+  drawMaps();
+  if (target) pick(target.row, target.step);
+  else {
+    const first = parse(document.querySelector(".jump")?.getAttribute("href") ?? "");
+    choose(first?.row ?? rows.at(-1), first?.step ?? 0);
+    if (hash.length < 2) return;
+    byId("bad-link").hidden = false;
+    byId("bad-link").textContent =
+      `The link ${hash} is damaged, or is for another report. ` +
+      `This is ${place(chosen.row).toLowerCase()}, step ${chosen.step} instead.`;
+  }
+  byId("inspector").scrollIntoView({ block: target ? "nearest" : "start" });
   byId("tokens").focus({ preventScroll: true });
 }
 
 function drawMaps() {
   maps.forEach((map) => map.draw(isShown));
+  showFilters(maps);
   if (chosen.row) maps.forEach((map) => map.point(chosen.row, chosen.step));
+}
+
+// The chosen row stays if the filter shows it, and otherwise gives way to the most similar one.
+function applyFilters() {
+  const { row, step } = chosen;
+  const shown = rows.filter(isShown);
+  const likeness = (other) => 4 * (other === row) + 2 * (other.batch === row.batch) + (other.slot === row.slot);
+  drawMaps();
+  if (shown.length) pick(shown.reduce((a, b) => (likeness(b) > likeness(a) ? b : a)), step);
 }
 
 function redraw() {
@@ -45,7 +93,7 @@ function redraw() {
 }
 
 // Left and right move along the row; up and down move through `lines()`.
-function listenForKeys(target, lines) {
+function listenForKeys(target, lines, pick) {
   target.addEventListener("keydown", (event) => {
     const stride = event.shiftKey ? 16 : 1;
     const along = { ArrowLeft: -stride, ArrowRight: stride, Home: -Infinity, End: Infinity }[event.key];
@@ -58,21 +106,9 @@ function listenForKeys(target, lines) {
   });
 }
 
-function addFilter(key, everything) {
-  const values = [...new Set(rows.map((row) => row[key]))];
-  if (values.length < 2) return;
-  const options = values.map((value) => element("option", { value }, value));
-  const menu = element("select", { "aria-label": key }, element("option", { value: "" }, everything), ...options);
-  menu.addEventListener("change", () => {
-    filters[key] = menu.value;
-    drawMaps();
-  });
-  byId("filters").append(menu);
-}
-
 function addRowControls() {
   for (const row of rows) {
-    const name = `${row.wrong ? "✕" : "✓"} ${place(row)}, ${row.name}, ${row.workload}, ${row.pass}`;
+    const name = `${row.wrong ? "✕" : "✓"} ${place(row)}, prompt ${row.name}, ${data.names.workload[row.workload]}, ${data.names.pass[row.pass]}`;
     byId("row-choice").append(element("option", { value: row.index }, name));
   }
   byId("row-choice").addEventListener("change", ({ target }) => {
@@ -98,8 +134,8 @@ function addCopyButton() {
 }
 
 function listen() {
-  maps.forEach((map) => listenForKeys(map.box, () => map.lines));
-  listenForKeys(byId("tokens"), () => rows);
+  maps.forEach((map) => listenForKeys(map.box, () => map.lines, pickOnMap));
+  listenForKeys(byId("tokens"), () => rows, pick);
   byId("tokens").addEventListener("click", ({ target }) => {
     if (target.dataset.step) pick(chosen.row, Number(target.dataset.step));
   });
@@ -109,11 +145,11 @@ function listen() {
   });
   document.addEventListener("click", (event) => {
     const link = event.target.closest("a[href^='#row=']");
-    if (!link || event.ctrlKey || event.metaKey || !follow(link.href)) return;
+    if (!link || event.ctrlKey || event.metaKey) return;
     event.preventDefault();
-    reveal();
+    follow(link.getAttribute("href"));
   });
-  addEventListener("hashchange", () => follow(location.hash) && reveal());
+  addEventListener("hashchange", () => follow(location.hash));
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
   let width = document.body.clientWidth;
   new ResizeObserver(() => {
@@ -123,18 +159,12 @@ function listen() {
 }
 
 byId("inspector").hidden = false;
-byId("hint").textContent =
-  "Each line is one row, grouped by slot; ✕ marks a slot with a wrong row. Click a step, or use the arrow keys.";
+byId("usage").textContent =
+  `${wrongRows.length ? "A slot number in a red box has a wrong row. " : ""}Click a step, or use the arrow keys.`;
 byId("maps").classList.toggle("long", rows.some((row) => row.steps.length > 256));
-addFilter("workload", "All workloads");
-addFilter("pass", "Both passes");
+addFilters(applyFilters);
 addRowControls();
 addCopyButton();
 drawScale();
-drawMaps();
 listen();
-if (follow(location.hash)) reveal();
-else {
-  const [, row, step] = /(\d+)\D+(\d+)$/.exec(document.querySelector(".jump")?.hash) ?? [];
-  choose(rows[row] ?? rows.at(-1), Number(step ?? 0));
-}
+follow(location.hash);

@@ -28,6 +28,20 @@ const pieces = ["(end)", ...data.pieces];
 const tokenIds = [null];
 for (const read = reader(data.ids); read.more(); ) tokenIds.push(read.number());
 
+// A token that holds part of a character is spelled as bytes, like <0xE4>. This joins those of
+// neighbouring tokens into their characters, and leaves the rest as bytes.
+function whole(text) {
+  const byte = (digits) => `<0x${digits}>`;
+  const following = byte("[89AB][0-9A-F]");
+  const leads = ["[CD]", "E", "F"].map((lead, more) => `${byte(`${lead}[0-9A-F]`)}(?:${following}){${more + 1}}`);
+  return text.replace(new RegExp(leads.join("|"), "g"), (bytes) => {
+    const values = Uint8Array.from(bytes.match(/0x../g), Number);
+    const character = new TextDecoder("utf-8", { ignoreBOM: true }).decode(values);
+    // Control characters would hide, or reverse the text after them.
+    return /[\p{Cc}\p{Bidi_Control}\u2028\u2029\ufffd]/u.test(character) ? bytes : character;
+  });
+}
+
 function unpackSteps(digits) {
   const steps = [];
   for (const read = reader(digits); read.more(); ) {
@@ -89,6 +103,8 @@ const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const largest = (values, floor) => values.reduce((a, b) => Math.max(a, b), floor);
 const figure = (value) => String(Number(value.toPrecision(2)));
 const times = (ratio) => `${ratio < 9.95 ? ratio.toFixed(1) : figure(ratio)}×`;
+const counted = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
+const quoted = (token) => `“${pieces[token]}”`;
 const place = (row) => `Batch ${row.batch}, slot ${row.slot}`;
 
 // Round steps at which to label an axis, at least `gap` pixels apart.

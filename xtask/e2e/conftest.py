@@ -17,6 +17,12 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 sys.pycache_prefix = os.environ.setdefault("PYTHONPYCACHEPREFIX", str(tools.TOOLS / "bytecode"))
 
+PHONE = {"width": 380, "height": 700}
+
+
+def assert_fits_a_phone(page):
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
@@ -115,6 +121,26 @@ def tiny_model(binary, tmp_path_factory, cache_dir):
         return folder / "model"
 
     return make
+
+
+@pytest.fixture(scope="session")
+def simulate(binary, tiny_model, tmp_path_factory, cache_dir):
+    """`simulate(1, "--inject", ...)` is the folder and report of a run that exits with 1."""
+    runs = {}
+
+    def run(code, *flags):
+        if flags not in runs:
+            out = tmp_path_factory.mktemp("run")
+            command = ["run", "--backend", "sim", "--model", tiny_model(), "--out", out, "--json"]
+            runs[flags] = out, Runner(binary, out, cache_dir)(*command, *flags).expect(code).json
+        return runs[flags]
+
+    return run
+
+
+@pytest.fixture
+def row_stride(simulate):
+    return simulate(1, "--batch", "1,4", "--steps", "12", "--inject", "row-stride")
 
 
 @pytest.fixture(scope="session")

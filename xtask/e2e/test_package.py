@@ -76,14 +76,14 @@ def test_check_judges_every_kind_of_tensor_alike(generated, convert):
 def test_check_takes_short_rows_square_tuples_and_tokens_alone(generated):
     def steps(tokens, logits):
         report = ld.check(PROMPTS, tokens, logits, model=generated["model"], dtype=torch.bfloat16)
-        report.assert_ok()
-        return report.data["batches"][0]["steps"]
+        return report.verdict, report.data["batches"][0]["steps"]
 
     tokens, logits = generated["tokens"], generated["logits"]
     cut = [[row[:n] for row, n in zip(rows, [12, 5, 9], strict=True)] for rows in (tokens, logits)]
-    assert steps(*cut) == 26
-    assert steps(tokens[:, :3], logits[:, :3].unbind(1)) == 9
-    assert steps(tokens.numpy(), None) == 36
+    # These rows end early without a stop token.
+    assert steps(*cut) == ("inconclusive", 26)
+    assert steps(tokens[:, :3], logits[:, :3].unbind(1)) == ("pass", 9)
+    assert steps(tokens.numpy(), None) == ("pass", 36)
 
 
 def test_check_finds_the_row_and_step_and_keeps_the_tensors(generated):
@@ -159,8 +159,16 @@ def test_a_fault_in_an_engine_is_found_in_its_slot(model, tiny_model):
         def decode(self, rows):
             return [self.extend(row.slot, [row.token] * (1 + (row.slot == 2))) for row in rows]
 
-    (finding,) = ld.run(SkipsSlotTwo(model), model=tiny_model(), **SMALL).findings
-    assert {(row.batch, row.slot) for row in finding.rows} == {(4, 2)}
+    report = ld.run(SkipsSlotTwo(model), model=tiny_model(), **SMALL)
+    (finding,) = report.findings
+    assert {(row.batch, row.slot) for row in finding.rows} == {(4, 2)} and finding.level > 10
+    assert report.data["backend"]["facts"]["in_process"] == "SkipsSlotTwo"
+
+
+def test_a_folder_can_be_given_twice(generated, model):
+    for _ in range(2):
+        ld.check(**generated, out="checked").assert_ok()
+        ld.run(model, prompts=PROMPTS, batch=[2], steps=4, out="ran").assert_ok()
 
 
 def test_a_broken_engine_raises_with_its_traceback_and_is_left_empty(model, tiny_model):

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -56,9 +57,9 @@ def test_expected(model):
 
 
 def install(folder, requirement, **env):
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    pip = [folder / "bin" / "pip", "install", requirement]
-    subprocess.run(pip, check=True, cwd=folder, env={**os.environ, **env})
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python", "install"]
+    subprocess.run([*pip, requirement], check=True, cwd=folder, env={**os.environ, **env})
     return folder
 
 
@@ -72,17 +73,40 @@ def python(host, *arguments, cwd):
 
 
 @pytest.fixture(scope="module")
-def host(binary, tmp_path_factory):
-    """A fresh environment with the wheel, which is built with the profile of the tests' binary."""
+def prebuilt(binary, tmp_path_factory):
+    """Variables with which maturin packs the tests' binary, in place of building it again."""
+    folder = tmp_path_factory.mktemp("prebuilt")
+    cargo = folder / "cargo"
+    script = Path(__file__).with_name("prebuilt_cargo.py")
+    words = [sys.executable, script, shutil.which("cargo"), shutil.copy(binary, folder)]
+    cargo.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
+    cargo.chmod(0o755)
+    return {"CARGO": str(cargo), "CARGO_TARGET_DIR": str(folder / "target")}
+
+
+@pytest.fixture(scope="module")
+def host(prebuilt, tmp_path_factory):
+    """A fresh environment with the wheel."""
     wheels = tmp_path_factory.mktemp("wheels")
-    profile = "dev" if binary.parent.name == "debug" else "release"
-    maturin = Path(sys.executable).with_name("maturin")
-    subprocess.run(
-        [maturin, "build", "--profile", profile, "-o", wheels], check=True, cwd=tools.ROOT
-    )
+    build = [Path(sys.executable).with_name("maturin"), "build", "--out", wheels]
+    subprocess.run(build, check=True, cwd=tools.ROOT, env={**os.environ, **prebuilt})
     (wheel,) = wheels.iterdir()
     assert "-py3-none-manylinux_2_" in wheel.name
     return install(tmp_path_factory.mktemp("host"), wheel)
+
+
+def test_pip_installs_the_repository_by_its_git_url(prebuilt, tiny_model, tmp_path):
+    host = install(tmp_path / "host", f"git+{tools.ROOT.as_uri()}", **prebuilt)
+    subprocess.run([host / "bin" / "logitdiff", "--version"], check=True)
+    # Here nothing is borrowed: the package has only NumPy, and the command is not on PATH.
+    (tmp_path / "mine.py").write_text(
+        "import logitdiff, numpy, sys\n"
+        "report = logitdiff.check([[80, 108]], numpy.full((1, 24), 70), model=sys.argv[1])\n"
+        "print(report.verdict, report.data['command'])\n"
+    )
+    command = [host / "bin" / "python", "mine.py", tiny_model()]
+    shown = subprocess.check_output(command, cwd=tmp_path, env={"HOME": tmp_path}, text=True)
+    assert shown == f"fail python mine.py {tiny_model()}\n"
 
 
 def test_record_on_a_pip_host_then_judge_elsewhere(logitdiff, host, tiny_model, tmp_path):
@@ -113,7 +137,7 @@ def assert_pytest_shows_findings(host, model, folder):
     for name, case in failed.items():
         section = re.search(rf"_ {name} _+\n(.*?)\n(__|==)", result.stdout, re.S)[1]
         shown = "INCONCLUSIVE" if name == "test_overlooked" else "Slot 3 "
-        assert section.count(shown) == 1, section
+        assert section.count(shown) == 1 and f"pytest test_mine.py::{name}" in section, section
         page = Path(case.find(".//property[@name='logitdiff_report']").get("value"))
         assert page.exists() and name in page.parent.name and f"{name}: {page}" in result.stdout
 
@@ -144,7 +168,7 @@ def test_a_notebook_shows_the_page(host, tiny_model, tmp_path, visit):
 
 
 @pytest.mark.slow
-def test_pip_installs_the_repository_and_the_readme_test_runs_as_it_is(tmp_path):
+def test_pip_builds_the_repository_from_cold_and_the_readme_test_runs_as_it_is(tmp_path):
     target = str(tools.TOOLS / "install-build")
     # Cargo takes a fresh clone's sources as unchanged, and would pack an earlier build of ours.
     for built in Path(target).glob("release/.fingerprint/logitdiff-*"):

@@ -81,7 +81,8 @@ pub fn run(args: Args) -> Result<Exit> {
         prompt_length,
         max_memory: judging.max_memory,
         reference: judging.reference.clone(),
-        command: escape::shell_command(&judging::repeat_words("check")),
+        command: judging::calling_command()
+            .unwrap_or_else(|| escape::shell_command(&judging::repeat_words("check"))),
     };
     let progress = Console::default();
     let mut run = Run::check(&args.capture, &args.model, &options, &progress)?;

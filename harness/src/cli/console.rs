@@ -66,6 +66,14 @@ struct Task {
     name: String,
     bar: ProgressBar,
     last_line: Instant,
+    /// When the first units were done, and how many. They bear the cost of starting up.
+    first: Option<(Instant, u64)>,
+}
+
+/// None until a twentieth of the work is done after the `first` units, which took `elapsed`.
+fn time_left(first: u64, done: u64, total: u64, elapsed: Duration) -> Option<Duration> {
+    let timed = done.checked_sub(first).filter(|&timed| timed > total / 20)?;
+    Some(elapsed.mul_f64(total.checked_sub(done)? as f64 / timed as f64))
 }
 
 impl Console {
@@ -82,7 +90,7 @@ impl Progress for Console {
         if std::io::stderr().is_terminal() && !bar.is_hidden() {
             let template = match total {
                 0 => "{spinner} {msg} ({elapsed})",
-                _ => "{msg} {wide_bar} {percent:>3}%, {eta} left",
+                _ => "{msg} {wide_bar} {percent:>3}%{prefix}",
             };
             if let Ok(style) = ProgressStyle::with_template(template) {
                 bar.set_style(style);
@@ -91,24 +99,25 @@ impl Progress for Console {
         } else {
             print_aside(&name);
         }
-        *self.task() = Some(Task { name, bar, last_line: Instant::now() });
+        *self.task() = Some(Task { name, bar, last_line: Instant::now(), first: None });
     }
 
     fn advance(&self, units: u64) {
         let Some(task) = &mut *self.task() else { return };
         task.bar.inc(units);
-        if task.bar.is_hidden() && task.last_line.elapsed() >= PLAIN_LINE_EVERY {
+        let (done, total) = (task.bar.position(), task.bar.length().unwrap_or(0));
+        if done == 0 || done >= total {
+            return;
+        }
+        let (since, first) = *task.first.get_or_insert_with(|| (Instant::now(), done));
+        let left = time_left(first, done, total, since.elapsed());
+        let left =
+            left.map_or_else(String::new, |it| format!(", about {} left", HumanDuration(it)));
+        if !task.bar.is_hidden() {
+            task.bar.set_prefix(left);
+        } else if task.last_line.elapsed() >= PLAIN_LINE_EVERY {
             task.last_line = Instant::now();
-            let (done, total) = (task.bar.position(), task.bar.length().unwrap_or(0));
-            if done > 0 && done < total {
-                let left = task.bar.elapsed().mul_f64((total - done) as f64 / done as f64);
-                let percent = done * 100 / total;
-                print_aside(&format!(
-                    "{}: {percent}%, about {} left",
-                    task.name,
-                    HumanDuration(left)
-                ));
-            }
+            print_aside(&format!("{}: {}%{left}", task.name, done * 100 / total));
         }
     }
 
@@ -129,5 +138,18 @@ impl Progress for Console {
 impl Drop for Console {
     fn drop(&mut self) {
         self.end();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_start_gives_no_estimate() {
+        let left = |done, seconds| time_left(1, done, 1201, Duration::from_secs(seconds));
+        assert_eq!(left(1, 0), None);
+        assert_eq!(left(2, 15), None);
+        assert_eq!(left(301, 30), Some(Duration::from_secs(90)));
     }
 }

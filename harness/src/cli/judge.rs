@@ -100,6 +100,8 @@ impl Flags {
     }
 
     pub fn show(&self, mut done: Done<Judged>, options: &JudgeOptions) -> Result<Exit> {
+        // What fails here must not hide the verdict.
+        let unsaved = self.history.as_ref().and_then(|dir| done.add_to_history(dir).err());
         let exit = match (&done.suite, done.finished().next()) {
             (None, Some((run, report))) => judging::show(report, run.path(), self.judging.json)?,
             (suite, _) => self.show_suite(
@@ -116,8 +118,6 @@ impl Flags {
                 console::print(&(escape::terminal_block(&text) + "\n"));
             }
         }
-        // What fails here must not hide the verdict.
-        let unsaved = self.history.as_ref().and_then(|dir| done.add_to_history(dir).err());
         done.refusals.extend(unsaved);
         Ok(exit.despite(&done.refusals))
     }

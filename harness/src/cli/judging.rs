@@ -113,12 +113,17 @@ pub fn repeat_words(subcommand: &str) -> Vec<String> {
         let mut value = || attached.map(str::to_owned).or_else(|| given.next()).unwrap_or_default();
         match flag {
             "--json" | "--resume" => {}
-            "--out" | "--shard" | "--history" => drop(value()),
+            "--out" | "--shard" | "--history" | "--member" => drop(value()),
             "--url" => words.extend([flag.to_owned(), http::without_credentials(&value())]),
             _ => words.push(secrets::redact_given(&word)),
         }
     }
     words
+}
+
+/// Set by the Python package, whose runs only the calling test or script can repeat.
+pub fn calling_command() -> Option<String> {
+    std::env::var("LOGITDIFF_REPEAT").ok().map(|command| secrets::redact_given(&command))
 }
 
 /// The width of standard output, and whether it takes colour.

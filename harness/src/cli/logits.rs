@@ -29,7 +29,7 @@ pub struct Args {
     /// A JSON list of prompts, each a text, a list of token ids or a list of chat messages
     #[arg(long, value_name = "FILE")]
     prompts: PathBuf,
-    /// f32 gives the reference, and the others its twin
+    /// f32 is exact; the others round as a healthy device of that precision would
     #[arg(long, default_value = "f32")]
     dtype: Dtype,
     /// Gets `input_ids.N` and `logits.N` [tokens, vocabulary] for prompt N, counted from 0

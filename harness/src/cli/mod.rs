@@ -82,7 +82,7 @@ enum Command {
     Doctor(doctor::Args),
     /// List the Neuron SDK releases, with their package versions
     Releases(releases::Args),
-    /// Write the reference's or the twin's logits at every position of some prompts
+    /// Write the reference's logits, exact or rounded, at every position of some prompts
     Logits(logits::Args),
     /// Check that a worker speaks the protocol and keeps the promises that it declares
     Conformance(Box<conformance::Args>),

@@ -36,6 +36,10 @@ pub struct DiffArgs {
     /// Print JSON
     #[arg(long)]
     json: bool,
+
+    /// Print a comment for a pull request: the comparison, then NEW's report
+    #[arg(long, conflicts_with = "json")]
+    markdown: bool,
 }
 
 #[derive(clap::Args)]
@@ -83,6 +87,11 @@ pub fn diff(args: &DiffArgs) -> Result<Exit> {
     let (width, colour) = judging::screen();
     console::print(&match args.json {
         true => files::to_json(&diff)?,
+        false if args.markdown => {
+            let comparison = diff::as_markdown(&diff) + "\n";
+            let room = report::markdown::COMMENT_BYTES - comparison.len();
+            comparison + &reports::comment(&args.new, room)?
+        }
         false => diff::render(&diff, width, colour),
     });
     Ok(if diff.worse { Exit::Fail } else { Exit::Pass })

@@ -33,6 +33,10 @@ pub struct Args {
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
 
+    /// Run only this member of a suite, by the name that its report gives
+    #[arg(long, value_name = "NAME", conflicts_with = "shard", allow_hyphen_values = true)]
+    member: Option<String>,
+
     /// Keep the device's logits once they are judged
     #[arg(long)]
     keep_traces: bool,
@@ -57,8 +61,14 @@ impl Args {
             self.scenario.over(scenario)
         };
         let (words, share) = (judging::repeat_words("run"), shard.unwrap_or(Shard::WHOLE));
-        let members =
+        let mut members =
             Members::new(self.scenario.source(), &words, judging.false_alarm_rate, share, settle)?;
+        if let Some(name) = &self.member {
+            members = members.only(name)?;
+        }
+        if let Some(command) = judging::calling_command() {
+            members.all.iter_mut().for_each(|member| member.command.clone_from(&command));
+        }
         Ok(Job {
             members,
             backend,

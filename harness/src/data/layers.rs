@@ -89,7 +89,7 @@ impl Layers {
         };
         format!(
             "Medians over {} of {} at batch {}, which still showed the fault under capture. \
-             The band ends at {}x.",
+             A block is bad above {}x.",
             words::count(self.steps, kind),
             words::count(self.rows, "row"),
             self.batch,

@@ -22,8 +22,21 @@ impl CellId {
         Self { batch: row.batch, workload: row.workload.clone(), pass: row.pass }
     }
 
+    /// "mixed-length prompts fed a fixed text".
+    pub fn in_words(&self) -> String {
+        format!("{} {}", workload_in_words(&self.workload), self.pass.in_words())
+    }
+
     pub fn file_stem(&self) -> String {
         format!("batch{}-{}-{}", self.batch, self.workload, self.pass)
+    }
+}
+
+/// The default workload's name stays in stored runs, but tells a reader nothing.
+pub fn workload_in_words(name: &str) -> String {
+    match name == Workload::default().name {
+        true => "mixed-length prompts".into(),
+        false => format!("the \"{name}\" workload"),
     }
 }
 
@@ -78,7 +91,7 @@ impl Cell<'_> {
     pub fn obstacle(&self, can: &Capabilities) -> Option<&'static str> {
         let staggered = self.schedule == Schedule::Staggered;
         if self.is_forced() && !can.forcing {
-            Some("the backend cannot be fed forced tokens")
+            Some("the backend takes no forced tokens, only its own picks")
         } else if staggered && !can.continuous {
             Some("the backend cannot admit and release rows while others decode")
         } else if (staggered || self.width < self.id.batch) && !can.partial_batch {

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::{
-    BatchFailure, Comparison, Description, Finding, Harm, Layers, Measured, ModelId, Recipe, Step,
+    BatchFailure, Comparison, Description, Finding, Harm, History, Layers, Measured, ModelId, Recipe, Step,
     Verdict,
 };
 
@@ -45,6 +45,9 @@ pub struct Report {
     /// For each finding that `logitdiff layers` has looked into.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) layers: Vec<Layers>,
+    /// Where the run was added to one with `--history`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) history: Option<History>,
     pub(crate) scenario: String,
     /// As given to `--label`.
     #[serde(default)]
@@ -91,6 +94,12 @@ pub struct SlotSummary {
     pub flagged: usize,
     /// The earliest among the flagged rows.
     pub onset: Option<usize>,
+}
+
+impl BatchSummary {
+    pub fn flagged(&self) -> usize {
+        self.slots.iter().map(|slot| slot.flagged).sum()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -196,6 +205,10 @@ impl Report {
     /// The run passes only because its findings are listed.
     pub(crate) fn passes_as_known(&self) -> bool {
         self.verdict == Verdict::Pass && !self.findings.is_empty()
+    }
+
+    pub(crate) fn has_logits(&self) -> bool {
+        self.batches.iter().any(|batch| batch.level.is_some())
     }
 
     pub(crate) fn layers_of(&self, finding: usize) -> Option<&Layers> {

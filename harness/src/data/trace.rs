@@ -63,6 +63,16 @@ pub enum Pass {
     Free,
 }
 
+impl Pass {
+    /// Follows "rows" or "prompts".
+    pub fn in_words(self) -> &'static str {
+        match self {
+            Self::Forced => "fed a fixed text",
+            Self::Free => "generating freely",
+        }
+    }
+}
+
 impl std::fmt::Display for Pass {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {

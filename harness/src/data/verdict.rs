@@ -51,6 +51,9 @@ pub struct Finding {
     /// The size of the fault: the median `ratio` of its rows.
     #[serde(default)]
     pub level: Option<f32>,
+    /// What `level` is a multiple of, in words, where that is not the rounding noise.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) unit: Option<String>,
     /// The TOML that would list it as a known failure, where it is not one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) known_failure_entry: Option<String>,
@@ -58,6 +61,10 @@ pub struct Finding {
 }
 
 impl Finding {
+    pub(crate) fn unit(&self) -> &str {
+        self.unit.as_deref().unwrap_or("the rounding noise")
+    }
+
     pub(crate) fn has_nan(&self) -> bool {
         self.rows.iter().any(|row| row.symptom == Some(Symptom::NonFinite))
     }
@@ -85,7 +92,8 @@ pub struct FlaggedRow {
     /// The index of the row among the run's measured rows.
     #[serde(default)]
     pub(crate) row: Option<usize>,
-    /// The error from the onset on, as a multiple of what rounding alone costs.
+    /// The median error from the onset on, as a multiple of what rounding alone costs. Where the row
+    /// recovers, the median is over its wrong steps.
     #[serde(default)]
     pub ratio: Option<f32>,
 }

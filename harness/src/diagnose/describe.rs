@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::data::{ALLOWANCE, Finding, Flag, FlaggedRow, Measured, Report, Scope, Sign, level};
 use crate::judge::Case;
-use crate::support::{median, words};
+use crate::support::words;
 
 /// More runs of slots than this are counted, not listed.
 const RUNS_LISTED: usize = 4;
@@ -13,11 +13,11 @@ const RUNS_LISTED: usize = 4;
 pub fn explain(rows: &[Measured], case: &Case, report: &Report, finding: &mut Finding) {
     let Case { flags, diagnosis, direction } = case;
     let is_accepted = report.acceptance.as_ref().is_some_and(|it| it.reason.is_some());
-    let unit = match flags[0].scope {
-        Scope::Local => "the device's own usual error",
-        _ if is_accepted => "what was accepted",
-        _ => "what rounding costs",
+    finding.unit = match flags[0].scope {
+        Scope::Local => Some("the device's own usual error".into()),
+        _ => is_accepted.then(|| "the accepted error".into()),
     };
+    let unit = &finding.unit().to_owned();
     finding.summary = match (flags[0].scope, flags[0].sign, finding.level) {
         (Scope::Uniform, Sign::Changed, _) => {
             "The backend's numerics are coarser than in the accepted run".into()
@@ -34,8 +34,12 @@ pub fn explain(rows: &[Measured], case: &Case, report: &Report, finding: &mut Fi
         }
         _ => summary(rows, flags, &finding.rows),
     };
-    let in_vain = (diagnosis.tried > 0)
-        .then(|| format!("No replay of {} known kinds matched it.", diagnosis.tried));
+    let in_vain = (diagnosis.tried > 0).then(|| {
+        format!(
+            "The reference was run with each of {} known kinds of fault, and none matched.",
+            diagnosis.tried
+        )
+    });
     let direction = direction.as_ref().map(|(fault, share)| {
         let how = match *share > 0.0 {
             true => format!(": it holds {share:.2} times the effect of {fault}"),
@@ -54,6 +58,23 @@ pub fn explain(rows: &[Measured], case: &Case, report: &Report, finding: &mut Fi
     finding.evidence.splice(at..at, direction);
 }
 
+/// How well the reference with `fault` matched. The error is given before and after its effect is
+/// taken off, as multiples of the rounding noise.
+pub fn replay(fault: &str, rows: usize, [before, after]: [f32; 2]) -> String {
+    let rows = words::count(rows, "row");
+    let outcome = if after >= 0.7 * before {
+        format!("errs as the device does in {rows}, by more than chance allows")
+    } else if after <= ALLOWANCE {
+        format!("repeats the error in {rows}, to within rounding noise")
+    } else {
+        let percent = (100.0 * (1.0 - after / before)).min(99.0).floor();
+        format!(
+            "explains {percent}% of the error in {rows}; the rest is still above rounding noise"
+        )
+    };
+    format!("The reference with {fault} {outcome}.")
+}
+
 fn summary(rows: &[Measured], flags: &[Flag], hit: &[FlaggedRow]) -> String {
     let mut slots: BTreeMap<usize, BTreeSet<usize>> = BTreeMap::new();
     hit.iter().for_each(|row| _ = slots.entry(row.batch).or_default().insert(row.slot));
@@ -67,7 +88,7 @@ fn summary(rows: &[Measured], flags: &[Flag], hit: &[FlaggedRow]) -> String {
         Sign::Changed => (["differs", "differ"], " from the accepted run in some bit"),
         Sign::Picks => (["picks", "pick"], " tokens that the device's own logits do not allow"),
         _ if all(Sign::NonFinite) => (["gives", "give"], " NaN or infinite logits"),
-        _ if all(Sign::Tokens) => (["gives", "give"], " tokens that the reference would not"),
+        _ if all(Sign::Tokens) => (["gives", "give"], " wrong tokens"),
         _ => (["goes", "go"], " wrong"),
     };
     let tail = match clean.len() {
@@ -146,22 +167,31 @@ fn when(hit: &[FlaggedRow]) -> String {
 }
 
 fn evidence(rows: &[Measured], flags: &[Flag], unit: &str) -> Vec<String> {
-    let Some(typical) = median(flags.iter().filter_map(|flag| flag.level)) else {
+    if flags.iter().all(|flag| flag.level.is_none()) {
         return Vec::new();
-    };
+    }
     let hit: BTreeSet<usize> = flags.iter().map(|flag| flag.row).collect();
     let others =
         rows.iter().enumerate().filter(|(index, _)| !hit.contains(index)).map(|(_, row)| row);
-    let against = level(others).map_or_else(String::new, |level| {
-        format!(", against {} in the other rows", words::times(level))
-    });
     let mut lines = Vec::new();
     if let pooled @ 1.. = flags.iter().filter(|flag| flag.pooled).count() {
         lines.push(format!(
-            "In {} the fault is too faint to show alone.",
+            "In {} the fault is faint, and shows only when the rows are taken together.",
             words::count(pooled, "row")
         ));
     }
-    lines.push(format!("The error is {} times {unit}{against}.", words::times(typical)));
+    lines.extend(
+        level(others)
+            .map(|level| format!("The other rows are at {}x {unit}.", words::times(level))),
+    );
     lines
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_replay_repeats_the_error_only_if_it_leaves_rounding_noise() {
+        assert!(super::replay("x", 2, [60.0, 1.1]).contains("repeats the error"));
+        assert!(super::replay("x", 2, [4000.0, 495.0]).contains("explains 87% of the error"));
+    }
 }

@@ -21,7 +21,7 @@ use rounding::Recognised;
 pub use rounding::varying_share;
 
 use crate::data::{Diagnosis, Direction, Evidence, Flag, Measured, Question, Scope, Sign};
-use crate::support::{Result, words};
+use crate::support::Result;
 
 pub fn answer(replayer: &mut Replayer, question: Question, evidence: &mut Evidence) -> Result<()> {
     match question {
@@ -86,21 +86,10 @@ fn diagnose(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
     if let found @ Some(_) = pattern::unmistakable(rows, flags) {
         return Ok(confirmed(found));
     }
-    replayer.progress.begin("Replaying suspects on the reference", 0);
+    replayer.progress.begin("Trying known faults on the reference", 0);
     let outcome = search::search(replayer, flags)?;
     if let Some(search::Confirmed { kind, hypothesis, rows: count, ratios }) = outcome.confirmed {
-        let [before, after] = ratios.map(words::times);
-        let (what, count) = (hypothesis.words(), words::count(count, "replayed row"));
-        let reason = match ratios[1] < 0.7 * ratios[0] {
-            true => format!(
-                "The reference with {what} repeats the error: in {count} it falls from {before} \
-                 to {after} times rounding."
-            ),
-            false => format!(
-                "The reference with {what} errs as the device does in {count}, by more than \
-                 chance allows."
-            ),
-        };
+        let reason = describe::replay(&hypothesis.words(), count, ratios);
         let format = hypothesis.cache_format().filter(|_| flags[0].scope != Scope::Local);
         let declare = format.map_or(Vec::new(), |it| vec!["--kv-cache".into(), it.to_string()]);
         let advice = format

@@ -25,16 +25,15 @@ pub fn of(manifest: &Manifest, rows: &[Measured]) -> Coverage {
     rows.iter().for_each(|row| by_cell.entry(CellId::of(&row.row)).or_default().push(row));
     let mut by_reason: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
     for (cell, reason) in &manifest.skipped {
-        by_reason.entry(reason).or_default().insert(format!("{} ({})", cell.workload, cell.pass));
+        by_reason.entry(reason).or_default().insert(cell.in_words());
     }
     let (mut too_thin, mut shortfalls) = (BTreeSet::new(), BTreeMap::<usize, usize>::new());
+    let mut absent: BTreeMap<&str, BTreeSet<usize>> = BTreeMap::new();
     let mut planned_in: BTreeMap<usize, usize> = BTreeMap::new();
     for cell in manifest.cells.iter().filter(|cell| !manifest.is_skipped(cell)) {
         let Some(rows) = by_cell.get(cell) else {
-            let which =
-                if by_cell.keys().any(|it| it.batch == cell.batch) { "some" } else { "all" };
-            let what = format!("{which} rows at batch {}", cell.batch);
-            by_reason.entry("this run has no results for them").or_default().insert(what);
+            let is_partial = by_cell.keys().any(|it| it.batch == cell.batch);
+            absent.entry(if is_partial { "some" } else { "all" }).or_default().insert(cell.batch);
             too_thin.insert(cell.batch);
             continue;
         };
@@ -52,6 +51,10 @@ pub fn of(manifest: &Manifest, rows: &[Measured]) -> Coverage {
             let sum = sums.entry(cell.batch).or_default();
             *sum = sum.saturating_add(more);
         }
+    }
+    for (which, sizes) in absent {
+        let what = format!("{which} rows at batch {}", words::list(sizes));
+        by_reason.entry("this run has no results for them").or_default().insert(what);
     }
     let sentence = |(reason, what)| words::capitalised(&format!("{}: {reason}", words::list(what)));
     let mut gaps: Vec<String> = by_reason.into_iter().map(sentence).collect();
@@ -121,7 +124,7 @@ fn limits(manifest: &Manifest, rows: &[Measured]) -> Vec<String> {
         ),
         (
             steps().any(|step| step.errors.is_none() && !step.non_finite),
-            "Logits of steps that came as tokens alone: faults that seldom change a token go unseen there",
+            "Logits, where the backend gave only tokens: a fault that seldom changes a token goes unseen there",
         ),
     ];
     let shard = manifest.shard.map(|shard| format!("Other shards: this is only {shard}"));

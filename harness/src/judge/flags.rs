@@ -5,7 +5,7 @@ use super::{logits, tokens, uniform};
 use crate::data::{Accepted, Flag, Known, Level, Measured, Scope, Sensitivity, Sign};
 
 /// With fewer tokens than this and no logits, even salad could go unnoticed.
-const FEWEST_TOKENS_ALONE: usize = 8;
+pub const FEWEST_TOKENS_ALONE: usize = 8;
 
 /// What a team has settled beforehand.
 #[derive(Clone, Default)]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::cases::{Case, Inquiry};
 use super::coverage::{self, Coverage};
-use super::flags::{Judgement, Policy};
+use super::flags::{FEWEST_TOKENS_ALONE, Judgement, Policy};
 use super::{accepted, known};
 use crate::data::{
     ALLOWANCE, Acceptance, BatchSummary, Description, Diagnosis, Evidence, Finding, Flag, Manifest,
@@ -94,6 +94,9 @@ pub fn rule(
             "Whether the logits are bit-identical: no accepted run forced the same tokens".into(),
         );
     }
+    coverage.gaps.extend((!judgement.conclusive && !rows.is_empty()).then(|| {
+        format!("Most faults: without logits, a verdict needs at least {FEWEST_TOKENS_ALONE} steps")
+    }));
     let whole = if !manifest.failures.is_empty() {
         Verdict::Error
     } else if judgement.conclusive && doubts.is_empty() {
@@ -107,6 +110,7 @@ pub fn rule(
         verdict,
         summary: headline(verdict, &batches, manifest, !doubts.is_empty()),
         layers: Vec::new(),
+        history: None,
         findings,
         errors: manifest.failures.clone(),
         not_checked: [doubts, coverage.gaps].concat(),
@@ -228,12 +232,14 @@ fn headline(
 ) -> String {
     let rows: usize = batches.iter().map(|batch| batch.rows).sum();
     let steps = words::count(batches.iter().map(|batch| batch.steps).sum(), "step");
-    let flagged: usize =
-        batches.iter().flat_map(|batch| &batch.slots).map(|slot| slot.flagged).sum();
+    let flagged: usize = batches.iter().map(BatchSummary::flagged).sum();
     let rows = words::count(rows, "row");
     match verdict {
         Verdict::Pass if flagged > 0 => {
             format!("Nothing new: known failures cover {flagged} of {rows}")
+        }
+        Verdict::Pass if batches.iter().all(|batch| batch.level.is_none()) => {
+            format!("No wrong token in {rows} and {steps}; there were no logits to compare")
         }
         Verdict::Pass => format!("Within rounding noise over {rows} and {steps}"),
         Verdict::Fail => format!("Wrong in {flagged} of {rows}"),

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::chat::Template;
 use crate::data::Message;
-use crate::support::{Error, Result};
+use crate::support::{Error, Result, escape};
 
 /// transformers can drop the space before these when it decodes.
 pub const LOSE_THEIR_SPACE: [&str; 10] = [".", ",", "?", "!", "'", "n't", "'m", "'s", "'ve", "'re"];
@@ -89,6 +89,14 @@ impl Tokenizer {
             return self.piece(id).into_bytes();
         }
         fragment_bytes(&self.inner.id_to_token(id).unwrap_or_default())
+    }
+
+    /// As [`Self::decode`], but what is only part of a character shows as its bytes.
+    pub fn decode_for_display(&self, ids: &[u32]) -> String {
+        match self.decode(ids) {
+            text if !text.contains(char::REPLACEMENT_CHARACTER) => text,
+            _ => escape::bytes(&ids.iter().flat_map(|&id| self.bytes(id)).collect::<Vec<_>>()),
+        }
     }
 
     /// Keeps special tokens, and skips ids that the tokenizer does not have.

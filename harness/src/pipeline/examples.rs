@@ -17,7 +17,7 @@ pub fn choose(
     findings: &[Finding],
 ) -> Result<Vec<Example>> {
     let decode = |ids: &[u32]| match &model.tokenizer {
-        Some(tokenizer) => tokenizer.decode(ids),
+        Some(tokenizer) => tokenizer.decode_for_display(ids),
         None => ids.iter().map(|id| format!("[{id}]")).collect(),
     };
     let chosen: Vec<(usize, usize, usize)> = (findings.iter().enumerate())

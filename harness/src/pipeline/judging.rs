@@ -156,7 +156,7 @@ pub fn examine(
         let mut findings = std::mem::take(&mut report.findings);
         for (case, finding) in cases.iter().zip(&mut findings) {
             diagnose::explain(judgement.rows(rows, case.flags[0].scope), case, &report, finding);
-            finding.advice = advice::of(case, rows, manifest);
+            finding.advice = advice::of(case, rows, manifest, &report.reference.name);
         }
         report.findings = findings;
         reports::add_meanings(&mut report);

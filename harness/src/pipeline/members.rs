@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::data::{Scenario, Shard, Suite, check_false_alarm_rate, share_of_rate};
-use crate::support::{Result, escape, files};
+use crate::support::{Error, Result, escape, files};
 
 pub struct Member {
     /// Names its folder in a suite.
@@ -31,7 +31,7 @@ impl Members {
         settle: impl Fn(Scenario) -> Result<Scenario>,
     ) -> Result<Self> {
         let mut members = match Suite::load(source)? {
-            Some(suite) => Self::of_suite(suite, (source, words), rate, settle)?,
+            Some(suite) => Self::of_suite(suite, words, rate, settle)?,
             None => {
                 let mut scenario = settle(Scenario::load(source)?)?;
                 scenario.false_alarm_rate = rate.unwrap_or(scenario.false_alarm_rate);
@@ -48,44 +48,53 @@ impl Members {
 
     fn of_suite(
         suite: Suite,
-        (source, words): (&str, &[String]),
+        words: &[String],
         rate: Option<f64>,
         settle: impl Fn(Scenario) -> Result<Scenario>,
     ) -> Result<Self> {
-        let mut all: Vec<Member> = Vec::new();
-        for (own_source, scenario) in suite.members {
-            let scenario = settle(scenario)?;
+        let (mut all, mut sharing) = (Vec::<Member>::new(), Vec::new());
+        for member in suite.members {
+            let scenario = settle(member.scenario)?;
             // A flag such as --model can make members equal.
             if all.iter().any(|member| member.scenario == scenario) {
                 continue;
             }
             let model = Path::new(&scenario.model).file_name().unwrap_or_default().display();
-            let stem = files::safe_name(&format!("{model}-{}-{}", scenario.dtype, scenario.name));
+            let label = member.overrides.get("label").and_then(toml::Value::as_str);
+            let label = label.map_or_else(String::new, |label| format!("-{label}"));
+            let stem =
+                files::safe_name(&format!("{model}-{}-{}{label}", scenario.dtype, scenario.name));
             let mut names =
                 (1..).map(|n| if n == 1 { stem.clone() } else { format!("{stem}-{n}") });
             let is_free = |name: &String| all.iter().all(|m| !m.name.eq_ignore_ascii_case(name));
             let name = names.find(is_free).unwrap_or_default();
-            let command = command(words.to_vec(), source, &own_source, &scenario);
+            let command =
+                escape::shell_command(&[words, &["--member".into(), name.clone()]].concat());
+            if rate.is_some() || !member.overrides.contains_key("false_alarm_rate") {
+                sharing.push(all.len());
+            }
             all.push(Member { name, scenario, command, batches: Vec::new() });
         }
         let rate = rate.unwrap_or(suite.false_alarm_rate);
         check_false_alarm_rate(rate)?;
         let each = share_of_rate(rate, 1, all.len());
-        all.iter_mut().for_each(|member| member.scenario.false_alarm_rate = each);
+        sharing.into_iter().for_each(|index| all[index].scenario.false_alarm_rate = each);
         Ok(Self { suite: Some(suite.name), all })
     }
-}
 
-fn command(mut words: Vec<String>, suite: &str, source: &str, scenario: &Scenario) -> String {
-    if let Some(word) = words.iter_mut().skip(2).find(|word| *word == suite) {
-        *word = source.to_owned();
-    }
-    for (flag, value) in
-        [("--model", scenario.model.clone()), ("--dtype", scenario.dtype.to_string())]
-    {
-        if !words.iter().any(|word| word.split('=').next() == Some(flag)) {
-            words.extend([flag.to_owned(), value]);
+    /// One member of the suite, as a lone scenario.
+    pub fn only(mut self, name: &str) -> Result<Self> {
+        if self.suite.is_none() {
+            return Err(Error::input(
+                "--member needs a suite",
+                "leave it out, or give a suite's file",
+            ));
         }
+        let Some(index) = self.all.iter().position(|member| member.name == name) else {
+            let names: Vec<&str> = self.all.iter().map(|member| &*member.name).collect();
+            let cause = format!("the suite has no member {name:?}");
+            return Err(Error::input(cause, format!("use one of {}", names.join(", "))));
+        };
+        Ok(Self { suite: None, all: vec![self.all.swap_remove(index)] })
     }
-    escape::shell_command(&words)
 }

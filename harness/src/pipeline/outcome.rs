@@ -65,9 +65,10 @@ impl Done<Judged> {
         Ok(Summary::new(self.runs.iter().map(member).collect(), notes))
     }
 
-    pub fn add_to_history(&self, dir: &Path) -> Result<()> {
+    pub fn add_to_history(&mut self, dir: &Path) -> Result<()> {
         // A shard is only a part of the night's run, which `merge` adds whole.
-        let mut whole = self.finished().filter(|(run, _)| run.manifest.shard.is_none());
+        let finished = self.runs.iter_mut().filter_map(|(_, run)| run.as_mut());
+        let mut whole = finished.filter(|(run, _)| run.manifest.shard.is_none());
         whole.try_for_each(|(run, report)| reports::add_to_history(dir, &run.folder, report))
     }
 }

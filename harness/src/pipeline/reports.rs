@@ -38,11 +38,11 @@ pub fn read(folder: &Folder) -> Result<Report> {
 }
 
 fn loaded(folder: &Folder, report: Report, measured: Option<(Vec<Measured>, Pieces)>) -> Loaded {
-    Loaded::new(
-        report,
-        input::read_text(&folder.scenario(), LARGEST_SCENARIO).ok().as_deref(),
-        measured,
-    )
+    let scenario = input::read_text(&folder.scenario(), LARGEST_SCENARIO).ok();
+    Loaded {
+        suite: suite::around(folder.path()),
+        ..Loaded::new(report, scenario.as_deref(), measured)
+    }
 }
 
 fn load(folder: &Folder) -> Result<Loaded> {
@@ -64,21 +64,29 @@ pub fn save_suite(dir: &Path, summary: &Summary) -> Result<()> {
     write(dir, report::suite::renderings(summary))
 }
 
-pub fn add_to_history(dir: &Path, folder: &Folder, report: &Report) -> Result<()> {
-    history::add(dir, &loaded(folder, report.clone(), None), folder.path())
+/// Saves the report again, with what the history says of it.
+pub fn add_to_history(dir: &Path, folder: &Folder, report: &mut Report) -> Result<()> {
+    let mut run = loaded(folder, report.clone(), Some(folder.rows(&folder.manifest()?)?));
+    run.report.history = Some(history::add(dir, &run, folder.path())?);
+    report.history.clone_from(&run.report.history);
+    files::write_json(&folder.report(), report)?;
+    write(folder.path(), run.renderings())
 }
 
-/// Writes the renderings of a saved report, and leaves `report.json` as it is.
+/// Writes the renderings of a saved report. Only a `history` changes `report.json`.
 pub fn render_again(folder: &Folder, history: Option<&Path>) -> Result<Report> {
-    let run = load(folder)?;
+    let mut run = load(folder)?;
     if run.measured.is_none() {
         return Err(Error::input(
             format!("the statistics in {} are not those of its report", folder.path().display()),
             "copy the whole folder again, or run `logitdiff judge` on it",
         ));
     }
-    write(folder.path(), run.renderings())?;
-    history.map_or(Ok(()), |dir| history::add(dir, &run, folder.path())).map(|()| run.report)
+    match history {
+        Some(dir) => add_to_history(dir, folder, &mut run.report)?,
+        None => write(folder.path(), run.renderings())?,
+    }
+    Ok(run.report)
 }
 
 /// `report` gives that of each member that was judged.
@@ -118,6 +126,14 @@ pub fn diff(old: &Path, new: &Path) -> Result<Diff> {
             ))
         }
     }
+}
+
+/// The comment on a run or a suite, in at most `room` bytes.
+pub fn comment(path: &Path, room: usize) -> Result<String> {
+    Ok(match suite::folder(path) {
+        Some(dir) => report::suite::as_markdown(&of_suite(dir, |_, run| read(run))?, room),
+        None => report::markdown::render(&side(path)?.report, room),
+    })
 }
 
 /// Takes a run's folder, or a `report.json` that was kept by itself under any name.

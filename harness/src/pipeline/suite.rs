@@ -74,3 +74,10 @@ pub fn folder(path: &Path) -> Option<&Path> {
     let folder = if path.is_file() { path.parent()? } else { path };
     folder.join(SUITE_MANIFEST).is_file().then_some(folder)
 }
+
+/// The name of the suite's folder, if `run` is a member's.
+pub fn around(run: &Path) -> Option<String> {
+    let run = run.canonicalize().ok()?;
+    let runs = run.parent().filter(|dir| dir.ends_with(RUNS))?;
+    Some(folder(runs.parent()?)?.file_name()?.to_string_lossy().into_owned())
+}

@@ -4,7 +4,7 @@
 
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
-use super::setup;
+use super::{phrases, setup};
 use crate::data::{BatchFailure, BatchSummary, Finding, Report, Verdict};
 use crate::support::{escape::terminal_block, escape::terminal_line};
 
@@ -92,6 +92,7 @@ fn outcomes(report: &Report, batch: &BatchSummary) -> Vec<(&'static str, TestCas
 fn details(report: &Report, finding: &Finding, batch: usize) -> String {
     let cause = finding.cause.as_deref().unwrap_or("not confirmed");
     let mut lines = vec![finding.summary.clone(), format!("Cause: {cause}")];
+    lines.extend(phrases::size(finding));
     lines.extend(finding.known.iter().map(|reason| format!("Known: {reason}")));
     lines.extend(finding.evidence.iter().cloned());
     let layers = report.findings.element_offset(finding).and_then(|index| report.layers_of(index));
@@ -99,7 +100,7 @@ fn details(report: &Report, finding: &Finding, batch: usize) -> String {
     lines.extend(finding.advice.iter().map(|advice| format!("Try: {advice}")));
     let rows: Vec<_> = finding.rows.iter().filter(|row| row.batch == batch).collect();
     lines.extend(rows.iter().take(ROWS_LISTED).map(|row| {
-        let pass = row.pass.map_or_else(String::new, |pass| format!(", {pass}"));
+        let pass = row.pass.map_or_else(String::new, |pass| format!(", {}", pass.in_words()));
         let prompt = terminal_line(&row.prompt);
         format!("  slot {}, prompt {prompt}{pass}: from step {}", row.slot, row.step)
     }));

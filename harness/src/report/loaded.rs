@@ -8,6 +8,8 @@ use crate::data::{FlaggedRow, Measured, Pieces, Report};
 pub struct Loaded {
     pub report: Report,
     pub setup: Setup,
+    /// The name of the suite's folder, for a member.
+    pub suite: Option<String>,
     /// None without the rows that the report counts and points to.
     pub measured: Option<(Vec<Measured>, Pieces)>,
 }
@@ -28,7 +30,7 @@ impl Loaded {
             };
             rows.len() == counted && report.findings.iter().flat_map(|it| &it.rows).all(is_there)
         });
-        Self { setup: setup::read(&report, scenario), report, measured }
+        Self { setup: setup::read(&report, scenario), report, suite: None, measured }
     }
 
     /// Each with the name of its file.
@@ -36,9 +38,9 @@ impl Loaded {
         let (report, none) = (&self.report, Default::default());
         let (rows, pieces) = self.measured.as_ref().unwrap_or(&none);
         [
-            (MARKDOWN, markdown::render(report)),
+            (MARKDOWN, markdown::render(report, markdown::COMMENT_BYTES)),
             (JUNIT, junit::render(&[(&phrases::subject(report), Some(report))])),
-            (HTML, html::render(report, &self.setup, rows, pieces)),
+            (HTML, html::render(report, &self.setup, self.suite.is_some(), rows, pieces)),
         ]
     }
 }

@@ -8,44 +8,91 @@ use super::setup;
 use crate::data::{Finding, Report};
 use crate::support::{escape::terminal_line, words};
 
+/// GitHub takes a comment of up to 65,536 characters.
+pub const COMMENT_BYTES: usize = 60_000;
+const LEFT_OUT: &str = "Some details were left out to fit a comment: see report.html.";
 const FINDINGS_SHOWN: usize = 5;
 const ERRORS_SHOWN: usize = 3;
 const LOG_LINES_SHOWN: usize = 12;
 const REMARKS_SHOWN: usize = 8;
+const CHANGES_SHOWN: usize = 20;
+const RUNS_SHOWN: usize = 8;
 const SENTENCE_COLUMNS: usize = 400;
 const LINE_COLUMNS: usize = 200;
 const EXAMPLE_COLUMNS: usize = 40;
 
-pub fn render(report: &Report) -> String {
-    let mut blocks = vec![
-        format!(
-            "## logitdiff {}: {}",
-            phrases::outcome(report.verdict, report.passes_as_known()),
-            text(&report.summary)
-        ),
-        format!(
-            "Model {} in {} on {}, scenario {}, {}",
-            code(&report.model.name),
-            report.precision.to_string(),
-            text(&phrases::backend(&report.backend.name)),
-            code(&report.scenario),
-            text(&phrases::moment(&report.started)),
-        ),
-    ];
+/// In at most `room` bytes.
+pub fn render(report: &Report, room: usize) -> String {
+    let outcome = phrases::outcome(report.verdict, report.passes_as_known());
+    let title = format!("## logitdiff {outcome}: {}", text(&report.summary));
+    fit([title].into_iter().chain(body(report, "###")).chain(terms(report)), room)
+}
+
+/// Joins those of the blocks that fit in `room` bytes, and says so if some did not.
+pub fn fit(blocks: impl IntoIterator<Item = String>, room: usize) -> String {
+    let (mut kept, mut is_whole) = (String::new(), true);
+    for block in blocks {
+        let block = format!("{}\n\n", block.trim_end());
+        match kept.len() + block.len() + LEFT_OUT.len() < room {
+            true => kept += &block,
+            false => is_whole = false,
+        }
+    }
+    kept += if is_whole { "" } else { LEFT_OUT };
+    kept.trim_end().to_owned() + "\n"
+}
+
+pub fn terms(report: &Report) -> Option<String> {
+    let terms = phrases::terms(report);
+    (!terms.is_empty()).then(|| format!("<sub>{}</sub>", text(&terms.join(" "))))
+}
+
+/// All but the title, with headings that start with `hashes`.
+pub fn body(report: &Report, hashes: &str) -> Vec<String> {
+    let mut blocks = vec![format!(
+        "Model {} in {} on {}, scenario {}, {}",
+        code(&report.model.name),
+        text(&report.numerics.unwrap_or(report.precision).to_string()),
+        text(&phrases::backend(&report.backend.name)),
+        code(&report.scenario),
+        text(&phrases::moment(&report.started)),
+    )];
+    blocks.extend(history(report));
     for (index, own) in phrases::by_urgency(report).take(FINDINGS_SHOWN) {
-        blocks.extend(finding(report, index, own));
+        blocks.push(format!("{hashes} {}", finding(report, index, own).join("\n\n")));
     }
     blocks.extend(more(report.findings.len(), FINDINGS_SHOWN, "finding"));
-    blocks.extend(errors(report));
+    blocks.extend(errors(report, hashes));
     blocks.extend(batches(report));
     blocks.extend(remarks(report));
-    blocks.push("To repeat it:".into());
-    blocks.push(fenced("sh", [terminal_line(&report.command)]));
+    blocks.push(format!("To repeat it:\n\n{}", fenced("sh", [terminal_line(&report.command)])));
     let versions = setup::versions(report);
     let lines = versions.iter().chain(&report.backend.facts);
     let lines = fenced("text", lines.map(|(name, value)| line(&format!("{name}: {value}"))));
     blocks.push(format!("<details><summary>Versions</summary>\n\n{lines}\n\n</details>"));
-    blocks.join("\n\n") + "\n"
+    blocks
+}
+
+fn history(report: &Report) -> Option<String> {
+    let codes = |changes: &[String]| {
+        let shown: Vec<String> = changes.iter().take(CHANGES_SHOWN).map(|it| code(it)).collect();
+        let rest = more(changes.len(), CHANGES_SHOWN, "change").map(|rest| format!(". {rest}"));
+        shown.join(", ") + &rest.unwrap_or_default()
+    };
+    let (sentence, changes) = phrases::last_pass(report)?;
+    let mut lines = vec![format!("{} {}", text(&sentence), codes(&changes)), String::new()];
+    let since = report.history.as_ref()?.last_pass.as_ref().map_or(&[][..], |pass| &pass.since);
+    if since.len() > 1 {
+        lines.extend(since.iter().take(RUNS_SHOWN).map(|run| {
+            let changes: Vec<String> = run.changes.iter().map(ToString::to_string).collect();
+            let after = (!changes.is_empty()).then(|| format!(", after {}", codes(&changes)));
+            let (when, verdict) = (phrases::moment(&run.started), phrases::verdict(run.verdict));
+            let summary = text(&run.summary) + &after.unwrap_or_default();
+            format!("- {} **{verdict}** {summary}", text(&when))
+        }));
+        lines.extend(more(since.len(), RUNS_SHOWN, "run").map(|rest| format!("- {rest}")));
+    }
+    Some(lines.join("\n"))
 }
 
 fn more(all: usize, shown: usize, noun: &str) -> Option<String> {
@@ -57,7 +104,8 @@ fn finding(report: &Report, index: usize, finding: &Finding) -> Vec<String> {
     let known = if finding.known.is_some() { "Known failure: " } else { "" };
     let cause = finding.cause.as_deref().map_or_else(|| "not confirmed".into(), code);
     let meaning = text(finding.meaning.as_deref().unwrap_or_default());
-    let mut points = vec![format!("- **Cause:** {cause}. {meaning}").trim_end().to_owned()];
+    let mut points = Vec::from_iter(phrases::size(finding).map(|it| format!("- **Size:** {it}")));
+    points.push(format!("- **Cause:** {cause}. {meaning}").trim_end().to_owned());
     points.extend(finding.known.iter().map(|why| format!("- **Known:** {}", text(why))));
     if !finding.evidence.is_empty() {
         let sentences: Vec<String> = finding.evidence.iter().take(4).map(|s| text(s)).collect();
@@ -65,7 +113,7 @@ fn finding(report: &Report, index: usize, finding: &Finding) -> Vec<String> {
     }
     points.extend(report.layers_of(index).map(|it| format!("- **Layers:** {}", text(&it.summary))));
     points.extend(finding.advice.iter().map(|advice| format!("- **Try:** {}", prose(advice))));
-    let mut blocks = vec![format!("### {known}{}", text(&finding.summary)), points.join("\n")];
+    let mut blocks = vec![format!("{known}{}", text(&finding.summary)), points.join("\n")];
     if let Some((example, row)) = phrases::example(report, index) {
         blocks.push(format!(
             "Batch {}, slot {}, prompt {}; `{ONSET_MARK}` marks step {}, position {}{}:",
@@ -93,12 +141,12 @@ fn finding(report: &Report, index: usize, finding: &Finding) -> Vec<String> {
     blocks
 }
 
-fn errors(report: &Report) -> Vec<String> {
+fn errors(report: &Report, hashes: &str) -> Vec<String> {
     let mut blocks = Vec::new();
     for (batches, failure) in phrases::errors(report).take(ERRORS_SHOWN) {
         blocks.push(match batches {
-            Some(batches) => format!("### {batches}: the backend broke"),
-            None => "### The backend could not start".into(),
+            Some(batches) => format!("{hashes} {batches}: the backend broke"),
+            None => format!("{hashes} The backend could not start"),
         });
         let message = failure.message.lines().take(LOG_LINES_SHOWN);
         let lines = message.chain(phrases::log_tail(failure, LOG_LINES_SHOWN));
@@ -110,7 +158,7 @@ fn errors(report: &Report) -> Vec<String> {
 }
 
 fn batches(report: &Report) -> Option<String> {
-    let mut table = "| Batch | Verdict | Rows | Wrong slots | Error / rounding noise |\n\
+    let mut table = "| Batch | Verdict | Rows | Wrong slots | Result |\n\
         |--:|---|--:|---|---|"
         .to_owned();
     for batch in &report.batches {
@@ -123,9 +171,10 @@ fn batches(report: &Report) -> Option<String> {
 }
 
 fn remarks(report: &Report) -> Option<String> {
-    let unseen = phrases::could_miss(report).map(|unseen| format!("- **Could miss:** {unseen}"));
-    let mut points: Vec<String> = unseen.into_iter().collect();
-    for (label, all) in [("Note", &report.notes), ("Not checked", &report.not_checked)] {
+    let notes = [report.notes.clone(), Vec::from_iter(phrases::near_ties(report))].concat();
+    let gaps = [report.not_checked.clone(), Vec::from_iter(phrases::could_miss(report))].concat();
+    let mut points = Vec::new();
+    for (label, all) in [("Note", notes), ("Not checked", gaps)] {
         let shown = all.iter().take(REMARKS_SHOWN).map(|remark| prose(remark));
         let rest = more(all.len(), REMARKS_SHOWN, "remark");
         points.extend(shown.chain(rest).map(|remark| format!("- **{label}:** {remark}")));

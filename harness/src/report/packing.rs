@@ -1,15 +1,15 @@
 //! Every row's steps, packed small enough to ship inside the page. `rows.js` unpacks them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde_json::{Value, json};
 
-use crate::data::{ALLOWANCE, Errors, FlaggedRow, Gauge, Measured, Pieces, Report};
-use crate::support::{escape::terminal_line, words};
+use crate::data::{ALLOWANCE, Errors, FlaggedRow, Gauge, Measured, Pieces, Report, plan};
+use crate::support::escape::terminal_line;
 
 /// Past this size, the remaining rows go without their lists of top tokens.
 const BYTES_FOR_STEPS: usize = 4_600_000;
-const PROMPT_COLUMNS: usize = 600;
+const PROMPT_TOKENS: usize = 200;
 /// Each digit holds five bits; those of the upper half say that more digits follow.
 const DIGITS: &[u8; 64] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_";
 /// A size is stored as its logarithm, in this many steps for each doubling, with 1 at `UNIT`.
@@ -56,7 +56,9 @@ impl<'p> Vocabulary<'p> {
     }
 
     fn text(&self, id: u32) -> String {
-        self.pieces.get(&id).map_or_else(|| format!("[{id}]"), |piece| terminal_line(piece))
+        // logitdiff 0.1 did not keep the bytes of a token that is part of a character.
+        let piece = self.pieces.get(&id).filter(|it| !it.contains(char::REPLACEMENT_CHARACTER));
+        piece.map_or_else(|| format!("[{id}]"), |piece| terminal_line(piece))
     }
 
     fn number(&mut self, id: Option<u32>) -> usize {
@@ -82,8 +84,9 @@ pub fn pack(report: &Report, rows: &[Measured], pieces: &Pieces) -> Value {
     for (index, measured) in rows.iter().enumerate() {
         let row = &measured.row;
         let prompt = *prompt_numbers.entry(&row.prompt_tokens).or_insert_with(|| {
-            let text: String = row.prompt_tokens.iter().map(|&id| vocabulary.text(id)).collect();
-            let text = words::ending(&text, PROMPT_COLUMNS);
+            let cut = row.prompt_tokens.len().saturating_sub(PROMPT_TOKENS);
+            let mut text = String::from(if cut > 0 { "…" } else { "" });
+            text.extend(row.prompt_tokens[cut..].iter().map(|&id| vocabulary.text(id)));
             prompts.push(json!({"text": text, "length": row.prompt_tokens.len()}));
             prompts.len() - 1
         });
@@ -108,11 +111,22 @@ pub fn pack(report: &Report, rows: &[Measured], pieces: &Pieces) -> Value {
     }
     json!({
         "rows": packed,
+        "names": names(rows),
         "prompts": prompts,
         "ids": vocabulary.ids.0,
         "pieces": vocabulary.texts,
         "allowance": ALLOWANCE,
     })
+}
+
+/// The workloads and passes that the rows have, each in words.
+fn names(rows: &[Measured]) -> Value {
+    let rows = || rows.iter().map(|measured| &measured.row);
+    let workloads: BTreeSet<&str> = rows().map(|row| &*row.workload).collect();
+    let workloads: BTreeMap<_, _> =
+        workloads.into_iter().map(|name| (name, plan::workload_in_words(name))).collect();
+    let passes: BTreeMap<_, _> = rows().map(|row| (row.pass, row.pass.in_words())).collect();
+    json!({"workload": workloads, "pass": passes})
 }
 
 type Flags<'r> = BTreeMap<usize, &'r FlaggedRow>;

@@ -9,6 +9,8 @@ use crate::support::escape::terminal_block;
 pub const HTML: &str = "report.html";
 pub const MARKDOWN: &str = "report.md";
 pub const JUNIT: &str = "junit.xml";
+/// A history's page.
+pub const TREND: &str = "index.html";
 /// The folder of a suite's members.
 pub const RUNS: &str = "runs";
 
@@ -24,7 +26,9 @@ const TEMPLATES: &[(&str, &str)] = &templates![
     "page.css",
     "rows.js",
     "maps.js",
+    "curve.js",
     "inspector.js",
+    "filters.js",
     "report.js"
 ];
 

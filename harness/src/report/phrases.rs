@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use crate::data::{BatchSummary, Example, Failure, Finding, FlaggedRow, Pass, Report, Verdict};
+use crate::data::{
+    ALLOWANCE, BatchSummary, Change, Example, Failure, Finding, FlaggedRow, Pass, Report, Verdict,
+};
 use crate::support::words;
 
 pub const ONSET_MARK: &str = ">>";
@@ -52,10 +54,67 @@ pub fn by_urgency(report: &Report) -> impl Iterator<Item = (usize, &Finding)> {
 }
 
 /// A finding on one line.
-pub fn tagged(summary: &str, cause: Option<&str>, known: Option<&str>) -> String {
-    let cause = cause.map_or_else(String::new, |cause| format!(" ({cause})"));
+pub fn tagged(
+    summary: &str,
+    cause: Option<&str>,
+    size: Option<&str>,
+    known: Option<&str>,
+) -> String {
+    let tags: Vec<&str> = cause.into_iter().chain(size).collect();
+    let tags = if tags.is_empty() { String::new() } else { format!(" ({})", tags.join(", ")) };
     let known = known.map_or_else(String::new, |reason| format!(". Known failure: {reason}"));
-    format!("{summary}{cause}{known}")
+    format!("{summary}{tags}{known}")
+}
+
+fn against_noise(level: f32) -> String {
+    format!("{}x the rounding noise", words::times(level))
+}
+
+/// The one size that every rendering gives for a finding. A uniform one's summary has it already.
+pub fn multiple(finding: &Finding) -> Option<String> {
+    let level = finding.level.filter(|_| !finding.uniform)?;
+    Some(format!("{}x {}", words::times(level), finding.unit()))
+}
+
+pub fn size(finding: &Finding) -> Option<String> {
+    multiple(finding).map(|multiple| format!("The logits are off by {multiple}."))
+}
+
+/// What a reader needs to know of the words in this report, in a sentence each.
+pub fn terms(report: &Report) -> Vec<String> {
+    let row = "A row is one prompt and its output, run in one slot (place) of a batch; \
+        a step is one output token.";
+    let limits = report.batches.iter().filter_map(|batch| batch.limit);
+    let limits = limits.filter(|_| report.acceptance.is_none());
+    let noise = format!(
+        "Rounding noise is the error in the logits that {} alone causes; a healthy backend's \
+         typical error is at most about {}x that.",
+        report.numerics.unwrap_or(report.precision),
+        words::times(limits.reduce(f32::max).unwrap_or(ALLOWANCE))
+    );
+    let has_rows = report.batches.iter().any(|batch| batch.rows > 0);
+    [has_rows.then(|| row.into()), report.has_logits().then_some(noise)]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+/// For a run in a history that did not pass: a sentence, and the changes that it introduces.
+pub fn last_pass(report: &Report) -> Option<(String, Vec<String>)> {
+    let history = report.history.as_ref().filter(|_| report.verdict != Verdict::Pass)?;
+    let Some(pass) = &history.last_pass else {
+        return Some(("No earlier run in its history passed.".into(), Vec::new()));
+    };
+    let (failed, span) = match &pass.first_failure {
+        Some(started) => (format!(", and first failed on {}", moment(started)), "between the two"),
+        None => (String::new(), "since then"),
+    };
+    let changed = match pass.changes.is_empty() {
+        true => format!("No recorded version or setting changed {span}."),
+        false => format!("Changed {span}:"),
+    };
+    let sentence = format!("It last passed on {}{failed}. {changed}", moment(&pass.started));
+    Some((sentence, pass.changes.iter().map(Change::to_string).collect()))
 }
 
 pub fn example(report: &Report, finding: usize) -> Option<(&Example, &FlaggedRow)> {
@@ -67,7 +126,7 @@ pub fn example(report: &Report, finding: usize) -> Option<(&Example, &FlaggedRow
 pub fn example_note(example: &Example, row: &FlaggedRow) -> &'static str {
     match row.pass {
         _ if example.device == example.reference => " (the text still agrees; the logits do not)",
-        Some(Pass::Forced) => " (picks on forced text)",
+        Some(Pass::Forced) => " (each side's picks while fed a fixed text)",
         _ => "",
     }
 }
@@ -90,21 +149,33 @@ pub fn could_miss(report: &Report) -> Option<String> {
     let [all, row, step] =
         [unseen.in_every_row, unseen.in_one_row, unseen.in_one_step].map(words::times);
     Some(format!(
-        "an error under {all}x the noise in every row, {row}x in one row, or {step}x in one step"
+        "Faint faults: to be caught, an error must reach {all}x the rounding noise if every row \
+         has it, {row}x if only one row has it, or {step}x if it lasts for a single token"
     ))
 }
 
-/// The batch size's error against the noise, or why there is none.
+/// How a batch size did. Where rows are wrong, the finding gives the size.
 pub fn batch_note(batch: &BatchSummary) -> String {
-    let level = batch.level.map_or_else(|| "no logits".into(), |level| words::times(level) + "x");
-    match (batch.verdict, batch.harmless_flips) {
-        (Verdict::Error, _) => "the backend broke".into(),
-        (Verdict::Inconclusive, _) => "not finished".into(),
-        (Verdict::Pass, flips @ 1..) => {
-            format!("{level}, {}", words::count(flips, "harmless flip"))
-        }
-        _ => level,
+    match (batch.verdict, batch.flagged(), batch.level) {
+        (Verdict::Error, ..) => "the backend broke".into(),
+        (Verdict::Inconclusive, ..) => "too little was compared".into(),
+        (_, wrong @ 1.., _) => format!("{wrong} of {} wrong", words::count(batch.rows, "row")),
+        (_, _, Some(level)) if level <= ALLOWANCE => format!("normal: {}", against_noise(level)),
+        (_, _, Some(level)) => against_noise(level),
+        (_, _, None) => "no wrong token".into(),
     }
+}
+
+/// Otherwise a user who compares the texts would doubt a pass.
+pub fn near_ties(report: &Report) -> Option<String> {
+    let flips: usize = report.batches.iter().map(|batch| batch.harmless_flips).sum();
+    (flips > 0 && report.verdict == Verdict::Pass).then(|| {
+        format!(
+            "At {} the backend picked another token than the reference. That is normal: rounding \
+             can swap tokens that are nearly tied.",
+            words::count(flips, "step")
+        )
+    })
 }
 
 /// "0 and 2-5", or nothing.

@@ -18,7 +18,7 @@ pub fn passing() -> Report {
     parsed(json!({
         "schema": 1, "verdict": "pass", "summary": "Within rounding noise over 8 rows and 256 steps",
         "findings": [], "errors": [], "examples": [], "batches": [batch(1, 1.0), batch(4, 1.1)],
-        "not_checked": ["Ragged (forced): the backend cannot be fed forced tokens"],
+        "not_checked": ["Mixed-length prompts fed a fixed text: the backend takes no forced tokens, only its own picks"],
         "sensitivity": {"in_every_row": 1.5, "in_one_row": 2.4, "in_one_step": 32.0, "noise": 0.05},
         "false_alarm_rate": 0.01, "scenario": "quick", "precision": {"dtype": "bf16"},
         "model": {"name": "acme/small_model", "revision": "0123abcd"},
@@ -39,7 +39,7 @@ pub fn finding(cause: Option<&str>, batch: usize, slots: &[usize], step: usize) 
         "summary": "Slots 1-3 go wrong from the first decode step at batch 4; batch 1 is clean",
         "cause": cause, "meaning": cause.and_then(meaning),
         "rows": slots.iter().map(row).collect::<Vec<_>>(),
-        "evidence": ["The error is 40 times what rounding costs, against 1.0 in the other rows."],
+        "level": 40.0, "evidence": ["The other rows are at 1.0x the rounding noise."],
         "advice": "Run `logitdiff layers` on it, then turn off the fused kernel.",
     }))
 }

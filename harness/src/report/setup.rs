@@ -2,11 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::data::Report;
-use crate::support::{escape, words};
+use crate::data::{Change, ChangeKind, Report};
+use crate::support::words;
 
 /// Scenario keys that change no number, or that the report states itself.
 const LEFT_OUT: [&str; 14] = [
@@ -33,22 +32,6 @@ pub struct Setup {
     pub settings: BTreeMap<String, String>,
     /// The resolved scenario's keys, where the run has one.
     pub scenario: Option<BTreeMap<String, String>>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
-pub struct Change {
-    pub kind: ChangeKind,
-    pub name: String,
-    /// Null where that run did not have it.
-    pub old: Option<String>,
-    pub new: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum ChangeKind {
-    Version,
-    Setting,
 }
 
 pub fn versions(report: &Report) -> BTreeMap<String, String> {
@@ -129,14 +112,4 @@ pub fn changes(old: &Setup, new: &Setup) -> Vec<Change> {
         ));
     }
     changes
-}
-
-impl std::fmt::Display for Change {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let side = |value: &Option<String>| {
-            let value = value.as_deref().map(escape::terminal_line);
-            value.map_or_else(|| "(none)".into(), |value| words::beginning(&value, 200))
-        };
-        write!(f, "{}: {} -> {}", self.name, side(&self.old), side(&self.new))
-    }
 }

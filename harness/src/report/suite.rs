@@ -4,12 +4,13 @@ use serde_json::json;
 
 use super::page::{self, HTML, JUNIT, MARKDOWN, RUNS};
 use super::terminal::Screen;
-use super::{junit, markdown, phrases};
+use super::{html, junit, markdown, phrases};
 use crate::data::{Report, Verdict};
 use crate::support::words;
 
-/// Keeps the summary within the size of a comment.
 const MEMBERS_LISTED: usize = 40;
+/// Later members' details are folded away.
+const MEMBERS_OPEN: usize = 3;
 const LINES_A_MEMBER: usize = 3;
 
 pub struct Member {
@@ -46,7 +47,8 @@ impl Member {
     fn troubles(&self) -> Vec<String> {
         let Some(report) = self.report() else { return Vec::new() };
         let findings = phrases::by_urgency(report).map(|(_, finding)| {
-            phrases::tagged(&finding.summary, finding.cause.as_deref(), finding.known.as_deref())
+            let (cause, known) = (finding.cause.as_deref(), finding.known.as_deref());
+            phrases::tagged(&finding.summary, cause, phrases::multiple(finding).as_deref(), known)
         });
         let errors = phrases::errors(report)
             .map(|(_, failure)| words::capitalised(failure.message.lines().next().unwrap_or("")));
@@ -92,7 +94,8 @@ fn worst_first(members: &[Member]) -> Vec<&Member> {
 pub fn renderings(summary: &Summary) -> [(&'static str, String); 3] {
     let runs: Vec<_> = summary.members.iter().map(|m| (m.name.as_str(), m.report())).collect();
     let runs = if runs.is_empty() { vec![("suite", None)] } else { runs };
-    [(JUNIT, junit::render(&runs)), (MARKDOWN, as_markdown(summary)), (HTML, as_html(summary))]
+    let comment = as_markdown(summary, markdown::COMMENT_BYTES);
+    [(JUNIT, junit::render(&runs)), (MARKDOWN, comment), (HTML, as_html(summary))]
 }
 
 pub fn as_json(summary: &Summary) -> serde_json::Value {
@@ -111,35 +114,61 @@ pub fn as_terminal(summary: &Summary, width: usize, colour: bool) -> String {
         let label =
             screen.paint_outcome(member.verdict(), &format!("{:columns$}", member.outcome()));
         screen.wrapped(&(label + "  "), &format!("{}: {}", member.name, member.summary()));
-        for trouble in member.troubles().iter().take(LINES_A_MEMBER) {
-            screen.wrapped(&" ".repeat(columns + 4), trouble);
+        let history = member.report().and_then(phrases::last_pass);
+        let history =
+            history.map(|(sentence, changes)| format!("{sentence} {}", changes.join("; ")));
+        for line in member.troubles().iter().take(LINES_A_MEMBER).chain(&history) {
+            screen.wrapped(&" ".repeat(columns + 4), line.trim_end());
         }
     }
     summary.notes.iter().for_each(|note| screen.wrapped("Note  ", note));
     screen.text()
 }
 
-fn as_markdown(summary: &Summary) -> String {
-    let members = &summary.members;
-    let mut lines = vec![format!("## logitdiff {}: {}\n", summary.outcome(), summary.headline())];
-    for member in worst_first(members).into_iter().take(MEMBERS_LISTED) {
+/// A list of the members, then each that did not pass in full, as far as `room` bytes go.
+pub fn as_markdown(summary: &Summary, room: usize) -> String {
+    let title = format!("## logitdiff {}: {}", summary.outcome(), summary.headline());
+    let members = worst_first(&summary.members);
+    let reports = || members.iter().filter_map(|member| Some((member, member.report()?)));
+    let troubled = || reports().filter(|(_, report)| report.verdict != Verdict::Pass);
+    let details = troubled().enumerate().map(|(rank, (member, report))| {
+        let heading = format!("### {} {}", member.outcome(), markdown::code(&member.name));
+        let body = markdown::fit(markdown::body(report, "####"), room / 3);
+        match rank < MEMBERS_OPEN {
+            true => format!("{heading}\n\n{body}"),
+            false => {
+                format!("{heading}\n\n<details><summary>Details</summary>\n\n{body}\n</details>")
+            }
+        }
+    });
+    let terms =
+        troubled().filter_map(|(_, report)| markdown::terms(report)).max_by_key(String::len);
+    let list = markdown::fit(listed(summary), room / 3);
+    markdown::fit([title, list].into_iter().chain(details).chain(terms), room)
+}
+
+fn listed(summary: &Summary) -> Vec<String> {
+    let item = |member: &Member| {
         let backend = member.report().map(|report| phrases::backend(&report.backend.name));
-        lines.push(format!(
-            "- **{}** {}{}: {}",
+        let troubles = member.troubles().into_iter().take(LINES_A_MEMBER);
+        format!(
+            "- **{}** {}{}: {}{}",
             member.outcome(),
             markdown::code(&member.name),
             backend.map_or_else(String::new, |name| format!(" on {}", markdown::text(&name))),
-            markdown::text(member.summary())
-        ));
-        let troubles = member.troubles().into_iter().take(LINES_A_MEMBER);
-        lines.extend(troubles.map(|trouble| format!("  - {}", markdown::text(&trouble))));
+            markdown::text(member.summary()),
+            troubles
+                .map(|trouble| format!("\n  - {}", markdown::text(&trouble)))
+                .collect::<String>()
+        )
+    };
+    let members = worst_first(&summary.members).into_iter().take(MEMBERS_LISTED);
+    let mut items: Vec<String> = members.map(item).collect();
+    if let more @ 1.. = summary.members.len().saturating_sub(MEMBERS_LISTED) {
+        items.push(format!("- {}, none of them worse", words::count(more, "more run")));
     }
-    if let more @ 1.. = members.len().saturating_sub(MEMBERS_LISTED) {
-        lines.push(format!("- {} more, none of them worse", words::count(more, "run")));
-    }
-    let notes = summary.notes.iter().take(MEMBERS_LISTED);
-    lines.extend(notes.map(|note| format!("- **Note:** {}", markdown::text(note))));
-    lines.join("\n") + "\n"
+    items.extend(summary.notes.iter().map(|note| format!("- **Note:** {}", markdown::text(note))));
+    items
 }
 
 fn as_html(summary: &Summary) -> String {
@@ -149,12 +178,15 @@ fn as_html(summary: &Summary) -> String {
             "outcome": member.outcome().to_lowercase(),
             "summary": member.summary(),
             "troubles": member.troubles(),
+            "last_pass": member.report().and_then(html::last_pass),
             "subject": member.report().map(phrases::subject),
             "link": member.report().map(|_| page::link([RUNS, &member.name, HTML])),
         })
     };
     let listed: Vec<_> = worst_first(&summary.members).into_iter().map(member).collect();
+    let trend = |member: &Member| html::trend_link(member.report()?, &[RUNS, &member.name]);
     let context = json!({
+        "parents": Vec::from_iter(summary.members.iter().find_map(trend)),
         "outcome": summary.outcome().to_lowercase(),
         "headline": summary.headline(),
         "notes": summary.notes,

@@ -92,9 +92,9 @@ impl Screen {
         self.gap();
         let widest =
             batches.iter().map(|batch| batch.slots.len()).max().unwrap_or(0).min(SLOTS_A_LINE);
-        let legend = "slots (. clean, x some rows, X all)";
+        let legend = "slots (. clean, x partly, X wrong)";
         let column = (widest + widest.saturating_sub(1) / 8).max(legend.len());
-        self.lines.push(format!("batch  {legend:column$}  error / rounding noise"));
+        self.lines.push(format!("batch  {legend:column$}  result"));
         for batch in batches {
             for (line, slots) in batch.slots.chunks(SLOTS_A_LINE).enumerate() {
                 let mark = |slot: &SlotSummary| match slot.flagged {
@@ -128,6 +128,7 @@ impl Screen {
         if let Some(reason) = &finding.known {
             self.wrapped("  known      ", reason);
         }
+        phrases::size(finding).iter().for_each(|size| self.wrapped("  size       ", size));
         let cause = finding.cause.as_deref().unwrap_or("not confirmed");
         let evidence = finding.evidence.last().map_or("", String::as_str);
         self.wrapped("  cause      ", format!("{cause}. {evidence}").trim_end());
@@ -175,15 +176,21 @@ impl Screen {
 
     fn footer(&mut self, report: &Report) {
         self.gap();
-        if let Some(unseen) = phrases::could_miss(report) {
-            self.wrapped("Could miss   ", &unseen);
+        if let Some((sentence, changes)) = phrases::last_pass(report) {
+            self.wrapped("History      ", format!("{sentence} {}", changes.join("; ")).trim_end());
         }
         let is_all_broken =
             report.batches.iter().all(|batch| batch.rows == 0) && !report.errors.is_empty();
-        for gap in report.not_checked.iter().filter(|_| !is_all_broken) {
+        let unseen = phrases::could_miss(report);
+        for gap in report.not_checked.iter().chain(&unseen).filter(|_| !is_all_broken) {
             self.wrapped("Not checked  ", gap);
         }
-        report.notes.iter().for_each(|note| self.wrapped("Note         ", note));
+        for note in report.notes.iter().chain(&phrases::near_ties(report)) {
+            self.wrapped("Note         ", note);
+        }
+        if let terms @ [_, ..] = &phrases::terms(report)[..] {
+            self.wrapped("Terms        ", &terms.join(" "));
+        }
         self.lines.push(format!("Repeat       {}", terminal_line(&report.command)));
     }
 }

@@ -16,7 +16,11 @@ fn samples() -> [(&'static str, Report); 4] {
 }
 
 fn as_html(report: &Report, rows: &[Measured], pieces: &Pieces) -> String {
-    html::render(report, &setup::read(report, None), rows, pieces)
+    html::render(report, &setup::read(report, None), false, rows, pieces)
+}
+
+fn as_markdown(report: &Report) -> String {
+    markdown::render(report, markdown::COMMENT_BYTES)
 }
 
 fn as_junit(report: &Report) -> quick_junit::Report {
@@ -55,7 +59,7 @@ fn the_terminal_report_reads_as_it_did() {
 #[test]
 fn the_markdown_report_reads_as_it_did() {
     for (name, report) in samples() {
-        insta::assert_snapshot!(format!("markdown-{name}"), markdown::render(&report));
+        insta::assert_snapshot!(format!("markdown-{name}"), as_markdown(&report));
     }
 }
 
@@ -82,7 +86,7 @@ fn a_note_shows_in_every_format() {
     let report = samples::known();
     let (html, xml) =
         (as_html(&report, &[], &Pieces::new()), junit::render(&[("", Some(&report))]));
-    for text in [html, xml, markdown::render(&report), terminal::render(&report, 100, false)] {
+    for text in [html, xml, as_markdown(&report), terminal::render(&report, 100, false)] {
         assert!(text.contains("now passes") && text.contains("Reported to the vendor"), "{text}");
     }
 }
@@ -92,7 +96,7 @@ fn hostile_text_stays_text_in_every_format() {
     let report = hostile();
     let rows = [samples::row(0, 2, || 0)];
     let html = as_html(&report, &rows, &Pieces::from([(0, HOSTILE.into())]));
-    let markdown = markdown::render(&report);
+    let markdown = as_markdown(&report);
     let xml = junit::render(&[(HOSTILE, Some(&report))]);
     for text in [&html, &markdown, &xml, &terminal::render(&report, 100, false)] {
         assert!(!text.contains(['\x1b', '\u{202e}']) && text.contains("\\u{1b}"), "{text}");
@@ -118,7 +122,22 @@ fn markdown_fits_a_comment_however_much_went_wrong() {
     report.findings = vec![report.findings[0].clone(); 100];
     report.not_checked = vec![long.clone(); 100];
     report.errors[0].failure.log_tail = Some(format!("{long}\n").repeat(50));
-    assert!(markdown::render(&report).len() < 20_000);
+    assert!(as_markdown(&report).len() < 20_000);
+
+    // Accents take up no columns, and nothing shortens a command.
+    report.findings[0].summary = format!("e{}", "\u{301}".repeat(40_000));
+    report.command = long;
+    let comment = as_markdown(&report);
+    assert!(comment.len() <= markdown::COMMENT_BYTES && comment.contains("left out"));
+
+    for report in [report, samples::failing()] {
+        let member = |n: usize| suite::Member { name: n.to_string(), report: Some(report.clone()) };
+        let summary = suite::Summary::new((0..100).map(member).collect(), Vec::new());
+        let comment = suite::as_markdown(&summary, markdown::COMMENT_BYTES);
+        assert!(comment.len() <= markdown::COMMENT_BYTES && comment.contains("left out"));
+        assert_eq!(comment.matches("<details>").count(), comment.matches("</details>").count());
+        assert!(comment.contains("### FAIL `0`") && comment.contains("40x the rounding noise"));
+    }
 }
 
 #[test]

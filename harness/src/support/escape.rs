@@ -28,6 +28,16 @@ pub fn terminal_block(text: &str) -> String {
     text.lines().map(terminal_line).collect::<Vec<_>>().join("\n")
 }
 
+/// Text, in which bytes that are no whole character are spelled as `<0xE4>`.
+pub fn bytes(bytes: &[u8]) -> String {
+    let mut text = String::new();
+    for chunk in bytes.utf8_chunks() {
+        text += chunk.valid();
+        text.extend(chunk.invalid().iter().map(|byte| format!("<0x{byte:02X}>")));
+    }
+    text
+}
+
 /// Defuses what CI runners take from a job's output as commands: GitHub's `::error::` at the start
 /// of a line, and `##[error]` or `##vso[...]` anywhere. JSON keeps its meaning.
 pub fn ci_log(text: &str) -> String {

@@ -88,3 +88,41 @@ fn killed_at_random_moments_a_run_loses_nothing_and_reaches_the_same_verdict() {
     }
     assert!(bench.run(&format!("{resume} --seed 3")).expect(2).stderr.contains("cannot resume"));
 }
+
+#[test]
+fn a_suite_overrides_keys_and_each_member_can_be_repeated() {
+    let bench = Bench::new("llama");
+    let table = "[[runs]]\nscenarios = ['nightly']\nmodel = 'model'\nbatch = [2]\nsteps = 6\n\
+        prompts = [{ ids = [5, 6] }, { ids = [7, 8, 9] }]\nsampling.top_k = 3\n";
+    bench.write("suite.toml", format!("{table}{table}backend.inject = 'row-stride'"));
+    let suite =
+        bench.run("run suite.toml --backend sim --history h --out night --json").expect(1).json();
+    let [healthy, faulty] = [0, 1].map(|index| &suite["runs"][index]["report"]);
+    assert_eq!((&healthy["verdict"], &healthy["label"]), (&"pass".into(), &Value::Null));
+    assert_eq!(suite["runs"][1]["member"], "model-bf16-nightly-inject-row-stride");
+    assert_eq!(faulty["history"]["last_pass"], Value::Null);
+    assert!(bench.read("h/index.html").contains("1 of 2 series"));
+    let saved: toml::Table =
+        bench.read("night/runs/model-bf16-nightly/scenario.toml").parse().unwrap();
+    assert_eq!(saved["sampling"]["top_k"], 3.into());
+    assert!(saved["workloads"].as_array().unwrap().iter().all(|it| it.get("steps").is_none()));
+
+    let repeat = &faulty["command"].as_str().unwrap()["logitdiff ".len()..];
+    let alone = bench.run(&format!("{repeat} --json")).expect(1).json();
+    for key in ["findings", "command", "false_alarm_rate"] {
+        assert_eq!(alone[key], faulty[key]);
+    }
+    assert!(
+        bench.simulate("suite.toml --member x").expect(2).stderr.contains("model-bf16-nightly")
+    );
+    for (line, shown) in [
+        ("stepz = 3", "`stepz`"),
+        ("backend.tpp = 2", "`tpp`"),
+        ("seed = 'one'", "seed"),
+        ("models = ['model']", "both"),
+    ] {
+        bench.write("suite.toml", format!("{table}{line}"));
+        let refused = bench.simulate("suite.toml").expect(2);
+        assert!(refused.stderr.contains(shown), "{}", refused.stderr);
+    }
+}

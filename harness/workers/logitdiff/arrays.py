@@ -30,6 +30,8 @@ def floats(numbers: Any) -> Floats:
     if not hasattr(numbers, "dtype"):
         if isinstance(numbers, (int, float)):
             return Floats("f32", (), struct.pack("<f", numbers))
+        if isinstance(numbers, str):
+            raise TypeError(f"{numbers!r} is not a number")
         if all(isinstance(number, (int, float)) for number in numbers):
             return Floats("f32", (len(numbers),), struct.pack(f"<{len(numbers)}f", *numbers))
         parts = [floats(part) for part in numbers]

@@ -130,5 +130,9 @@ def document(result: subprocess.CompletedProcess[str]) -> dict[str, Any]:
 
 def _as_keywords(text: str) -> str:
     """Spells the flags in a message as the caller would write them."""
-    flag = re.compile(r"(?<![^\s'`(])--([a-z][a-z-]*)")
-    return flag.sub(lambda found: found[1].replace("-", "_") + "=", text).strip()
+
+    def spell(found: re.Match[str]) -> str:
+        return found[0] if found[1] is None else found[1].replace("-", "_") + "="
+
+    # A whole command, between backticks, stays a command.
+    return re.sub(r"`logitdiff [^`]*`|(?<![^\s'`(])--([a-z][a-z-]*)", spell, text).strip()

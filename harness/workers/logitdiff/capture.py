@@ -70,7 +70,7 @@ def check(
         try:
             _write(path, tensors)
             command = ["check", str(path), *binary.flags({**keywords, "out": folder}), "--json"]
-            data = binary.document(binary.call(command, quiet=quiet))
+            data = binary.document(binary.call(command, quiet=quiet, env=runs.environment("check")))
             # The tensors are large, and only a failure is looked into again.
             is_kept = data["verdict"] != "pass"
         except InputError as error:

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, Iterator
 
 from . import adapt, binary, relay, runs
 from .capture import model_name
+from .engine import Description
 from .errors import EngineError, InputError
 from .report import Report
 from .server import Server
@@ -54,7 +55,7 @@ def run(
         EngineError: The engine broke at some batch size. `report` has the others' results.
     """
     __tracebackhide__ = True
-    sessions = _Sessions(adapt.loader_of(engine))
+    sessions = _Sessions(engine)
     keywords = {"timeout": NO_TIMEOUT, **_about_model(engine, model, scenario), **flags}
     worker = shlex.join([sys.executable, "-I", "-S", relay.__file__])
     with runs.folder(out, "run") as folder, sessions.ours, sessions.theirs:
@@ -62,7 +63,7 @@ def run(
         command = ["run", "--backend=exec", f"--command={worker}", f"--out={folder}", "--json"]
         command += [*binary.flags(keywords), "--", os.fspath(scenario or "quick")]
         inherited = sessions.theirs.fileno()
-        env = {relay.VARIABLE: str(inherited)}
+        env = {relay.VARIABLE: str(inherited), **runs.environment("run")}
         result = binary.call(
             command, quiet=quiet, meanwhile=sessions.serve, env=env, pass_fds=[inherited]
         )
@@ -97,8 +98,9 @@ def _prompt_file(prompts: Any, folder: Path) -> Any:
 class _Sessions:
     """Answers for each relay that the command starts."""
 
-    def __init__(self, make_loader: adapt.MakeLoader) -> None:
-        self.make_loader = make_loader
+    def __init__(self, engine: Any) -> None:
+        self.make_loader = adapt.loader_of(engine)
+        self.name = getattr(engine, "__name__", type(engine).__name__)
         self.ours, self.theirs = socket.socketpair()
         self.errors: list[Exception] = []
 
@@ -132,6 +134,8 @@ class _Sessions:
     def _answer(self, requests: BinaryIO, replies: BinaryIO, log: BinaryIO) -> None:
         server = Server(Channel(replies), self.make_loader)
         try:
+            # By this fact, the report knows that no later command can start the engine.
+            server.describe(Description(facts={"in_process": self.name}))
             for line in requests:
                 if not server.answer(json.loads(line)):
                     break

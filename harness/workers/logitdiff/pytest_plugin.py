@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 from typing import Any, Generator
 
@@ -26,7 +27,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Wrapper:
     parent = Path(item.config.invocation_params.dir, item.config.getoption("logitdiff_dir"))
-    outer, runs.scope = runs.scope, runs.Scope(parent, item.name)
+    command = shlex.join(["pytest", item.config.cwd_relative_nodeid(item.nodeid)])
+    outer, runs.scope = runs.scope, runs.Scope(parent, item.name, command)
     yield
     runs.scope = outer
 

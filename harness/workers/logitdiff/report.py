@@ -39,6 +39,8 @@ class Finding:
     summary: str
     cause: str | None
     """A kind from `logitdiff faults`, where one was confirmed."""
+    level: float | None = field(repr=False)
+    """Its size, as a multiple of the error that rounding alone causes. None without logits."""
     evidence: list[str] = field(repr=False)
     advice: str | None = field(repr=False)
     known: str | None = field(repr=False)

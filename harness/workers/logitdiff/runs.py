@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import shlex
 import shutil
+import sys
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,6 +24,7 @@ class Scope:
 
     parent: Path = Path("logitdiff-runs")
     name: str | None = None
+    command: str | None = None
     reports: list[Report] = field(default_factory=list)
 
 
@@ -57,6 +60,20 @@ def _new_folder(command: str) -> Path:
             continue
         break
     return path
+
+
+def environment(function: str) -> dict[str, str]:
+    """Tells the command what repeats the run, since its own arguments would not."""
+    main = sys.modules["__main__"]
+    if scope and scope.command:
+        command = scope.command
+    elif hasattr(main, "__file__") and "ipykernel" not in sys.modules:
+        module = getattr(main.__spec__, "name", None)
+        program = ["-m", module] if module else sys.argv[:1]
+        command = shlex.join(["python", *program, *sys.argv[1:]])
+    else:
+        command = f"logitdiff.{function}(...)"
+    return {"LOGITDIFF_REPEAT": command}
 
 
 def keep(report: Report) -> Report:

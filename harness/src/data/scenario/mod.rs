@@ -3,6 +3,7 @@
 mod builtin;
 mod definition;
 mod difference;
+mod overrides;
 mod prompt;
 mod prompt_file;
 mod suite;

@@ -39,7 +39,7 @@ const fn check(
 pub const CHECKS: &[Definition] = &[
     check("decode", ONE, decode, "rows decode at batch 1, and depend on their prompts"),
     check("forcing", ONE, forcing, "a step decodes the token that it is fed"),
-    check("batch", FOUR, batch, "ragged rows keep their order and their caches"),
+    check("batch", FOUR, batch, "rows of mixed lengths keep their order and their caches"),
     check("slot-reuse", FOUR, slot_reuse, "a released slot starts afresh"),
     check("partial-batch", FOUR, partial_batch, "rows decode beside idle slots"),
     check("continuous", FOUR, continuous, "rows come and go without disturbing others"),

@@ -23,7 +23,7 @@ pub struct NeuronOptions {
     #[arg(long, value_name = "DIR")]
     pub compiled: Option<PathBuf>,
 
-    /// neuron: let the device's own sampler pick the tokens of the free pass
+    /// neuron: let the device's own sampler pick the tokens of rows that generate freely
     #[arg(long)]
     pub device_sampler: bool,
 

@@ -2,6 +2,7 @@
 
 use crate::data::{Measured, Pieces, Row, TextDamage};
 use crate::model::Tokenizer;
+use crate::support::escape;
 
 const BROKEN: char = char::REPLACEMENT_CHARACTER;
 
@@ -38,7 +39,7 @@ pub fn pieces(rows: &[Measured], tokenizer: Option<&Tokenizer>) -> Pieces {
         let seen = row.prompt_tokens.iter().chain(&row.tokens).chain(row.forced.iter().flatten());
         for &id in seen.chain(tops.map(|(id, _)| id)) {
             pieces.entry(id).or_insert_with(|| {
-                let text = tokenizer.map(|tokenizer| tokenizer.piece(id));
+                let text = tokenizer.map(|tokenizer| escape::bytes(&tokenizer.bytes(id)));
                 text.filter(|text| !text.is_empty()).unwrap_or_else(|| format!("[{id}]"))
             });
         }

@@ -18,7 +18,7 @@ pub struct Side {
 }
 
 impl From<Loaded> for Side {
-    fn from(Loaded { report, setup, measured }: Loaded) -> Self {
+    fn from(Loaded { report, setup, measured, .. }: Loaded) -> Self {
         Self { report, setup, coverage: measured.map(|(rows, _)| Coverage::of(&rows)) }
     }
 }
@@ -105,7 +105,7 @@ pub(super) fn lost(old: &Side, new: &Side) -> Lost {
             let mut gone = Vec::new();
             for (id, cell) in old.0.iter().filter(|(id, _)| id.batch == size) {
                 match new.0.get(id) {
-                    None => gone.push(format!("{} ({})", id.workload, id.pass)),
+                    None => gone.push(id.in_words()),
                     Some(now) => shortfalls(cell, now).for_each(|what| lost.add(what, size)),
                 }
             }

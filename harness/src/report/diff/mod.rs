@@ -12,7 +12,7 @@ use crate::data::{BatchFailure, Finding, Report, Verdict};
 pub use coverage::Side;
 pub use outcome::Diff;
 use outcome::{Drift, RunDiff, Trouble};
-pub use text::render;
+pub use text::{as_markdown, render};
 
 const SCHEMA: u32 = 1;
 /// A batch size's typical error must move by this factor to count as more than chance.

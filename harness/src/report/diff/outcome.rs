@@ -5,9 +5,8 @@ use std::collections::BTreeSet;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::data::{BatchFailure, Finding, Verdict};
+use crate::data::{BatchFailure, Change, Finding, Verdict};
 use crate::report::phrases;
-use crate::report::setup::Change;
 
 /// What `diff --json` prints. Fields are only ever added.
 #[derive(Debug, Serialize, JsonSchema)]

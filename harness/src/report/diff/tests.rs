@@ -86,7 +86,7 @@ fn less_of_anything_is_lost_coverage() {
         change(&mut rows);
         between_runs(&old, &side(&rows)).runs.remove(0).lost_coverage.join("; ")
     };
-    assert_eq!(lost(Vec::clear), "Batch 4: ragged (free) went unchecked");
+    assert_eq!(lost(Vec::clear), "Batch 4: mixed-length prompts generating freely went unchecked");
     assert_eq!(lost(|rows| rows[1].row.prompt.clear()), "Batch 4: the prompt prompt-1 is gone");
     assert_eq!(
         lost(|rows| rows.iter_mut().for_each(|row| row.steps.truncate(7))),
@@ -114,7 +114,7 @@ fn drift_and_changes_are_told_but_are_not_worse() {
     insta::assert_snapshot!(render(&diff(passing(), new), 100, false), @r"
     NO WORSE  pass -> pass
 
-    Drifted  Batch 4 still passes, but its error rose from 1.10x to 1.40x the noise
+    Drifted  Batch 4 still passes, but its error rose from 1.10x to 1.40x the rounding noise
     Changed  compiler: 2.20 -> 2.21
     Changed  tp: 2 -> (none)
     ");

@@ -1,21 +1,19 @@
-//! A diff on the terminal.
+//! A diff on the terminal, and in Markdown.
 
 use super::{Diff, Drift, RunDiff, Trouble};
 use crate::data::Verdict;
+use crate::report::markdown;
 use crate::report::phrases;
 use crate::report::terminal::Screen;
 use crate::support::words;
 
+const NOTHING: &str = "Nothing broke, drifted or changed.";
+
 pub fn render(diff: &Diff, width: usize, colour: bool) -> String {
     let mut screen = Screen::new(width, colour);
-    let label = match (diff.worse, diff.runs.iter().any(|run| !run.fixed.is_empty())) {
-        (true, _) => screen.paint(Verdict::Fail, "WORSE"),
-        (false, true) => screen.paint(Verdict::Pass, "BETTER"),
-        (false, false) => screen.paint(Verdict::Pass, "NO WORSE"),
-    };
-    let [old, new] =
-        [diff.old_verdict, diff.new_verdict].map(|v| phrases::verdict(v).to_lowercase());
-    screen.wrapped(&format!("{label}  "), &format!("{old} -> {new}"));
+    let (label, verdicts) = headline(diff);
+    let label = screen.paint(if diff.worse { Verdict::Fail } else { Verdict::Pass }, label);
+    screen.wrapped(&format!("{label}  "), &verdicts);
     let mut is_empty = true;
     for run in &diff.runs {
         let sections = sections(run);
@@ -31,9 +29,39 @@ pub fn render(diff: &Diff, width: usize, colour: bool) -> String {
         }
     }
     if is_empty {
-        screen.wrapped("", "Nothing broke, drifted or changed.");
+        screen.wrapped("", NOTHING);
     }
     screen.text()
+}
+
+/// Leaves most of a comment's room to the report that follows it.
+pub fn as_markdown(diff: &Diff) -> String {
+    let (label, verdicts) = headline(diff);
+    let mut blocks = vec![format!("## logitdiff {label}: {}", markdown::text(&verdicts))];
+    let mut runs: Vec<&RunDiff> = diff.runs.iter().collect();
+    runs.sort_by_key(|run| run.broke.is_empty() && run.lost_coverage.is_empty());
+    for run in runs {
+        let items = sections(run).into_iter().flat_map(|(label, lines)| {
+            let shown = if label == "Changed" { markdown::code } else { markdown::text };
+            lines.into_iter().map(move |line| format!("- **{label}:** {}\n", shown(&line)))
+        });
+        let items: String = items.collect();
+        let name = run.member.as_ref().map(|name| markdown::code(name) + "\n\n");
+        blocks.extend((!items.is_empty()).then(|| name.unwrap_or_default() + &items));
+    }
+    blocks.extend((blocks.len() == 1).then(|| NOTHING.into()));
+    markdown::fit(blocks, markdown::COMMENT_BYTES / 3)
+}
+
+fn headline(diff: &Diff) -> (&'static str, String) {
+    let label = match (diff.worse, diff.runs.iter().any(|run| !run.fixed.is_empty())) {
+        (true, _) => "WORSE",
+        (false, true) => "BETTER",
+        (false, false) => "NO WORSE",
+    };
+    let [old, new] =
+        [diff.old_verdict, diff.new_verdict].map(|v| phrases::verdict(v).to_lowercase());
+    (label, format!("{old} -> {new}"))
 }
 
 fn sections(run: &RunDiff) -> [(&'static str, Vec<String>); 6] {
@@ -48,11 +76,13 @@ fn sections(run: &RunDiff) -> [(&'static str, Vec<String>); 6] {
 }
 
 fn trouble(trouble: &Trouble) -> String {
-    phrases::tagged(&trouble.summary, trouble.cause.as_deref(), trouble.known.as_deref())
+    phrases::tagged(&trouble.summary, trouble.cause.as_deref(), None, trouble.known.as_deref())
 }
 
 fn drift(&Drift { batch, old, new }: &Drift) -> String {
     let way = if new > old { "rose" } else { "fell" };
     let [old, new] = [old, new].map(words::level);
-    format!("Batch {batch} still passes, but its error {way} from {old} to {new} the noise")
+    format!(
+        "Batch {batch} still passes, but its error {way} from {old} to {new} the rounding noise"
+    )
 }

@@ -36,6 +36,9 @@ pub struct Entry {
     pub setup: Setup,
     /// The path from the history's folder to the run's.
     pub run: Vec<String>,
+    /// The name of the suite's folder, for a member.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suite: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,9 +46,24 @@ pub struct Found {
     pub summary: String,
     pub cause: Option<String>,
     pub known: Option<String>,
+    #[serde(default)]
+    pub size: Option<String>,
 }
 
 impl Entry {
+    pub fn has_result(&self) -> bool {
+        matches!(self.verdict, Verdict::Pass | Verdict::Fail)
+    }
+
+    /// "monday (2026-03-02 02:00 UTC)".
+    pub fn title(&self) -> String {
+        let started = phrases::moment(&self.started);
+        match self.suite.as_ref().or(self.run.last()).filter(|name| *name != "..") {
+            Some(name) => format!("{name} ({started})"),
+            None => started,
+        }
+    }
+
     /// Whether the two have the same set-up and local weights, whichever folder held those.
     pub fn has_moved_from(&self, earlier: &Self) -> bool {
         let [own, theirs] = [self, earlier].map(|it| it.setup.versions.get(setup::FINGERPRINT));
@@ -58,6 +76,7 @@ impl Entry {
             summary: finding.summary.clone(),
             cause: finding.cause.clone(),
             known: finding.known.clone(),
+            size: phrases::multiple(finding),
         });
         let levels = report.batches.iter().filter_map(|batch| Some((batch.batch, batch.level?)));
         Self {
@@ -77,6 +96,7 @@ impl Entry {
             findings: found.collect(),
             setup,
             run,
+            suite: None,
         }
     }
 }

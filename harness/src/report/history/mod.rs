@@ -2,6 +2,7 @@
 //!
 //! No file is shared between runs but the page, so jobs that add at once lose nothing.
 
+mod changes;
 mod chart;
 mod entry;
 mod trend;
@@ -12,21 +13,30 @@ use serde::Serialize;
 
 use self::entry::{Entry, SCHEMA, Series};
 use super::Loaded;
+use super::page::TREND;
+use crate::data::History;
 use crate::support::{Error, Result, files};
 
 const SERIES: &str = "series";
-const PAGE: &str = "index.html";
 const LOCK: &str = ".lock";
 
 /// Adds a judged run and writes the trend page again. Adding a run twice replaces its entry.
-pub fn add(dir: &Path, run: &Loaded, run_dir: &Path) -> Result<()> {
+pub fn add(dir: &Path, run: &Loaded, run_dir: &Path) -> Result<History> {
     files::create_dir(&dir.join(SERIES))?;
     let mut entry = Entry::new(&run.report, run.setup.clone(), route(dir, run_dir));
-    if let Some(earlier) = read(dir)?.0.into_iter().rfind(|earlier| entry.has_moved_from(earlier)) {
-        entry.series = earlier.series;
+    entry.suite.clone_from(&run.suite);
+    let (mut runs, _) = read(dir)?;
+    if let Some(earlier) = runs.iter().rfind(|earlier| entry.has_moved_from(earlier)) {
+        entry.series = earlier.series.clone();
     }
     store(dir, &entry)?;
-    write_page(dir).map(drop)
+    write_page(dir)?;
+    runs.retain(|other| {
+        let is_itself = (&other.started, &other.run) == (&entry.started, &entry.run);
+        other.series == entry.series && other.started <= entry.started && !is_itself
+    });
+    runs.push(entry);
+    Ok(History { path: route(run_dir, dir), last_pass: changes::last_pass(&runs) })
 }
 
 pub fn is_history(dir: &Path) -> bool {
@@ -40,8 +50,8 @@ pub fn write_page(dir: &Path) -> Result<PathBuf> {
     let lock = std::fs::File::options().create(true).append(true).open(dir.join(LOCK));
     let _held = lock.and_then(|file| file.lock().map(|()| file));
     let (entries, unreadable) = read(dir)?;
-    files::write(&dir.join(PAGE), trend::render(dir, &entries, &unreadable).as_bytes())?;
-    Ok(dir.join(PAGE))
+    files::write(&dir.join(TREND), trend::render(dir, &entries, &unreadable).as_bytes())?;
+    Ok(dir.join(TREND))
 }
 
 fn store(dir: &Path, entry: &Entry) -> Result<()> {

@@ -55,11 +55,49 @@ fn the_page_says_what_changed_that_night_and_names_files_that_it_cannot_read() {
     let page = std::fs::read_to_string(write_page(dir.path()).unwrap()).unwrap();
     for expected in [
         "1 of 2 series",
-        "The error rose from 1.10x to 38x at batch 4",
+        "(row-stride, 40x the rounding noise)",
         "compiler: 2.20 -&gt; 2.21&lt;b&gt;",
         "cut.json is damaged",
         "newer.json has format 2",
     ] {
         assert!(page.contains(expected), "{expected}");
+    }
+}
+
+fn with_compiler(day: usize, report: Report, version: Option<&str>) -> Entry {
+    let mut entry = night(day, &report);
+    entry.setup.versions.remove("compiler");
+    entry.setup.versions.extend(version.map(|it| ("compiler".into(), it.into())));
+    entry
+}
+
+#[test]
+fn a_crashed_night_hides_no_upgrade_and_invents_none() {
+    let shown = |changes: &[crate::data::Change]| -> String {
+        changes.iter().map(ToString::to_string).collect()
+    };
+    let upgrade = "compiler: 2.20 -> 2.21";
+    for crashed_with in [Some("2.21"), None] {
+        let runs = [
+            with_compiler(1, samples::passing(), Some("2.20")),
+            with_compiler(2, samples::broken(), crashed_with),
+            with_compiler(3, samples::failing(), Some("2.21")),
+            with_compiler(4, samples::failing(), Some("2.21")),
+            with_compiler(5, samples::failing(), Some("2.22")),
+        ];
+        assert_eq!(changes::last_pass(&runs[..1]), None);
+        assert_eq!(changes::last_pass(&runs[1..]), None);
+        let [crashed, first, last] = [2, 3, 5].map(|n| changes::last_pass(&runs[..n]).unwrap());
+        let seen = if crashed_with.is_some() { [upgrade, ""] } else { ["", upgrade] };
+        assert_eq!(shown(&crashed.changes), seen[0]);
+        assert_eq!((&*shown(&first.changes), first.first_failure), (upgrade, None));
+        assert_eq!(shown(&last.changes), upgrade);
+        assert_eq!(last.first_failure.as_ref(), Some(&runs[2].started));
+        let since: Vec<String> = last.since.iter().map(|run| shown(&run.changes)).collect();
+        assert_eq!(since, [seen[0], seen[1], "compiler: 2.21 -> 2.22"]);
+
+        let page = trend::render(Path::new("absent"), &runs[..3], &[]);
+        let latest_mark = page.split("class=\"setback\"").nth(1).unwrap();
+        assert!(latest_mark.contains("compiler: 2.20 -&gt; 2.21") && !page.contains("(none)"));
     }
 }

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::chart;
 use super::entry::{Entry, Found};
+use super::{changes, chart};
 use crate::data::{Manifest, Verdict};
 use crate::report::diff::has_moved;
-use crate::report::{HTML, page, phrases, setup};
+use crate::report::{HTML, page, phrases};
 use crate::support::{files, words};
 
 const RUNS_SHOWN: usize = 120;
@@ -38,8 +38,12 @@ pub(super) fn setbacks(runs: &[Entry]) -> Vec<Vec<String>> {
                 since.push(level);
             }
         }
-        let rose = (!rises.is_empty()).then(|| format!("The error rose {}", words::list(rises)));
-        all.push(rose.into_iter().chain(news(&runs[..index], run)).collect());
+        let mut news = news(&runs[..index], run);
+        // A new finding has a size of its own, which the median of all rows would contradict.
+        if !rises.is_empty() && (news.is_empty() || run.findings.is_empty()) {
+            news.insert(0, format!("The typical error rose {}", words::list(rises)));
+        }
+        all.push(news);
     }
     all
 }
@@ -47,7 +51,7 @@ pub(super) fn setbacks(runs: &[Entry]) -> Vec<Vec<String>> {
 /// A fault in a few rows leaves the typical error where it was, so findings count too.
 fn news(earlier: &[Entry], run: &Entry) -> Vec<String> {
     let Some(previous) = earlier.last() else { return Vec::new() };
-    let compared = earlier.iter().rfind(|run| matches!(run.verdict, Verdict::Pass | Verdict::Fail));
+    let compared = earlier.iter().rfind(|run| run.has_result());
     let before = &compared.unwrap_or(previous).findings;
     let is_new = |found: &&Found| {
         let may_be = |old: &Found| {
@@ -58,16 +62,19 @@ fn news(earlier: &[Entry], run: &Entry) -> Vec<String> {
         !before.iter().any(may_be)
     };
     let mut news: Vec<String> = run.findings.iter().filter(is_new).map(sentence).collect();
-    if matches!(run.verdict, Verdict::Error | Verdict::Inconclusive)
-        && run.verdict != previous.verdict
-    {
+    if !run.has_result() && run.verdict != previous.verdict {
         news.push(run.summary.clone());
     }
     news
 }
 
 fn sentence(found: &Found) -> String {
-    phrases::tagged(&found.summary, found.cause.as_deref(), found.known.as_deref())
+    phrases::tagged(
+        &found.summary,
+        found.cause.as_deref(),
+        found.size.as_deref(),
+        found.known.as_deref(),
+    )
 }
 
 pub(super) fn render(dir: &Path, entries: &[Entry], unreadable: &[String]) -> String {
@@ -77,29 +84,35 @@ pub(super) fn render(dir: &Path, entries: &[Entry], unreadable: &[String]) -> St
     let context = json!({
         "verdict": all.first().map_or(Verdict::Inconclusive, |runs| latest(runs)),
         "passing": all.iter().filter(|runs| latest(runs) == Verdict::Pass).count(),
-        "series": all.iter().map(|runs| series(dir, runs)).collect::<Vec<_>>(),
+        "series": all.iter().enumerate().map(|(number, runs)| series(dir, number, runs)).collect::<Vec<_>>(),
         "unreadable": unreadable,
     });
     page::render("trend.html", context)
 }
 
-fn series(dir: &Path, runs: &[Entry]) -> Value {
+fn series(dir: &Path, number: usize, runs: &[Entry]) -> Value {
     let setbacks = setbacks(runs);
     let first = runs.len().saturating_sub(RUNS_SHOWN);
     let marked: Vec<usize> = (first..runs.len()).filter(|&i| !setbacks[i].is_empty()).collect();
     let describe = |index: usize| {
         let run = &runs[index];
-        let previous = runs[..index].last().unwrap_or(run);
-        let changes = setup::changes(&previous.setup, &run.setup);
-        let levels =
-            run.levels.iter().map(|(batch, &level)| format!("{batch}: {}", words::level(level)));
+        let earlier = &runs[..index];
+        let base = earlier.iter().rfind(|run| run.has_result()).or(earlier.last()).unwrap_or(run);
+        let changes = changes::between(base, run);
+        let role = if base.verdict == Verdict::Pass { "the last pass, " } else { "" };
+        let levels = run
+            .levels
+            .iter()
+            .map(|(batch, &level)| format!("batch {batch}: {}", words::level(level)));
         json!({
-            "started": phrases::moment(&run.started),
+            "id": format!("run-{number}-{index}"),
+            "title": run.title(),
+            "base": format!("{role}{}", base.title()),
             "verdict": run.verdict,
             "summary": run.summary,
             "findings": run.findings.iter().map(sentence).collect::<Vec<_>>(),
             "levels": levels.collect::<Vec<_>>(),
-            "mark": marked.binary_search(&index).ok().map(|number| number + 1),
+            "mark": marked.binary_search(&index).ok().map(|place| place + 1),
             "setbacks": setbacks[index],
             "changes": changes.iter().map(ToString::to_string).collect::<Vec<_>>(),
             "link": link(dir, run),

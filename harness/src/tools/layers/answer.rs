@@ -25,7 +25,7 @@ pub fn found(finding: usize, batch: usize, rows: usize, profile: &Profile) -> La
         ),
         (None, _) => (
             Outcome::Spread,
-            "No one block leaves the band: the error is spread thinly over the layers.".into(),
+            "No one block stands out from rounding noise: the error is spread thinly over the layers.".into(),
         ),
     };
     Layers {
@@ -57,7 +57,7 @@ pub fn without_fault(finding: usize, batch: usize, outcome: Outcome) -> Layers {
 fn blame(first: BlockError) -> String {
     let BlockError { layer, block, own, .. } = first;
     let what = if own < LARGEST {
-        format!("its error is {} times what rounding costs", words::times(own))
+        format!("its error is {}x the rounding noise", words::times(own))
     } else {
         "it gives NaN or infinite values".into()
     };

@@ -28,6 +28,7 @@ pub fn render(failed: &Failed, confirmed: &Confirmed, size: &Size) -> Result<Str
     ];
     let mut points =
         vec![format!("Cause: {}.", finding.cause.as_deref().unwrap_or("not confirmed"))];
+    points.extend(phrases::size(finding));
     points.extend(finding.evidence.iter().cloned());
     let clean = failed.report.batches.iter().filter(|batch| batch.verdict == Verdict::Pass);
     let clean = words::list(clean.map(|batch| batch.batch));
