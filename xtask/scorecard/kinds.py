@@ -15,16 +15,25 @@ from .bench import DISTILGPT2, SMOL, Bench, Jobs, Json, outcome, short
 
 DRAWS = 8
 NEEDS_BATCH_32 = ("index-wrap",)
-# The others run on distilgpt2, which is cheaper. No small real model has a sliding window.
+# The others run on distilgpt2, which is cheaper.
 NEEDS_LLAMA = ("row-stride", "rope-config", "rope-layout", "rope-precision", "rope-switch")
 NEEDS_LLAMA_TOO = ("attn-precision", "decode-position", "detokenize")
 # Where the first changed step is no cliff: the error builds up, or shows only by chance.
-GRADUAL = ("rope-config", "rope-precision", "attn-precision", "window", "sampler-row-state")
+GRADUAL = (
+    *("rope-config", "rope-precision", "attn-precision", "window", "sampler-row-state"),
+    *("rng-reseeded", "rng-shared", "rng-stuck"),
+    *("temperature-ignored", "top-k-ignored", "top-p-ignored"),
+)
+# No small real model has a sliding window or experts.
+NEEDS_FAMILY = {"window": "mistral", "router-weights": "qwen3_moe"}
 ONSETS = {
     "tile-edge": (20, 130),
     "prefix-resume": (8, 64),
     "rope-switch": (24, 70),
     "token-feedback": (2, 7),
+    "preemption": (2, 7),
+    "draft-rollback": (2, 7),
+    "chunked-prefill": (8, 64),
     "index-wrap": (24, 30),
 }
 
@@ -37,7 +46,7 @@ def real_jobs(bench: Bench) -> Jobs:
     jobs: Jobs = {}
     for kind in (about["name"] for about in catalogue(bench)):
         model = SMOL if kind in NEEDS_LLAMA + NEEDS_LLAMA_TOO else DISTILGPT2
-        model = bench.tiny("mistral") if kind == "window" else model
+        model = bench.tiny(NEEDS_FAMILY[kind]) if kind in NEEDS_FAMILY else model
         batch = "1,4,32" if kind in NEEDS_BATCH_32 else "1,4"
         jobs[kind] = partial(measure, bench, model, kind, batch, 0)
     return jobs
@@ -51,7 +60,7 @@ def drawn_jobs(bench: Bench) -> Jobs:
             fault = draw(about, rng)
             family = rng.choice(["llama", "qwen3", "granite"])
             family = "qwen3" if "rope-config:variant=unscaled" in fault else family
-            family = "mistral" if about["name"] == "window" else family
+            family = NEEDS_FAMILY.get(about["name"], family)
             batch = "1,4,32" if about["name"] in NEEDS_BATCH_32 else rng.choice(["1,4", "1,5"])
             job = partial(measure, bench, bench.tiny(family), fault, batch, turn % 2)
             jobs[f"{about['name']}-{turn}"] = job

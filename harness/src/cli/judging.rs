@@ -43,6 +43,10 @@ pub struct Judging {
     #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
     pub max_memory: Option<u64>,
 
+    /// The most tokens that the search for a cause may replay; 0 skips it [default: 100000, more for a tiny model]
+    #[arg(long, value_name = "TOKENS")]
+    pub search_budget: Option<u64>,
+
     /// Names this set-up, to keep its baseline and history apart from those of others
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub label: Option<String>,
@@ -61,11 +65,13 @@ pub struct Judging {
 
 impl Judging {
     pub fn options(&self) -> JudgeOptions {
-        let Self { false_alarm_rate, max_memory, bit_identical, ref label, .. } = *self;
+        let Self { false_alarm_rate, max_memory, bit_identical, search_budget, ref label, .. } =
+            *self;
         JudgeOptions {
             false_alarm_rate,
             max_memory,
             bit_identical,
+            search_budget,
             label: label.clone(),
             reference: self.reference.clone(),
             ..JudgeOptions::default()

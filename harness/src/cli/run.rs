@@ -54,7 +54,6 @@ pub struct Args {
 impl Args {
     fn job(&self, progress: &dyn Progress) -> Result<Job> {
         let Self { backend, resume, shard, flags: judge::Flags { ref judging, .. }, .. } = *self;
-        backend.ignored(&self.options).iter().for_each(|warning| progress.note(warning));
         let settle = |mut scenario: Scenario| {
             backend.settle(&self.options, &mut scenario)?;
             scenario.label = judging.label.clone().or(scenario.label);
@@ -69,6 +68,11 @@ impl Args {
         if let Some(command) = judging::calling_command() {
             members.all.iter_mut().for_each(|member| member.command.clone_from(&command));
         }
+        let mut for_backend = self.options.clone();
+        if members.all.iter().any(|member| member.scenario.awaits_sweep()) {
+            for_backend.0.set("seq_len", false);
+        }
+        backend.ignored(&for_backend).iter().for_each(|warning| progress.note(warning));
         Ok(Job {
             members,
             backend,

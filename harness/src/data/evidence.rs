@@ -66,7 +66,9 @@ pub struct Evidence {
 pub struct Diagnosis {
     /// The kind of fault that was confirmed.
     pub cause: Option<&'static str>,
-    /// What confirms it, in a sentence.
+    /// The kind that the evidence points to, where none was confirmed.
+    pub suspected: Option<&'static str>,
+    /// What confirms or suggests it, in a sentence.
     pub reason: Option<String>,
     pub advice: Option<String>,
     /// As in [`Finding`](super::Finding).
@@ -74,6 +76,8 @@ pub struct Diagnosis {
     pub guess: Vec<String>,
     /// How many kinds were replayed in vain.
     pub tried: usize,
+    /// The kinds that the budget or the memory did not allow to be replayed in full.
+    pub untried: Vec<&'static str>,
     /// By row: where the confirmed mechanism says that the fault begins.
     pub onsets: BTreeMap<usize, usize>,
     /// Of rows that were not flagged, with the confirmed fault.

@@ -3,6 +3,9 @@
 mod backend;
 pub mod baseline;
 mod comparison;
+mod covered;
+mod draw;
+mod edges;
 mod evidence;
 mod false_alarms;
 mod history;
@@ -31,6 +34,9 @@ pub use backend::{
 };
 pub use baseline::{Accepted, Baseline, Owner};
 pub use comparison::{BatchDifference, Comparison, FirstDifference};
+pub use covered::{Covered, CoveredBatch, CoveredEdge, Repeatability};
+pub use draw::{Draw, Mistake};
+pub use edges::{Edge, Edges};
 pub use evidence::{Alignment, Diagnosis, Direction, Evidence, Flag, Question, Scope, Sign};
 pub use false_alarms::{check_false_alarm_rate, share_of_rate};
 pub use history::{Change, ChangeKind, History, LastPass, LaterRun};

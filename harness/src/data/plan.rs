@@ -1,5 +1,7 @@
 //! Turns a scenario into cells: the requests of one workload, in one pass, at one batch size.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::data::{
@@ -68,6 +70,8 @@ pub struct Cell<'p> {
     pub schedule: Schedule,
     /// The most rows that are live at once.
     pub width: usize,
+    /// It stands in for the forced pass.
+    pub is_fallback: bool,
     /// In order of admission.
     pub requests: Vec<Request<'p>>,
 }
@@ -78,7 +82,22 @@ pub struct Request<'p> {
     pub sampling: Sampling,
 }
 
+impl Request<'_> {
+    /// All the tokens that the device sees in the forced pass.
+    pub fn forced_context(&self) -> Vec<u32> {
+        [&self.prompt.ids[..], &self.prompt.forced[..self.steps - 1]].concat()
+    }
+}
+
 impl Cell<'_> {
+    /// The obstacle of a cell whose work the forced pass does. It leaves nothing unchecked.
+    pub const NEEDLESS: &'static str = "the forced pass runs in its place";
+
+    /// Rows are released while others decode.
+    pub fn is_continuous(&self) -> bool {
+        matches!(self.schedule, Schedule::Staggered | Schedule::Draining)
+    }
+
     pub fn is_forced(&self) -> bool {
         self.id.pass == Pass::Forced
     }
@@ -89,8 +108,10 @@ impl Cell<'_> {
 
     /// What the backend lacks for this cell, if anything.
     pub fn obstacle(&self, can: &Capabilities) -> Option<&'static str> {
-        let staggered = self.schedule == Schedule::Staggered;
-        if self.is_forced() && !can.forcing {
+        let staggered = self.is_continuous();
+        if self.is_fallback && (can.forcing || can.forcing_apart) {
+            Some(Self::NEEDLESS)
+        } else if self.is_forced() && !can.forcing {
             Some("the backend takes no forced tokens, only its own picks")
         } else if staggered && !can.continuous {
             Some("the backend cannot admit and release rows while others decode")
@@ -146,6 +167,18 @@ pub fn shape(batch: usize, cells: &[Cell]) -> Shape {
     }
 }
 
+/// What the reference scores for the forced pass: the tokens of its rows, each prefix once.
+pub fn distinct_tokens(cells: &[Cell]) -> usize {
+    let forced = cells.iter().filter(|cell| cell.is_forced()).flat_map(|cell| &cell.requests);
+    let rows: BTreeSet<Vec<u32>> = forced.map(Request::forced_context).collect();
+    let mut last: &[u32] = &[];
+    let new_in = |row| {
+        let shared = std::mem::replace(&mut last, row).iter().zip(row).take_while(|(a, b)| a == b);
+        row.len() - shared.count()
+    };
+    rows.iter().map(Vec::as_slice).map(new_in).sum()
+}
+
 fn cell<'p>(
     id: CellId,
     scenario: &Scenario,
@@ -159,19 +192,20 @@ fn cell<'p>(
     let (batch, count) = (id.batch, prompts.len());
     let steps = workload.steps.unwrap_or(scenario.steps);
     let width = match workload.schedule {
+        _ if let Some(live) = workload.live => live.min(batch),
         Schedule::Partial => (batch / 2 + 1).min(batch - 1).max(1),
         _ => batch,
     };
     let rows = match workload.schedule {
-        Schedule::Same => count * batch,
+        Schedule::Same => count * width,
         Schedule::Staggered => count.max(batch + batch.div_ceil(2)),
         _ => count.next_multiple_of(width),
     };
     let turn = (scenario.seed % 1024) as usize + batch / 2 + usize::from(id.pass == Pass::Free);
     let request = |row: usize| {
         let index = match workload.schedule {
-            Schedule::Same => row / batch,
-            Schedule::Ordered => row,
+            Schedule::Same => row / width,
+            Schedule::Ordered | Schedule::Draining => row,
             _ if batch == 1 => row,
             // Each lap starts one prompt later, so a prompt's neighbours change too.
             _ if count > 2 => row + row / count + turn,
@@ -179,6 +213,7 @@ fn cell<'p>(
         };
         let steps = match workload.schedule {
             Schedule::Staggered => (steps * EIGHTHS[row % EIGHTHS.len()]).div_ceil(8),
+            Schedule::Draining => (steps * (width - row % width)).div_ceil(width),
             _ => steps,
         };
         let settings = match (id.pass, &workload.sampling[..]) {
@@ -190,7 +225,9 @@ fn cell<'p>(
         Request { prompt: prompts[index % count], steps, sampling: Sampling { seed, ..settings } }
     };
     let requests = (0..rows).map(request).collect();
-    Cell { id, schedule: workload.schedule, width, requests }
+    let is_fallback =
+        workload.free_as_fallback && id.pass == Pass::Free && workload.passes.len() > 1;
+    Cell { id, schedule: workload.schedule, width, is_fallback, requests }
 }
 
 /// Rows must draw independently, or the judge would count one unlucky draw many times.
@@ -203,8 +240,6 @@ fn row_seed(id: &CellId, row: usize, scenario_seed: u64, sampling_seed: u64) -> 
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
     use super::*;
 
     fn prompts(count: u32) -> Vec<Tokenised> {

@@ -4,8 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::{
-    BatchFailure, Comparison, Description, Finding, Harm, History, Layers, Measured, ModelId, Recipe, Step,
-    Verdict,
+    BatchFailure, Comparison, Covered, Description, Finding, Harm, History, Layers, Measured,
+    ModelId, Recipe, Repeatability, Step, Verdict,
 };
 
 /// Fields are only ever added.
@@ -19,6 +19,12 @@ pub struct Report {
     /// Where the backend was missing, failed to compile, crashed or hung.
     pub(crate) errors: Vec<BatchFailure>,
     pub not_checked: Vec<String>,
+    /// Null where no row ran.
+    #[serde(default)]
+    pub(crate) covered: Option<Covered>,
+    /// Null unless a batch ran more than once.
+    #[serde(default)]
+    pub(crate) repeatability: Option<Repeatability>,
     /// What was assumed, and what deserves attention without changing the verdict.
     #[serde(default)]
     pub notes: Vec<String>,

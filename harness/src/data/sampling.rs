@@ -91,6 +91,12 @@ impl Sampler {
     }
 
     pub fn pick(&mut self, logits: &[f32]) -> u32 {
+        let uniform = self.rng.random();
+        self.pick_at(logits, uniform)
+    }
+
+    /// The token that a random number from 0 to 1 picks.
+    pub fn pick_at(&self, logits: &[f32], uniform: f64) -> u32 {
         let best = argmax(logits);
         if self.settings.is_greedy() || logits.is_empty() {
             return best;
@@ -101,7 +107,7 @@ impl Sampler {
             false => 0.0,
         };
         let weights: Vec<f64> = logits.iter().map(weight).collect();
-        let mut left = self.rng.random::<f64>() * weights.iter().sum::<f64>();
+        let mut left = uniform * weights.iter().sum::<f64>();
         let drawn = weights.iter().position(|weight| {
             left -= weight;
             left < 0.0

@@ -4,7 +4,7 @@ use half::bf16;
 use ndarray::Array2;
 use serde::{Deserialize, Serialize};
 
-use crate::data::Row;
+use crate::data::{Draw, Row};
 use crate::support::median;
 
 /// How many times the twin's error a healthy device may show: it may round in a few more places.
@@ -69,6 +69,9 @@ pub struct Step {
     /// A hash of the device's logits, where it gave any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub digest: Option<u64>,
+    /// For a sampled token: by the device's own logits if it gave all, or else the reference's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draw: Option<Box<Draw>>,
     /// The best few ids of each side, with logits relative to the best.
     pub reference_top: Vec<(u32, f32)>,
     pub device_top: Vec<(u32, f32)>,
@@ -131,6 +134,11 @@ impl Gauge {
 }
 
 impl Step {
+    /// The device gave all of its logits, and they are finite.
+    pub fn has_all_logits(&self) -> bool {
+        self.errors.is_some() && self.sparse_errors.is_empty()
+    }
+
     /// The device's token is not one of the reference's best.
     pub fn flipped(&self) -> bool {
         self.regret > 0.0

@@ -27,6 +27,12 @@ pub struct Finding {
     pub summary: String,
     /// A kind from `logitdiff faults`, or `rounding`, or null where none was confirmed.
     pub cause: Option<String>,
+    /// With no cause: the kind that the evidence points to without confirming it.
+    #[serde(default)]
+    pub suspected: Option<String>,
+    /// Whether the fault came and went when one batch was repeated. Null if none that shows it was.
+    #[serde(default)]
+    pub flaky: Option<bool>,
     /// What that kind of fault is, in a sentence.
     #[serde(default)]
     pub meaning: Option<String>,

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use crate::data::{
     Admission, Cell, Failure, FailureKind, Feed, Origin, Outcome, Output, Request, Row, Sampler,
-    Schedule, Scores, Session, argmax, trace_file,
+    Scores, Session, argmax, trace_file,
 };
 use crate::support::{Error, Progress, Result, interrupt};
 
@@ -81,7 +81,7 @@ impl<'s> Driver<'s> {
     ) -> Outcome<Vec<Row>> {
         let (rows, live, vocabulary) = (Vec::new(), BTreeMap::new(), self.vocabulary);
         let mut drive = Drive { cell, sink, progress, rows, live, decode_calls: 0, vocabulary };
-        let staggered = cell.schedule == Schedule::Staggered;
+        let staggered = cell.is_continuous();
         while drive.rows.len() < cell.requests.len() || !drive.live.is_empty() {
             interrupt::check()?;
             if staggered || drive.live.is_empty() {

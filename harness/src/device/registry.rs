@@ -48,7 +48,7 @@ struct Shared {
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
     compile_timeout: Option<u64>,
 
-    /// The sequence length to compile for [default: what the scenario needs]
+    /// The sequence length to compile for, and to sweep up to [default: what the scenario needs]
     #[arg(long, value_name = "N")]
     seq_len: Option<usize>,
 

@@ -1,11 +1,12 @@
 //! Confirms a cause without logits: the right replay picks the very tokens that the reference
 //! would not.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use super::fit::Probe;
+use super::lanes::Replay;
 use super::pattern::Match;
-use super::replay::{Replay, Replayer};
+use super::replay::Replayer;
 use super::suspects::{self, Round, Suspect};
 use crate::data::{Flag, Sign, Timeline};
 use crate::reference::fault::{Hypothesis, Kind};
@@ -42,7 +43,11 @@ impl Tally {
     }
 }
 
-pub fn search(replayer: &mut Replayer, flags: &[Flag]) -> Result<Option<Match>> {
+pub fn search(
+    replayer: &mut Replayer,
+    flags: &[Flag],
+    untried: &mut BTreeSet<&str>,
+) -> Result<Option<Match>> {
     let probes = probes(replayer, flags);
     if probes.is_empty() {
         return Ok(None);
@@ -50,15 +55,19 @@ pub fn search(replayer: &mut Replayer, flags: &[Flag]) -> Result<Option<Match>> 
     let (config, time) = (&replayer.reference.model.config, Timeline(replayer.rows));
     let suspects = suspects::line_up(config, time, flags, &probes, Round::Usual);
     let mut asked = suspects::first_sizes(&suspects);
-    let first = tally(replayer, &suspects, &asked, &probes[..probes.len().min(2)])?;
+    let mut tally_of = |asked: &[_], probes| {
+        let tallies = tally(replayer, &suspects, asked, probes)?;
+        untried.extend(suspects.iter().map(|it| it.kind.name).filter(|_| tallies.is_none()));
+        Result::<_>::Ok(tallies.unwrap_or_default())
+    };
+    let first = tally_of(&asked, &probes[..probes.len().min(2)])?;
     let mut ranked: Vec<_> = asked.into_iter().zip(first).collect();
     ranked.sort_by(|a, b| b.1.share().total_cmp(&a.1.share()));
     ranked.retain(|(_, tally)| tally.share() > CONVINCING / 3.0);
     asked = ranked.into_iter().take(FINALISTS).map(|(trial, _)| trial).collect();
 
     let kinds = asked.iter().map(|&(suspect, _)| suspects[suspect].kind);
-    let finals: Vec<(Kind, Tally)> =
-        kinds.zip(tally(replayer, &suspects, &asked, &probes)?).collect();
+    let finals: Vec<(Kind, Tally)> = kinds.zip(tally_of(&asked, &probes)?).collect();
     let Some((kind, best)) = finals.iter().max_by(|a, b| a.1.share().total_cmp(&b.1.share()))
     else {
         return Ok(None);
@@ -79,7 +88,7 @@ pub fn search(replayer: &mut Replayer, flags: &[Flag]) -> Result<Option<Match>> 
     };
     let hypothesis =
         best.hypothesis.filter(|hypothesis| is_confirmed && !hypothesis.is_ambiguous());
-    Ok(hypothesis.map(|hypothesis| (*kind, evidence(hypothesis))))
+    Ok(hypothesis.map(|hypothesis| Match::sure(*kind, evidence(hypothesis))))
 }
 
 /// Short greedy rows with different prompts.
@@ -106,20 +115,25 @@ fn probes(replayer: &Replayer, flags: &[Flag]) -> Vec<Probe> {
 }
 
 /// For each suspect and size, the sum over the probes of its best hypothesis for each.
+/// None where the budget runs out.
 fn tally(
     replayer: &mut Replayer,
     suspects: &[Suspect],
     asked: &[(usize, f32)],
     probes: &[Probe],
-) -> Result<Vec<Tally>> {
+) -> Result<Option<Vec<Tally>>> {
     let mut totals = vec![Tally::default(); asked.len()];
     for probe in probes {
         let (mut replays, mut owners) = (Vec::new(), Vec::new());
         for (trial, &(suspect, size)) in asked.iter().enumerate() {
             for hypothesis in (suspects[suspect].hypotheses)(probe.stretch(), size) {
-                replays.push(Replay { row: probe.row, steps: probe.steps, hypothesis });
+                replays.push(Replay::new(probe.row, probe.steps, hypothesis));
                 owners.push(trial);
             }
+        }
+        // A hypothesis that is left out would count against its kind.
+        if replayer.afford(&replays).contains(&false) {
+            return Ok(None);
         }
         // A suspect with no hypothesis for this row leaves the reference's picks as they are.
         let unchanged = replayer.rows[probe.row].steps.iter().map(|step| step.regret);
@@ -138,7 +152,7 @@ fn tally(
             total.hypothesis = total.hypothesis.or(own.hypothesis);
         }
     }
-    Ok(totals)
+    Ok(Some(totals))
 }
 
 fn count(

@@ -54,6 +54,14 @@ pub fn explain(rows: &[Measured], case: &Case, report: &Report, finding: &mut Fi
         Vec::from_iter(diagnosis.reason.clone()),
     ];
     finding.evidence = parts.concat();
+    if !diagnosis.untried.is_empty() {
+        let kinds = words::list(&diagnosis.untried);
+        let cut = format!(
+            "Not fully tried: {kinds}. A larger --search-budget or --max-memory goes further."
+        );
+        let last = finding.evidence.pop();
+        finding.evidence.push(last.map_or(cut.clone(), |last| format!("{last} {cut}")));
+    }
     let at = if finding.cause.is_some() { 0 } else { finding.evidence.len() };
     finding.evidence.splice(at..at, direction);
 }
@@ -83,9 +91,19 @@ fn summary(rows: &[Measured], flags: &[Flag], hit: &[FlaggedRow]) -> String {
         all_sizes.into_iter().filter(|batch| !slots.contains_key(batch)).collect();
     let (who, plural, at) = subject(rows, flags, &slots);
     let all = |sign| flags.iter().all(|flag| flag.sign == sign);
+    let is_sampled = flags.iter().all(|flag| !rows[flag.row].row.sampling.is_greedy());
     let (verb, rest) = match flags[0].sign {
         Sign::Text => (["has", "have"], " broken characters in the text"),
         Sign::Changed => (["differs", "differ"], " from the accepted run in some bit"),
+        Sign::Picks if is_sampled => {
+            (["draws", "draw"], " tokens unfairly from the device's own logits")
+        }
+        _ if is_sampled && all(Sign::Tokens) => {
+            (["gives", "give"], " tokens that are no fair draws from the reference")
+        }
+        Sign::Picks if !flags.iter().all(|flag| rows[flag.row].steps[flag.onset].forbidden) => {
+            (["picks", "pick"], " tokens wrongly from the device's own logits")
+        }
         Sign::Picks => (["picks", "pick"], " tokens that the device's own logits do not allow"),
         _ if all(Sign::NonFinite) => (["gives", "give"], " NaN or infinite logits"),
         _ if all(Sign::Tokens) => (["gives", "give"], " wrong tokens"),

@@ -38,6 +38,8 @@ pub struct Fit {
     pub excess: f32,
     /// the cosine of error and effect,
     pub cosine: f32,
+    /// the largest such cosine of any one step,
+    pub closest: f32,
     /// the effect's size over the error's,
     pub size: f32,
     /// and the error before and after, as multiples of the twin's.
@@ -48,6 +50,10 @@ pub fn centred(mut values: Vec<f32>) -> Vec<f32> {
     let mean = values.iter().sum::<f32>() / values.len() as f32;
     values.iter_mut().for_each(|value| *value -= mean);
     values
+}
+
+fn cosine([error, effect, left, _]: [f32; 4]) -> f32 {
+    (error + effect - left) / (2.0 * (error * effect).sqrt()).max(f32::MIN_POSITIVE)
 }
 
 impl Probe {
@@ -106,6 +112,31 @@ impl Probe {
         self.seen.last().is_some_and(|seen| seen.step >= self.onset)
     }
 
+    /// The steps before the onset are within the noise, and a later one is plainly not.
+    pub fn has_sudden_onset(&self) -> bool {
+        let ratios = |is_before: bool| {
+            let own = self.seen.iter().filter(move |seen| (seen.step < self.onset) == is_before);
+            own.map(|seen| seen.power / seen.noise)
+        };
+        self.onset > 2 && median(ratios(true)) < Some(2.0) && median(ratios(false)) > Some(9.0)
+    }
+
+    /// Whether a replay's first steps rule it out: it is far off where the device is right, or
+    /// unrelated to the error where the device is wrong.
+    pub fn refutes(&self, effect: &Effect) -> bool {
+        let (is_sudden, mut is_tested, mut is_related) = (self.has_sudden_onset(), false, false);
+        for (seen, effect) in self.seen.iter().filter_map(|it| Some((it, effect.get(it.step)?))) {
+            let power = dot(effect, effect);
+            if seen.step < self.onset && is_sudden && power > 16.0 * (seen.power + seen.noise) {
+                return true;
+            } else if seen.step >= self.onset && seen.power > 9.0 * seen.noise {
+                is_tested = true;
+                is_related |= dot(effect, &seen.error).abs() > 0.15 * (power * seen.power).sqrt();
+            }
+        }
+        is_tested && !is_related
+    }
+
     /// Judges the steps that `effect` covers.
     pub fn fit(&self, effect: &Effect) -> Fit {
         // Each step's [error, effect, left over, noise] powers.
@@ -130,9 +161,11 @@ impl Probe {
             excess: typical(|[error, _, left, noise]| {
                 left / (NOISE_LEFT * noise + ERROR_LEFT * error)
             }),
-            cosine: typical(|[error, own, left, _]| {
-                (error + own - left) / (2.0 * (error * own).sqrt()).max(f32::MIN_POSITIVE)
-            }),
+            cosine: typical(cosine),
+            closest: (steps.iter().filter(|(step, _)| *step >= self.onset))
+                .map(|(_, powers)| cosine(*powers).abs())
+                .filter(|cosine| *cosine <= 1.001)
+                .fold(0.0, f32::max),
             size: typical(|[error, own, ..]| (own / error).sqrt()),
             ratios: [
                 typical(|[error, .., noise]| (error / noise).sqrt()),

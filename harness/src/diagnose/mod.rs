@@ -5,14 +5,17 @@
 mod by_tokens;
 mod describe;
 mod fit;
+mod lanes;
 mod pattern;
 mod replay;
 mod rounding;
+mod sampler;
 mod screen;
 mod search;
 mod suspects;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 pub use describe::explain;
 use pattern::Match;
@@ -21,7 +24,11 @@ use rounding::Recognised;
 pub use rounding::varying_share;
 
 use crate::data::{Diagnosis, Direction, Evidence, Flag, Measured, Question, Scope, Sign};
+use crate::reference::fault::Portion;
 use crate::support::Result;
+
+/// About what trying coarser numerics takes from the budget, in tokens.
+const RECOGNISING: u64 = 2000;
 
 pub fn answer(replayer: &mut Replayer, question: Question, evidence: &mut Evidence) -> Result<()> {
     match question {
@@ -31,8 +38,8 @@ pub fn answer(replayer: &mut Replayer, question: Question, evidence: &mut Eviden
         }
         Question::Cause(flags) => {
             let diagnosis = match flags[0].sign {
-                Sign::Picks => confirmed(pattern::of_picks(replayer.rows, &flags)),
-                Sign::Text => confirmed(pattern::of_text(replayer.rows, &flags)),
+                Sign::Picks => diagnosis(sampler::cause(replayer.rows, &flags)),
+                Sign::Text => diagnosis(pattern::of_text(replayer.rows, &flags)),
                 Sign::Changed => Diagnosis::default(),
                 Sign::Logits if flags[0].scope == Scope::Uniform => {
                     diagnose_uniform(replayer, &flags)?
@@ -51,23 +58,34 @@ pub fn answer_by_pattern(rows: &[Measured], question: Question, evidence: &mut E
         return evidence.direction = Some(Direction::default());
     };
     let cause = match flags[0].sign {
-        Sign::Picks => pattern::of_picks(rows, &flags),
+        Sign::Picks => sampler::cause(rows, &flags),
         Sign::Text => pattern::of_text(rows, &flags),
-        _ => pattern::unmistakable(rows, &flags),
+        _ => by_pattern(rows, &flags).or_else(|| pattern::suggestion(rows, &flags, None)),
     };
-    evidence.diagnoses.push((flags, confirmed(cause)));
+    evidence.diagnoses.push((flags, diagnosis(cause)));
 }
 
-fn confirmed(cause: Option<Match>) -> Diagnosis {
-    let Some((kind, reason)) = cause else { return Diagnosis::default() };
+fn by_pattern(rows: &[Measured], flags: &[Flag]) -> Option<Match> {
+    let are_tokens = flags.iter().all(|flag| flag.sign == Sign::Tokens);
+    let by_draws = || are_tokens.then(|| sampler::of_draws(rows, flags)).flatten();
+    pattern::unmistakable(rows, flags).or_else(by_draws)
+}
+
+fn diagnosis(found: Option<Match>) -> Diagnosis {
+    let Some(Match { kind, evidence, is_confirmed }) = found else { return Diagnosis::default() };
+    if !is_confirmed {
+        let reason = Some(format!("{evidence} That suggests {}, unconfirmed.", kind.name));
+        return Diagnosis { suspected: Some(kind.name), reason, ..Diagnosis::default() };
+    }
     let (cause, advice) = (Some(kind.name), Some(kind.advice.into()));
-    Diagnosis { cause, reason: Some(reason), advice, ..Diagnosis::default() }
+    Diagnosis { cause, reason: Some(evidence), advice, ..Diagnosis::default() }
 }
 
 /// Numerics come first: under quantised weights, a loose match with a fault would be chance.
 fn diagnose_uniform(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
     replayer.progress.begin("Replaying coarser numerics on the reference", 0);
-    let guess = match rounding::recognise(replayer, flags)? {
+    let is_paid = replayer.spend(RECOGNISING);
+    let guess = match is_paid.then(|| rounding::recognise(replayer, flags)).transpose()?.flatten() {
         Some(
             Recognised::Confirmed(diagnosis) | Recognised::Guess { diagnosis, has_weights: true },
         ) => return Ok(diagnosis),
@@ -77,19 +95,27 @@ fn diagnose_uniform(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis
     let fault = diagnose(replayer, flags)?;
     Ok(guess
         .filter(|_| fault.cause.is_none())
-        .map(|guess| Diagnosis { tried: fault.tried, ..guess })
+        .map(|guess| Diagnosis { tried: fault.tried, untried: fault.untried.clone(), ..guess })
         .unwrap_or(fault))
 }
 
 fn diagnose(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
     let rows = replayer.rows;
-    if let found @ Some(_) = pattern::unmistakable(rows, flags) {
-        return Ok(confirmed(found));
+    let by_pattern = by_pattern(rows, flags);
+    if by_pattern.as_ref().is_some_and(|found| found.is_confirmed) {
+        return Ok(diagnosis(by_pattern));
     }
     replayer.progress.begin("Trying known faults on the reference", 0);
-    let outcome = search::search(replayer, flags)?;
-    if let Some(search::Confirmed { kind, hypothesis, rows: count, ratios }) = outcome.confirmed {
-        let reason = describe::replay(&hypothesis.words(), count, ratios);
+    let mut outcome = search::search(replayer, flags)?;
+    let trial::Tally { tried, untried } = &mut outcome.tally;
+    if let Some(search::Confirmed { kind, hypothesis, portion, rows: count, ratios }) =
+        outcome.confirmed
+    {
+        let reason = describe::replay(&(hypothesis.words() + &portion.words()), count, ratios);
+        let found = diagnosis(Some(Match::sure(kind, reason)));
+        if portion != Portion::Whole {
+            return Ok(found);
+        }
         let format = hypothesis.cache_format().filter(|_| flags[0].scope != Scope::Local);
         let declare = format.map_or(Vec::new(), |it| vec!["--kv-cache".into(), it.to_string()]);
         let advice = format
@@ -99,15 +125,21 @@ fn diagnose(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
             declare,
             alignments: screen::fainter_rows(replayer, flags, hypothesis)?,
             onsets: screen::onsets(rows, hypothesis),
-            ..confirmed(Some((kind, reason)))
+            ..found
         });
     }
     let mut cause = pattern::of_reuse(rows, flags);
     if cause.is_none() {
-        cause = pattern::overflow(replayer, flags)?;
+        cause = pattern::overflow(replayer, flags, untried)?;
     }
-    if cause.is_none() && outcome.tried == 0 {
-        cause = by_tokens::search(replayer, flags)?;
+    if cause.is_none() && tried.is_empty() {
+        cause = by_tokens::search(replayer, flags, untried)?;
     }
-    Ok(Diagnosis { tried: if cause.is_some() { 0 } else { outcome.tried }, ..confirmed(cause) })
+    if cause.is_some() {
+        return Ok(diagnosis(cause));
+    }
+    let window = replayer.reference.model.config.any_window();
+    let guess = by_pattern.or(outcome.nearest).or_else(|| pattern::suggestion(rows, flags, window));
+    let (tried, untried) = (tried.difference(untried).count(), untried.iter().copied().collect());
+    Ok(Diagnosis { tried, untried, ..diagnosis(guess) })
 }

@@ -2,15 +2,34 @@
 //!
 //! Each rule needs clean rows as its control, and must account for nearly every flagged one.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::replay::Replayer;
-use crate::data::{Flag, Measured, Pass, Sampling, Sign, Timeline};
+use crate::data::{Flag, Measured, Pass, Sign, Timeline};
 use crate::reference::fault::{Kind, kinds};
 use crate::support::{Result, median, words};
 
-/// The kind, and the evidence in a sentence.
-pub type Match = (Kind, String);
+pub struct Match {
+    pub kind: Kind,
+    /// In a sentence.
+    pub evidence: String,
+    pub is_confirmed: bool,
+}
+
+impl Match {
+    pub fn sure(kind: Kind, evidence: impl Into<String>) -> Self {
+        Self { kind, evidence: evidence.into(), is_confirmed: true }
+    }
+
+    pub fn guess(kind: Kind, evidence: impl Into<String>) -> Self {
+        Self { is_confirmed: false, ..Self::sure(kind, evidence) }
+    }
+
+    /// One row makes no pattern.
+    pub fn over(rows: usize, kind: Kind, evidence: impl Into<String>) -> Self {
+        Self { is_confirmed: rows > 1, ..Self::sure(kind, evidence) }
+    }
+}
 
 struct Pattern<'a> {
     time: Timeline<'a>,
@@ -30,33 +49,54 @@ pub fn of_reuse(rows: &[Measured], flags: &[Flag]) -> Option<Match> {
     Pattern::new(rows, flags).reuse()
 }
 
-pub fn of_picks(rows: &[Measured], flags: &[Flag]) -> Option<Match> {
+/// What the pattern points to, for when nothing is confirmed. Other rows must be clean.
+pub fn suggestion(rows: &[Measured], flags: &[Flag], window: Option<usize>) -> Option<Match> {
     let pattern = Pattern::new(rows, flags);
-    let forbidden = |flag: &Flag| rows[flag.row].steps[flag.onset].forbidden;
     let time = pattern.time;
-    let has_unlike_mates = |flag: &Flag| {
-        let settings = |row: usize| Sampling { seed: 0, ..time.row(row).sampling };
-        let beside = (1..=flag.onset).flat_map(|step| time.beside(flag.row, step));
-        beside.map(settings).any(|other| other != settings(flag.row))
+    let position = |flag: &Flag| rows[flag.row].position(flag.onset);
+    let first = flags.iter().map(position).min()?;
+    let is_early = pattern.nearly_all(|flag| flag.onset <= 1);
+    let reaches = |row: usize| rows[row].position(rows[row].steps.len()) > first;
+    let is_at_edge = flags.iter().any(|flag| flag.onset > 1)
+        && pattern.nearly_all(|flag| flag.onset <= 1 || position(flag) <= first + 1)
+        && (pattern.follows(reaches) || flags.len() == rows.len());
+    let lowest = flags.iter().map(|flag| time.row(flag.row).slot).min()?;
+    let (kind, evidence) = if flags.len() < 2 {
+        return None;
+    } else if window.is_some_and(|keys| first.abs_diff(keys + 1) <= 1) && pattern.follows(reaches) {
+        (kinds::window::KIND, "Rows go wrong once they outgrow the sliding window.".into())
+    } else if is_at_edge {
+        (kinds::tile_edge::KIND, format!("Rows go wrong as they decode past position {first}."))
+    } else if is_early && lowest > 0 && pattern.follows(|row| time.row(row).slot >= lowest) {
+        (kinds::row_stride::KIND, format!("Only slots from {lowest} on go wrong."))
+    } else if is_early && pattern.follows(|row| time.row(row).reused_slot) {
+        (kinds::stale_slot::KIND, "Only rows in reused slots go wrong.".into())
+    } else if is_early && pattern.follows(|row| time.row(row).is_padded()) {
+        (kinds::pad_leak::KIND, "Only padded rows go wrong.".into())
+    } else if is_early && first > 8 && pattern.follows(|row| rows[row].position(1) >= first) {
+        (kinds::chunked_prefill::KIND, "Only prompts beyond some length go wrong.".into())
+    } else if pattern
+        .nearly_all(|flag| !time.just_ended(flag.row, flag.onset).is_empty() && flag.onset > 1)
+    {
+        (kinds::compaction::KIND, "Rows go wrong just after another row ends.".into())
+    } else {
+        return None;
     };
-    let follows_an_end = |flag: &Flag| !time.ended_before(flag.row, flag.onset + 1).is_empty();
-    if flags.iter().all(|flag| has_unlike_mates(flag) && follows_an_end(flag)) {
-        let evidence = "Picks go wrong only after a row has ended, and only beside rows with \
-            other sampling settings.";
-        return Some((kinds::sampler_row_state::KIND, evidence.into()));
-    }
-    let evidence = "The token is one that the device's own logits rule out.";
-    pattern.nearly_all(forbidden).then(|| (kinds::sampler_pick::KIND, evidence.into()))
+    Some(Match::guess(kind, evidence))
 }
 
 pub fn of_text(rows: &[Measured], flags: &[Flag]) -> Option<Match> {
     let is_by_token = |flag: &Flag| rows[flag.row].text_damage.is_some_and(|d| d.token_by_token);
     let evidence = "Decoding each token alone breaks the same characters.";
-    flags.iter().any(is_by_token).then(|| (kinds::detokenize::KIND, evidence.into()))
+    flags.iter().any(is_by_token).then(|| Match::sure(kinds::detokenize::KIND, evidence))
 }
 
 /// Whether one limit on the reference's attention scores tells the NaN steps from all others.
-pub fn overflow(replayer: &mut Replayer, flags: &[Flag]) -> Result<Option<Match>> {
+pub fn overflow(
+    replayer: &mut Replayer,
+    flags: &[Flag],
+    untried: &mut BTreeSet<&str>,
+) -> Result<Option<Match>> {
     const ROWS: usize = 24;
     /// The device's own rounding moves its scores by up to this much.
     const SLACK: f32 = 1.1;
@@ -79,6 +119,10 @@ pub fn overflow(replayer: &mut Replayer, flags: &[Flag]) -> Result<Option<Match>
         if *count >= ROWS / 2 || !seen.insert((context, onset)) {
             continue;
         }
+        if !replayer.spend(replayer.cost_afresh(row, steps)) {
+            untried.insert(kinds::fp16_overflow::KIND.name);
+            return Ok(None);
+        }
         *count += 1;
         for (step, score) in replayer.largest_scores(row, steps)?.into_iter().enumerate() {
             if onset == Some(&step) { &mut nan } else { &mut finite }.push((score, step == 0));
@@ -99,7 +143,7 @@ pub fn overflow(replayer: &mut Replayer, flags: &[Flag]) -> Result<Option<Match>
         words::count(finite.len(), "step")
     );
     Ok((is_telling && highest_finite < lowest_nan * SLACK)
-        .then_some((kinds::fp16_overflow::KIND, evidence)))
+        .then(|| Match::sure(kinds::fp16_overflow::KIND, evidence)))
 }
 
 impl<'a> Pattern<'a> {
@@ -123,7 +167,7 @@ impl<'a> Pattern<'a> {
         let holds = self.nearly_all(|flag| flag.sign == Sign::NonFinite && flag.onset == 0)
             && self.follows(|row| self.time.row(row).is_padded());
         let evidence = "Padded rows are NaN from the prefill on, and unpadded rows are clean.";
-        holds.then(|| (kinds::masked_row_nan::KIND, evidence.into()))
+        holds.then(|| Match::over(self.flags.len(), kinds::masked_row_nan::KIND, evidence))
     }
 
     fn last_logit(&self) -> Option<Match> {
@@ -136,7 +180,7 @@ impl<'a> Pattern<'a> {
         let holds = self.nearly_all(recovers) && self.follows(|row| self.time.row(row).is_padded());
         let evidence = "In padded rows the prefill's logits are far off and the next steps are \
             right; unpadded rows are clean.";
-        holds.then(|| (kinds::last_logit_index::KIND, evidence.into()))
+        holds.then(|| Match::over(self.flags.len(), kinds::last_logit_index::KIND, evidence))
     }
 
     fn idle_slots(&self) -> Option<Match> {
@@ -153,7 +197,7 @@ impl<'a> Pattern<'a> {
         let holds = self.flags.len() >= 3 && self.nearly_all(is_timely) && self.follows(is_exposed);
         let evidence = "Rows go wrong on their first step beside an idle slot, and full batches \
             are clean.";
-        holds.then(|| (kinds::idle_row_bleed::KIND, evidence.into()))
+        holds.then(|| Match::over(self.flags.len(), kinds::idle_row_bleed::KIND, evidence))
     }
 
     fn reuse(&self) -> Option<Match> {
@@ -176,6 +220,6 @@ impl<'a> Pattern<'a> {
             && (cells.len() > 2 || 2 * self.flags.len() > reused)
             && self.nearly_all(|flag| flag.sign == Sign::NonFinite || flag.onset == 1);
         let evidence = "Prompts that are clean as a slot's first row go wrong in a reused slot.";
-        holds.then(|| (kinds::stale_slot::KIND, evidence.into()))
+        holds.then(|| Match::over(self.flags.len(), kinds::stale_slot::KIND, evidence))
     }
 }

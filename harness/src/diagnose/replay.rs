@@ -5,61 +5,98 @@ use std::collections::{BTreeSet, HashMap};
 use ndarray::{Array2, ArrayView2, s};
 
 use super::fit::Effect;
-use crate::data::{Measured, Padding, Recipe, Row, Step, sampling, timeline};
-use crate::reference::decoder::Decoder;
-use crate::reference::fault::{
-    AttentionFault, Change, Hypothesis, KvCache, Lane, Lanes, Overwrite, Work,
-};
+use super::lanes::{Computed, LaneBuilder, Replay, compute};
+use crate::data::{Measured, Step, sampling};
+use crate::reference::fault::{Hypothesis, KvCache, Reuse};
 use crate::reference::source::Candle;
 use crate::support::{Progress, Result};
 
 /// Lanes that go through the layers together hold about this many tokens. More saves no time.
 const TOKENS_TOGETHER: usize = 2048;
-const UNPADDED: Padding = Padding { left: 0, right: 0, token: 0 };
+/// A longer prompt that nothing changes is prefilled by the decoder's own, faster attention.
+const LONG_PROMPT: usize = 256;
+/// In a replay, attending to this many keys costs as much as the rest of a token.
+const KEYS_A_TOKEN: usize = 512;
+/// In tokens. A model whose depth times width is below `SMALL_MODEL` gets ten times as many.
+const DEFAULT_BUDGET: u64 = 100_000;
+const SMALL_MODEL: usize = 2048;
 
-/// A hypothesis for the first `steps` steps of a row.
-#[derive(Clone, Copy, Debug)]
-pub struct Replay {
-    pub row: usize,
-    pub steps: usize,
-    pub hypothesis: Hypothesis,
-}
-
-/// A lane after its run, with the final hidden state of each step that it computed.
-struct Computed<'m> {
-    lane: Lane<'m>,
-    hidden: Array2<f32>,
-}
-
-struct Start<'m> {
-    lane: Lane<'m>,
-    /// The prompt, if the lane still needs its prefill.
-    prompt: Option<&'m [u32]>,
-    fed: Vec<u32>,
-    /// Of the first token fed.
-    position: usize,
-}
+/// A row, whether its padding is computed too, and how many of its steps.
+type Need = (usize, bool, usize);
 
 pub struct Replayer<'a> {
     pub reference: &'a Candle<'a>,
     pub rows: &'a [Measured],
     pub progress: &'a dyn Progress,
+    /// What the search for causes may still replay, in tokens.
+    pub budget: u64,
+    lanes: LaneBuilder<'a>,
     /// Rows as they should have run, by row and whether their padding is computed too.
-    unchanged: HashMap<(usize, bool), Computed<'a>>,
+    unchanged: HashMap<(usize, bool), Computed>,
 }
 
 impl<'a> Replayer<'a> {
     pub fn new(
         reference: &'a Candle<'a>,
         rows: &'a [Measured],
+        budget: Option<u64>,
         progress: &'a dyn Progress,
     ) -> Self {
-        Self { reference, rows, progress, unchanged: HashMap::new() }
+        let config = &reference.model.config;
+        let is_small = config.layers * config.hidden < SMALL_MODEL;
+        let budget = budget.unwrap_or(DEFAULT_BUDGET * if is_small { 10 } else { 1 });
+        let lanes = LaneBuilder { config, rows };
+        Self { reference, rows, progress, budget, lanes, unchanged: HashMap::new() }
     }
 
     /// Whether there is memory to replay a row up to this step.
     pub fn fits(&self, row: usize, steps: usize) -> bool {
         4 * self.rows[row].position(steps) <= self.reference.exact.cached_tokens()
+    }
+
+    /// The cost of a prefill that a hypothesis changes, with the steps after it.
+    pub fn cost_afresh(&self, row: usize, steps: usize) -> u64 {
+        cost(0, self.rows[row].position(steps))
+    }
+
+    /// Takes `cost` from the budget, if that has it.
+    pub fn spend(&mut self, cost: u64) -> bool {
+        self.budget.checked_sub(cost).map(|left| self.budget = left).is_some()
+    }
+
+    /// Pays for as many of `replays` as it can, in order, and says which. A third of the budget
+    /// is kept for confirming what these find.
+    pub fn afford(&mut self, replays: &[Replay]) -> Vec<bool> {
+        let (kept, mut paid) = (self.budget / 3, BTreeSet::new());
+        let pay = |replay: &Replay| {
+            let mut needs = self.prerequisites(replay);
+            needs.retain(|need| !self.has(need) && !paid.contains(&(need.0, need.1)));
+            let shared = needs.iter().map(|&(row, padded, steps)| match padded {
+                true => self.cost_afresh(row, steps),
+                false => self.rows[row].position(steps) as u64,
+            });
+            let span = self.span(replay);
+            let cost = shared.sum::<u64>() + cost(span.start, span.end);
+            let source = replay.hypothesis.source();
+            let fits = source.is_none_or(|row| self.fits(row, self.rows[row].steps.len()));
+            let is_paid = fits && cost + kept <= self.budget && self.spend(cost);
+            paid.extend(needs.iter().filter(|_| is_paid).map(|need| (need.0, need.1)));
+            is_paid
+        };
+        replays.iter().map(pay).collect()
+    }
+
+    /// The positions that a replay computes itself.
+    fn span(&self, &Replay { row, steps, hypothesis, .. }: &Replay) -> std::ops::Range<usize> {
+        let (own, end) = (&self.rows[row].row, self.rows[row].position(steps));
+        match hypothesis {
+            Hypothesis::Leftovers { from, how: Reuse::Continued } => {
+                0..end + self.rows[from].position(self.rows[from].steps.len())
+            }
+            Hypothesis::Overwritten(pad) => own.prompt_tokens.len()..end.max(pad.sees + steps),
+            _ if hypothesis.changes_prefill() => 0..end,
+            _ => hypothesis.first_position(own).min(end)..end,
+        }
     }
 
     pub fn effects(&mut self, replays: &[Replay]) -> Result<Vec<Effect>> {
@@ -89,139 +126,105 @@ impl<'a> Replayer<'a> {
     ) -> Result<Vec<T>> {
         let mut effects = Vec::with_capacity(replays.len());
         let mut rest = replays;
-        while !rest.is_empty() {
-            let mut room = TOKENS_TOGETHER.min(self.reference.exact.cached_tokens() / 3);
-            let fits = |replay: &&Replay| {
-                room = room.saturating_sub(self.rows[replay.row].position(replay.steps));
-                room > 0
+        while let Some(now) = rest.split_off(..self.together(rest)).filter(|now| !now.is_empty()) {
+            self.compute_unchanged(now.iter().flat_map(|it| self.prerequisites(it)).collect())?;
+            let unchanged = |row, padded| &self.unchanged[&(row, padded)];
+            let pad = |replay: &Replay| match replay.hypothesis {
+                Hypothesis::Overwritten(pad) => {
+                    Some(self.lanes.pad(replay.row, pad, unchanged(replay.row, false)))
+                }
+                _ => None,
             };
-            let (now, later) = rest.split_at(rest.iter().take_while(fits).count().max(1));
-            self.compute_unchanged(
-                now.iter().flat_map(|replay| self.prerequisites(replay)).collect(),
-            )?;
-            let starts = now.iter().map(|replay| self.start(replay)).collect();
-            for (replay, computed) in now.iter().zip(compute(&self.reference.exact, starts)?) {
+            let decoder = self.reference.exact.clone().with_router(now[0].hypothesis.router());
+            let mut pads = compute(&decoder, now.iter().filter_map(pad).collect())?.into_iter();
+            let start = |replay: &Replay| {
+                let has_pad = matches!(replay.hypothesis, Hypothesis::Overwritten(_));
+                self.lanes.start(replay, &unchanged, has_pad.then(|| pads.next()).flatten())
+            };
+            for (replay, computed) in
+                now.iter().zip(compute(&decoder, now.iter().map(start).collect())?)
+            {
                 effects.push(observe(self, replay, computed.hidden.view())?);
             }
             self.progress.advance(now.len() as u64);
-            rest = later;
         }
         Ok(effects)
     }
 
-    /// The largest attention score at each of a row's first steps.
-    pub fn largest_scores(&mut self, row: usize, steps: usize) -> Result<Vec<f32>> {
-        self.compute_unchanged(BTreeSet::from([(row, false, steps)]))?;
-        Ok(self.unchanged[&(row, false)].lane.largest_scores[..steps].to_vec())
-    }
-
-    /// The unchanged runs that a replay needs, as (row, padded, steps).
-    fn prerequisites(&self, replay: &Replay) -> Vec<(usize, bool, usize)> {
-        let whole = |row: usize| self.rows[row].steps.len();
-        let other = match replay.hypothesis {
-            Hypothesis::Leftovers { from }
-            | Hypothesis::Moved { from, .. }
-            | Hypothesis::Aliased { from, .. } => Some((from, false, whole(from))),
-            Hypothesis::Pads { from, .. } => Some((from, true, 1)),
-            _ => None,
+    /// How many of the first replays go through the layers together.
+    fn together(&self, replays: &[Replay]) -> usize {
+        let mut room = TOKENS_TOGETHER.min(self.reference.exact.cached_tokens() / 3);
+        let whole = |row: usize| self.rows[row].position(self.rows[row].steps.len());
+        let fits = |pair: &&[Replay]| {
+            let (last, next) = (pair[0], pair[1]);
+            let others = next
+                .hypothesis
+                .source()
+                .into_iter()
+                .chain((next.row != last.row).then_some(next.row));
+            room = room.saturating_sub(self.span(&next).len() + others.map(whole).sum::<usize>());
+            room > 0 && next.hypothesis.router() == last.hypothesis.router()
         };
-        other.into_iter().chain([(replay.row, false, replay.steps)]).collect()
+        (1 + replays.windows(2).take_while(fits).count()).min(replays.len())
     }
 
-    fn compute_unchanged(&mut self, mut needed: BTreeSet<(usize, bool, usize)>) -> Result<()> {
-        let kept = |computed: &Computed| computed.lane.cache[0].count(computed.lane.width());
+    /// The largest attention score at each of a row's first steps.
+    pub fn largest_scores(&self, row: usize, steps: usize) -> Result<Vec<f32>> {
+        let start = self.lanes.fresh(row, steps, None, false);
+        Ok(compute(&self.reference.exact, vec![start])?.remove(0).largest_scores)
+    }
+
+    /// The unchanged runs that a replay needs.
+    fn prerequisites(&self, &Replay { row, steps, hypothesis, .. }: &Replay) -> Vec<Need> {
+        let other = match hypothesis {
+            Hypothesis::Pads { from, .. } => Some((from, true, 1)),
+            _ if hypothesis.needs_padding() && !hypothesis.changes_prefill() => {
+                Some((row, true, 1))
+            }
+            _ => hypothesis.source().map(|from| (from, false, self.rows[from].steps.len())),
+        };
+        other.into_iter().chain([(row, false, steps)]).collect()
+    }
+
+    fn has(&self, &(row, padded, steps): &Need) -> bool {
+        self.unchanged.get(&(row, padded)).is_some_and(|computed| computed.hidden.nrows() >= steps)
+    }
+
+    fn compute_unchanged(&mut self, mut needed: BTreeSet<Need>) -> Result<()> {
+        let kept =
+            |(key, it): (&(usize, bool), &Computed)| self.rows[key.0].position(it.hidden.nrows());
         let room = (4 * TOKENS_TOGETHER).min(self.reference.exact.cached_tokens() / 3);
-        if self.unchanged.values().map(kept).sum::<usize>() > room {
+        if self.unchanged.iter().map(kept).sum::<usize>() > room {
             self.unchanged.retain(|key, _| needed.iter().any(|need| (need.0, need.1) == *key));
         }
-        needed.retain(|&(row, padded, steps)| {
-            self.unchanged
-                .get(&(row, padded))
-                .is_none_or(|computed| computed.hidden.nrows() < steps)
+        let longest = needed.clone();
+        needed.retain(|need| {
+            let is_longest =
+                longest.range(need..).nth(1).is_none_or(|it| (it.0, it.1) != (need.0, need.1));
+            is_longest && !self.has(need)
         });
-        let start = |&(row, padded, steps): &(_, _, _)| self.fresh(row, steps, None, padded);
-        let computed = compute(&self.reference.exact, needed.iter().map(start).collect())?;
-        self.unchanged.extend(needed.iter().map(|&(row, padded, _)| (row, padded)).zip(computed));
+        let is_short = |need: &Need| need.1 || self.rows[need.0].position(0) <= LONG_PROMPT;
+        let (short, long): (Vec<Need>, Vec<Need>) = needed.into_iter().partition(is_short);
+        let exact = &self.reference.exact;
+        let start = |&(row, padded, steps): &Need| self.lanes.fresh(row, steps, None, padded);
+        let computed = compute(exact, short.iter().map(start).collect())?;
+        self.unchanged.extend(short.iter().map(|&(row, padded, _)| (row, padded)).zip(computed));
+        for (row, _, steps) in long {
+            let (mut hidden, cache) = match self.unchanged.remove(&(row, false)) {
+                Some(shorter) => (shorter.hidden.slice_move(s![..1, ..]), shorter.cache.to_vec()),
+                None => {
+                    let prefill = exact.prefill(&self.rows[row].row.prompt_tokens)?;
+                    (prefill.hidden, prefill.layers.into_iter().map(KvCache::from).collect())
+                }
+            };
+            let decoded =
+                compute(exact, vec![self.lanes.after_prefill(row, steps, cache)])?.remove(0);
+            hidden
+                .append(ndarray::Axis(0), decoded.hidden.view())
+                .map_err(candle_core::Error::wrap)?;
+            self.unchanged.insert((row, false), Computed { hidden, ..decoded });
+        }
         Ok(())
-    }
-
-    fn fresh(
-        &self,
-        row: usize,
-        steps: usize,
-        fault: Option<AttentionFault>,
-        padded: bool,
-    ) -> Start<'a> {
-        let (row, config) = (&self.rows[row].row, &self.reference.model.config);
-        let mut padding = row.padding.filter(|_| padded).unwrap_or(UNPADDED);
-        padding.token = padding.token.min(config.vocabulary as u32 - 1);
-        let prompt_len = row.prompt_tokens.len();
-        let lane = Lane::new(config, Recipe::EXACT, fault, prompt_len, padding);
-        Start { lane, prompt: Some(&row.prompt_tokens), fed: fed(row, steps), position: prompt_len }
-    }
-
-    fn start(&self, &Replay { row: index, steps, hypothesis }: &Replay) -> Start<'a> {
-        let row = &self.rows[index].row;
-        let fault = match hypothesis {
-            Hypothesis::Attention(fault) => {
-                let padded = hypothesis.needs_padding();
-                if fault.prefill || padded {
-                    return self.fresh(index, steps, Some(fault), padded);
-                }
-                Some(fault)
-            }
-            Hypothesis::Leftovers { .. } => {
-                Some(Change::MaskLeak { weight: 1.0, pads: Default::default() }.in_decode())
-            }
-            _ => None,
-        };
-        let position = hypothesis.first_position(row).min(self.rows[index].position(steps) - 1);
-        let mut lane = self.unchanged[&(index, false)].lane.fork(fault, position);
-        let (prompt_len, width, mut fed) = (row.prompt_tokens.len(), lane.width(), fed(row, steps));
-        let cut = |layers: &[KvCache], cells: std::ops::Range<usize>| -> Vec<KvCache> {
-            layers.iter().map(|layer| layer.slice(cells.clone(), width)).collect()
-        };
-        let cache = |from: usize| &self.unchanged[&(from, false)].lane.cache;
-        let overwrite =
-            |step: usize, at, cells| Overwrite { before: prompt_len + step - 1, at, cells };
-        match hypothesis {
-            Hypothesis::Fed { step, token } => fed[step - 1] = token,
-            Hypothesis::Leftovers { from } => {
-                lane.masked = cut(cache(from), prompt_len..usize::MAX)
-            }
-            Hypothesis::Moved { from, step } => {
-                lane.overwrites.push(overwrite(step, None, cache(from).clone()))
-            }
-            Hypothesis::Pads { from, step } => {
-                let pads = cut(&self.unchanged[&(from, true)].lane.masked, 0..prompt_len);
-                lane.overwrites.push(overwrite(step, Some(0), pads));
-            }
-            Hypothesis::Aliased { from, offset } => {
-                let other = &self.rows[from].row;
-                let mut written = offset.max(0) as usize;
-                for step in 1..steps {
-                    let calls = timeline::call(row, step - 1).checked_sub(other.admitted_at);
-                    let end = calls.map_or(0, |calls| other.prompt_tokens.len() + calls);
-                    if end > written {
-                        let at = written.saturating_add_signed(-offset);
-                        lane.overwrites.push(overwrite(
-                            step,
-                            Some(at),
-                            cut(cache(from), written..end),
-                        ));
-                        written = end;
-                    }
-                }
-            }
-            Hypothesis::NoHead => fed.clear(),
-            Hypothesis::Attention(_) => {}
-        }
-        Start {
-            lane,
-            prompt: None,
-            fed: fed.into_iter().skip(position - prompt_len).collect(),
-            position,
-        }
     }
 
     fn effect(&self, replay: &Replay, hidden: ArrayView2<f32>) -> Result<Effect> {
@@ -250,34 +253,7 @@ impl<'a> Replayer<'a> {
     }
 }
 
-fn fed(row: &Row, steps: usize) -> Vec<u32> {
-    row.forced.as_ref().unwrap_or(&row.tokens)[..steps - 1].to_vec()
-}
-
-fn compute<'m>(decoder: &Decoder, mut starts: Vec<Start<'m>>) -> Result<Vec<Computed<'m>>> {
-    let (mut tokens, mut kept) = (Vec::new(), Vec::new());
-    for Start { lane, prompt, fed, .. } in &starts {
-        let mut columns = Vec::new();
-        if let Some(prompt) = prompt {
-            columns.push(tokens.len() + lane.padding().left + prompt.len() - 1);
-            tokens.extend(lane.padded(prompt));
-        }
-        columns.extend(tokens.len()..tokens.len() + fed.len());
-        tokens.extend(fed);
-        kept.push(columns);
-    }
-    let mut lanes = Lanes(Vec::new());
-    for Start { lane, prompt, fed, position } in &mut starts {
-        let decode = *position..*position + fed.len();
-        lanes.0.push((lane, Work { prefill: prompt.is_some(), decode }));
-    }
-    let hidden = match tokens.is_empty() {
-        true => Array2::zeros((0, decoder.width())),
-        false => decoder.forward(&tokens, &lanes.whole_positions(), &mut lanes)?,
-    };
-    let computed = |(start, columns): (Start<'m>, Vec<usize>)| Computed {
-        lane: start.lane,
-        hidden: hidden.select(ndarray::Axis(0), &columns),
-    };
-    Ok(starts.into_iter().zip(kept).map(computed).collect())
+/// Of computing the positions from `start` to `end`, in tokens.
+fn cost(start: usize, end: usize) -> u64 {
+    ((end - start) * (KEYS_A_TOKEN + (start + end) / 2) / KEYS_A_TOKEN) as u64
 }

@@ -6,7 +6,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::fit::{Effect, Probe};
-use super::replay::{Replay, Replayer};
+use super::lanes::Replay;
+use super::replay::Replayer;
 use crate::data::{Alignment, Direction, Flag, Measured, Quant, level};
 use crate::judge::aligned;
 use crate::reference::fault::{Change, Hypothesis, PadQueries};
@@ -88,7 +89,7 @@ pub fn fainter_rows(
 ) -> Result<Vec<Alignment>> {
     let rows = replayer.rows;
     let is_faint = |flag: &Flag| flag.ratio.is_some_and(|ratio| ratio < 3.0);
-    if !flags.iter().any(is_faint) {
+    if !flags.iter().any(is_faint) || !replayer.spend(MORE_TOKENS as u64) {
         return Ok(Vec::new());
     }
     let hit: HashSet<usize> = flags.iter().map(|flag| flag.row).collect();
@@ -182,7 +183,7 @@ fn align(
             }
             let replay =
                 *known.entry((index, steps, replay_key(&all[row], steps))).or_insert_with(|| {
-                    replays.push(Replay { row, steps, hypothesis: candidate.hypothesis });
+                    replays.push(Replay::new(row, steps, candidate.hypothesis));
                     replays.len() - 1
                 });
             wanted.push((index, row, steps, replay));

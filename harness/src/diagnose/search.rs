@@ -2,11 +2,13 @@
 
 use std::collections::HashSet;
 
-use super::fit::{Effect, Fit, Probe};
-use super::replay::{Replay, Replayer};
+use super::fit::Probe;
+use super::pattern::Match;
+use super::replay::Replayer;
 use super::suspects::{self, Round, Suspect};
+use super::trial::{Tally, Trial, not_refuted, try_out};
 use crate::data::{Flag, Timeline, timeline};
-use crate::reference::fault::{Hypothesis, Kind, kinds};
+use crate::reference::fault::{Hypothesis, Kind, Portion, kinds};
 use crate::support::{Result, median};
 
 /// Below this multiple of the twin's error, a fault needs more steps to show its direction.
@@ -17,10 +19,16 @@ const FINALISTS: usize = 5;
 const FITTING_ROUNDS: usize = 4;
 /// Another kind that explains the rows with a loss this near the best leaves the cause open.
 const TOO_CLOSE: f32 = 0.1;
+/// Suspects that are tried again in one phase or some layers, and the cosine that they need for it.
+const NARROWED: usize = 4;
+const PROMISING: f32 = 0.25;
+/// A replay that takes away less than half of the error's power suggests nothing.
+const SUGGESTIVE_LOSS: f32 = -0.7;
 
 pub struct Confirmed {
     pub kind: Kind,
     pub hypothesis: Hypothesis,
+    pub portion: Portion,
     pub rows: usize,
     /// The error before and after the replay is taken off, as multiples of the twin's.
     pub ratios: [f32; 2],
@@ -29,45 +37,9 @@ pub struct Confirmed {
 #[derive(Default)]
 pub struct Outcome {
     pub confirmed: Option<Confirmed>,
-    /// Kinds that were replayed.
-    pub tried: usize,
-}
-
-/// One suspect at one size: for each probe, its best hypothesis.
-struct Trial {
-    suspect: usize,
-    size: f32,
-    best: Vec<Option<(Hypothesis, Effect, Fit)>>,
-}
-
-impl Trial {
-    fn loss(&self) -> f32 {
-        self.best.iter().flatten().map(|best| best.2.loss).sum::<f32>() / self.best.len() as f32
-    }
-
-    fn cosine(&self) -> f32 {
-        let cosines = self.best.iter().flatten().map(|best| best.2.cosine.abs());
-        cosines.filter(|cosine| cosine.is_finite()).sum::<f32>() / self.best.len() as f32
-    }
-
-    fn explained(&self) -> impl Iterator<Item = (Hypothesis, Fit)> {
-        let hypotheses = self.best.iter().flatten().map(|(hypothesis, _, fit)| (*hypothesis, *fit));
-        hypotheses.filter(|(hypothesis, fit)| {
-            fit.explains(hypothesis.is_rounding()) || hypothesis.is_unstable() && fit.is_close()
-        })
-    }
-
-    /// A hypothesis that involves other rows fails where those were damaged too, but when it takes
-    /// away nearly all of a large error, that is no chance.
-    fn is_convincing(&self) -> bool {
-        let is_striking = |(_, fit): (Hypothesis, Fit)| fit.ratios[0] > 8.0 * fit.ratios[1];
-        let is_loose = |(_, fit): (Hypothesis, Fit)| fit.cosine < 0.5;
-        let needed = if self.explained().any(is_loose) { 2 } else { 1 };
-        self.explained().count() >= needed.max(self.best.len() / 2 + 1)
-            || self.explained().any(|explained| {
-                is_striking(explained) && (explained.0.involves_others() || self.best.len() <= 2)
-            })
-    }
+    /// The replay that came nearest, where none is confirmed.
+    pub nearest: Option<Match>,
+    pub tally: Tally,
 }
 
 pub fn search(replayer: &mut Replayer, flags: &[Flag]) -> Result<Outcome> {
@@ -76,41 +48,96 @@ pub fn search(replayer: &mut Replayer, flags: &[Flag]) -> Result<Outcome> {
     // A long row costs as much as many short ones.
     let is_long = replayer.rows[first.row].position(first.steps) > 100;
     probes.retain(|probe| is_long || replayer.rows[probe.row].position(probe.onset) < 400);
+    let mut cost = 0;
+    probes.retain(|probe| {
+        let is_first = cost == 0;
+        cost += replayer.cost_afresh(probe.row, probe.steps);
+        is_first || !is_long || cost <= replayer.budget / 10
+    });
     let (config, time) = (&replayer.reference.model.config, Timeline(replayer.rows));
-    let mut tried = HashSet::new();
-    for round in [Round::Usual, Round::Scans] {
-        let suspects = suspects::line_up(config, time, flags, &probes, round);
-        let few = if is_long || round == Round::Scans { 1 } else { 2 };
-        let convincing = compete(replayer, &suspects, &probes, few, &mut tried)?;
-        if !convincing.is_empty() {
-            return Ok(Outcome { confirmed: winner(&convincing, &suspects), ..Outcome::default() });
+    let is_plain = flags.iter().any(|flag| flag.ratio.is_some_and(|ratio| ratio >= FAINT));
+    let (mut outcome, mut promising, mut least_loss) =
+        (Outcome::default(), Vec::new(), SUGGESTIVE_LOSS);
+    for round in [Some(Round::Usual), Some(Round::Scans), None] {
+        let suspects = match round {
+            Some(round) => suspects::line_up(config, time, flags, &probes, round),
+            None if is_plain => narrowed(std::mem::take(&mut promising), config.layers),
+            None => break,
+        };
+        let few = if is_long || round != Some(Round::Usual) { 1 } else { 2 };
+        let (few, mut asked) = (&probes[..probes.len().min(few)], suspects::first_sizes(&suspects));
+        let tally = &mut outcome.tally;
+        if is_long {
+            asked = not_refuted(replayer, &suspects, asked, &few[0], tally)?;
+        }
+        let trials = fit_sizes(replayer, &suspects, &asked, few, tally)?;
+        let mut finals =
+            try_out(replayer, &suspects, &finalists(&trials, &suspects), &probes, tally)?;
+        finals.sort_by(|a, b| a.loss().total_cmp(&b.loss()));
+        let is_telling = |trial: &&Trial| trial.hypothesis().is_some_and(|it| !it.is_ambiguous());
+        if let Some(best) = finals.first().filter(is_telling).filter(|it| it.loss() < least_loss) {
+            (least_loss, outcome.nearest) = (best.loss(), nearest(best, &suspects[best.suspect]));
+        }
+        finals.retain(Trial::is_convincing);
+        if !finals.is_empty() {
+            return Ok(Outcome { confirmed: winner(&finals, &suspects), ..outcome });
+        }
+        for (index, size) in leaders(trials.iter(), |trial| -trial.closest()) {
+            let trial = trials.iter().find(|it| (it.suspect, it.size) == (index, size));
+            let mut suspect = suspects[index].clone();
+            suspect.sizes = suspect.sizes.first().map(|_| size).into_iter().collect();
+            promising.extend(trial.and_then(|it| Some((it.closest(), it.hypothesis()?, suspect))));
         }
     }
-    Ok(Outcome { confirmed: None, tried: tried.len() })
+    Ok(outcome)
 }
 
-/// The convincing trials, best first. Only the first `few` probes see every suspect.
-fn compete(
+/// The suspects that came closest on some step, each in the prefill alone and in parts of the model.
+fn narrowed(mut promising: Vec<(f32, Hypothesis, Suspect)>, layers: usize) -> Vec<Suspect> {
+    promising
+        .retain(|(cosine, it, _)| *cosine >= PROMISING && it.is_layered() && !it.is_rounding());
+    promising.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let mut suspects = Vec::new();
+    for (_, hypothesis, suspect) in promising.into_iter().take(NARROWED) {
+        let has_phases = matches!(hypothesis, Hypothesis::Attention(fault) if fault.prefill);
+        let portions =
+            has_phases.then_some(Portion::PrefillOnly).into_iter().chain(Portion::parts(layers));
+        suspects.extend(portions.map(|portion| Suspect { portion, ..suspect.clone() }));
+    }
+    suspects
+}
+
+fn nearest(trial: &Trial, suspect: &Suspect) -> Option<Match> {
+    let (what, left) = (trial.hypothesis()?.words() + &suspect.portion.words(), trial.loss().exp());
+    let evidence = format!(
+        "The reference with {what} accounts for {:.0}% of the error.",
+        100.0 * (1.0 - left)
+    );
+    Some(Match::guess(suspect.kind, evidence))
+}
+
+/// Tries each of `asked`, and then better sizes for those that point the right way.
+fn fit_sizes(
     replayer: &mut Replayer,
     suspects: &[Suspect],
-    probes: &[Probe],
-    few: usize,
-    tried: &mut HashSet<&'static str>,
+    asked: &[(usize, f32)],
+    few: &[Probe],
+    tally: &mut Tally,
 ) -> Result<Vec<Trial>> {
-    let few = &probes[..probes.len().min(few)];
-    let mut trials = try_out(replayer, suspects, &suspects::first_sizes(suspects), few)?;
+    let mut trials = try_out(replayer, suspects, asked, few, tally)?;
     trials.retain(|trial| trial.best.iter().any(Option::is_some));
-    tried.extend(trials.iter().map(|trial| suspects[trial.suspect].kind.name));
-
     let sized = |trial: &&Trial| !suspects[trial.suspect].sizes.is_empty();
     let fitted = leaders(trials.iter().filter(sized), |trial| -trial.cosine());
     for _ in 0..FITTING_ROUNDS {
         let next =
             |&(suspect, _): &(usize, f32)| Some((suspect, next_size(&trials, suspect, few)?));
         let asked: Vec<_> = fitted.iter().filter_map(next).collect();
-        trials.extend(try_out(replayer, suspects, &asked, few)?);
+        trials.extend(try_out(replayer, suspects, &asked, few, tally)?);
     }
+    Ok(trials)
+}
 
+fn finalists(trials: &[Trial], suspects: &[Suspect]) -> Vec<(usize, f32)> {
     let mut asked = leaders(trials.iter().filter(|trial| trial.loss() < -0.03), Trial::loss);
     // What passes between rows may not have touched the first few, and rounding matches too
     // loosely to show a gain.
@@ -120,15 +147,14 @@ fn compete(
             hypothesis.involves_others() || hypothesis.is_rounding() && fit.explains(true)
         })
     };
-    for trial in trials.iter().filter(is_shared) {
+    for trial in
+        trials.iter().filter(is_shared).filter(|it| suspects[it.suspect].portion == Portion::Whole)
+    {
         if !asked.contains(&(trial.suspect, trial.size)) {
             asked.push((trial.suspect, trial.size));
         }
     }
-    let mut finals = try_out(replayer, suspects, &asked, probes)?;
-    finals.sort_by(|a, b| a.loss().total_cmp(&b.loss()));
-    finals.retain(Trial::is_convincing);
-    Ok(finals)
+    asked
 }
 
 /// Cheap rows with different prompts, early enough that the fault had spoiled nothing else.
@@ -156,45 +182,6 @@ fn probes(replayer: &Replayer, flags: &[Flag]) -> Vec<Probe> {
     let mut seen = HashSet::new();
     let distinct = order.into_iter().filter(|flag| seen.insert(&rows[flag.row].row.prompt_tokens));
     distinct.filter_map(probe).take(PROBES).collect()
-}
-
-fn try_out(
-    replayer: &mut Replayer,
-    suspects: &[Suspect],
-    asked: &[(usize, f32)],
-    probes: &[Probe],
-) -> Result<Vec<Trial>> {
-    let (mut replays, mut owners) = (Vec::new(), Vec::new());
-    for (index, probe) in probes.iter().enumerate() {
-        for (trial, &(suspect, size)) in asked.iter().enumerate() {
-            for hypothesis in (suspects[suspect].hypotheses)(probe.stretch(), size) {
-                // Such a fault may strike again, so only its first steps are its own.
-                let end =
-                    if hypothesis.involves_others() { probe.onset.max(1) + 1 } else { usize::MAX };
-                replays.push(Replay { row: probe.row, steps: probe.steps.min(end), hypothesis });
-                owners.push((trial, index));
-            }
-        }
-    }
-    let blank = |&(suspect, size)| Trial { suspect, size, best: vec![None; probes.len()] };
-    let mut trials: Vec<Trial> = asked.iter().map(blank).collect();
-    for ((replay, effect), (trial, index)) in
-        replays.iter().zip(replayer.effects(&replays)?).zip(owners)
-    {
-        let fit = match replay.hypothesis {
-            Hypothesis::NoHead => {
-                let config = &replayer.reference.model.config;
-                let share = config.hidden as f32 / config.vocabulary as f32;
-                probes[index].with_random_head(&replayer.rows[replay.row], share).fit(&effect)
-            }
-            _ => probes[index].fit(&effect),
-        };
-        let best = &mut trials[trial].best[index];
-        if best.as_ref().is_none_or(|best| fit.loss < best.2.loss) {
-            *best = Some((replay.hypothesis, effect, fit));
-        }
-    }
-    Ok(trials)
 }
 
 /// The suspects whose trials have the lowest `key`, each with that trial's size.
@@ -252,6 +239,7 @@ fn winner(convincing: &[Trial], suspects: &[Suspect]) -> Option<Confirmed> {
     Some(Confirmed {
         kind,
         hypothesis,
+        portion: suspects[best.suspect].portion,
         rows: best.explained().count(),
         ratios: [ratio(0)?, ratio(1)?],
     })

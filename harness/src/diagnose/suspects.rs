@@ -3,7 +3,7 @@
 use super::fit::Probe;
 use crate::data::{Flag, Timeline};
 use crate::model::Config;
-use crate::reference::fault::{Alternatives, KINDS, Kind, Lineup, Search};
+use crate::reference::fault::{Alternatives, KINDS, Kind, Lineup, Portion, Search};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Round {
@@ -12,11 +12,13 @@ pub enum Round {
     Scans,
 }
 
+#[derive(Clone)]
 pub struct Suspect<'a> {
     pub kind: Kind,
     /// Sizes to try first, where 0 is no fault. With none, the fault has no size to fit.
     pub sizes: Vec<f32>,
     pub hypotheses: Alternatives<'a>,
+    pub portion: Portion,
 }
 
 /// `probes` are the rows that every suspect will be tried on.
@@ -29,8 +31,10 @@ pub fn line_up<'a>(
 ) -> Vec<Suspect<'a>> {
     let is_clean_at_first = |probe: &Probe| {
         let ratio = |index: usize| probe.seen[index].power / probe.seen[index].noise;
-        probe.onset > 0
-            && (1..probe.seen.len()).any(|index| ratio(index) > 100.0 * ratio(0).max(1.0))
+        let is_long = time.0[probe.row].position(0) > Lineup::LONG_PROMPT;
+        is_long && probe.has_sudden_onset()
+            || probe.onset > 0
+                && (1..probe.seen.len()).any(|index| ratio(index) > 100.0 * ratio(0).max(1.0))
     };
     let maybe_prefill = !probes.iter().all(is_clean_at_first);
     let is_long = |row: usize| time.row(row).prompt_tokens.len() > Lineup::LONG_PROMPT;
@@ -50,6 +54,7 @@ pub fn line_up<'a>(
             kind,
             sizes,
             hypotheses,
+            portion: Portion::Whole,
         }));
     }
     suspects

@@ -27,8 +27,9 @@ fn flags(sign: Sign, slots: &[usize], onset: usize) -> Vec<Flag> {
 
 #[test]
 fn a_pattern_is_confirmed_only_with_clean_rows_as_its_control() {
-    let cause =
-        |rows: &[Measured], flags: &[Flag]| pattern::unmistakable(rows, flags).map(|it| it.0.name);
+    let cause = |rows: &[Measured], flags: &[Flag]| {
+        pattern::unmistakable(rows, flags).map(|it| it.kind.name)
+    };
     let clean = rows(|_, _| 1.0);
     assert_eq!(cause(&clean, &flags(Sign::NonFinite, &[1, 3], 0)), Some("masked-row-nan"));
     assert_eq!(cause(&clean, &flags(Sign::NonFinite, &[0, 1, 3], 0)), None);

@@ -201,6 +201,7 @@ impl Case {
         };
         Finding {
             cause: self.diagnosis.cause.map(Into::into),
+            suspected: self.diagnosis.suspected.map(Into::into),
             level: median(self.flags.iter().filter_map(|flag| flag.level)),
             uniform: self.flags[0].scope == Scope::Uniform,
             declare: self.diagnosis.declare.clone(),

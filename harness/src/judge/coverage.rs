@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::data::{CellId, Manifest, Measured, Step};
+use crate::data::{Cell, CellId, Manifest, Measured, Step};
 use crate::support::words;
 
 /// A cell that lacks more than one step in this many is too thin to pass.
@@ -24,7 +24,7 @@ pub fn of(manifest: &Manifest, rows: &[Measured]) -> Coverage {
     let mut by_cell: BTreeMap<CellId, Vec<&Measured>> = BTreeMap::new();
     rows.iter().for_each(|row| by_cell.entry(CellId::of(&row.row)).or_default().push(row));
     let mut by_reason: BTreeMap<&str, BTreeSet<String>> = BTreeMap::new();
-    for (cell, reason) in &manifest.skipped {
+    for (cell, reason) in manifest.skipped.iter().filter(|(_, why)| why != Cell::NEEDLESS) {
         by_reason.entry(reason).or_default().insert(cell.in_words());
     }
     let (mut too_thin, mut shortfalls) = (BTreeSet::new(), BTreeMap::<usize, usize>::new());
@@ -72,11 +72,10 @@ pub fn of(manifest: &Manifest, rows: &[Measured]) -> Coverage {
 }
 
 fn missing_steps(rows: &[&Measured], planned: &[usize]) -> usize {
-    let is_full = |step: &Step| step.errors.is_some() && step.sparse_errors.is_empty();
     // A backend may keep the logits of sampled rows to itself, but not those of only some steps.
     let gives_logits = [false, true].map(|greedy| {
         let mut alike = rows.iter().filter(|row| row.row.sampling.is_greedy() == greedy);
-        alike.any(|row| row.steps.iter().any(is_full))
+        alike.any(|row| row.steps.iter().any(Step::has_all_logits))
     });
     let missing = |(row, &planned): (&&Measured, &usize)| {
         let given = &row.steps[..row.row.steps().min(row.steps.len())];

@@ -114,6 +114,8 @@ pub fn rule(
         findings,
         errors: manifest.failures.clone(),
         not_checked: [doubts, coverage.gaps].concat(),
+        covered: None,
+        repeatability: None,
         notes,
         baseline: policy.accepted.as_ref().map(|it| it.baseline.level).or(policy.accepted_level),
         acceptance,

@@ -6,8 +6,12 @@
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::picks::evidence;
+use super::draws;
+use super::picks::{evidence, mixture};
 use crate::data::{ALLOWANCE, Flag, Measured, RIVALS, Sign, Step};
+
+/// The part of the budget that tests the sampler's randomness, where a row samples.
+const DRAWS_SHARE: f64 = 0.3;
 
 /// In a pool that is wrong as a whole, the evidence that a row needs of its own.
 const OWN_SHARE: f32 = 3.0;
@@ -18,11 +22,21 @@ struct Case {
     onset: usize,
 }
 
-pub fn judge(rows: &[Measured], budget: f64) -> Vec<Flag> {
+pub fn judge(rows: &[Measured], mut budget: f64) -> Vec<Flag> {
+    let is_sampled = rows.iter().any(|row| !row.row.sampling.is_greedy());
+    let for_draws = if is_sampled { budget * DRAWS_SHARE } else { 0.0 };
+    budget -= for_draws;
+    let mut flags = unlikely_tokens(rows, budget);
+    let flagged: HashSet<usize> = flags.iter().map(|flag| flag.row).collect();
+    flags.extend(draws::judge(rows, for_draws).into_iter().filter(|it| !flagged.contains(&it.row)));
+    flags
+}
+
+fn unlikely_tokens(rows: &[Measured], budget: f64) -> Vec<Flag> {
     let starts: usize = rows.iter().map(|row| row.steps.len()).sum();
     let bar = |tests: usize| ((2 * RIVALS * tests.max(1)) as f64 / budget).ln() as f32;
     let cases: Vec<Case> = rows.iter().map(|row| strongest_case(row, bar(starts))).collect();
-    let pool_is_wrong = pooled_evidence(rows) > bar(1);
+    let pool_is_wrong = pooled_evidence(rows) > (2.0 / budget).ln() as f32;
     let strongest = cases.iter().map(|case| case.evidence).fold(0.0, f32::max);
     // Where some rows are wrong alone they explain the pool, and the others are left be.
     let needed = if pool_is_wrong && strongest <= bar(starts) {
@@ -36,12 +50,10 @@ pub fn judge(rows: &[Measured], budget: f64) -> Vec<Flag> {
         if row.row.tokens.is_empty() && row.steps.is_empty() {
             return Some(flag(Sign::Tokens, 0, false));
         }
-        let has_own_logits = |step: usize| {
-            row.steps[step].errors.is_some() && row.steps[step].sparse_errors.is_empty()
-        };
         let forbidden = row.steps.iter().position(|step| step.forbidden);
         let unlikely = (case.evidence >= needed).then(|| {
-            let sign = if has_own_logits(case.onset) { Sign::Picks } else { Sign::Tokens };
+            let is_own = row.steps[case.onset].has_all_logits();
+            let sign = if is_own { Sign::Picks } else { Sign::Tokens };
             flag(sign, case.onset, case.evidence <= bar(starts))
         });
         forbidden.map(|onset| flag(Sign::Picks, onset, false)).or(unlikely)
@@ -74,23 +86,25 @@ fn strongest_case(row: &Measured, bar: f32) -> Case {
     Case { onset: best.onset + weighty.unwrap_or(0), ..best }
 }
 
+/// Each rival holds in every row, or else in about half of them.
+///
 /// A token after the same prefix counts once: rows that repeat each other are correlated,
 /// and an engine may give them one seed.
 fn pooled_evidence(rows: &[Measured]) -> f32 {
     let mut seen = HashSet::new();
-    let mut totals = [0f64; RIVALS];
+    let mut totals = [[0f32; 2]; RIVALS];
     for Measured { row, steps, .. } in rows {
-        let mut prefix = DefaultHasher::new();
+        let (mut prefix, mut own) = (DefaultHasher::new(), [0f32; RIVALS]);
         (&row.prompt_tokens, row.sampling.is_greedy(), &row.forced).hash(&mut prefix);
         for (index, step) in steps.iter().enumerate() {
             row.tokens.get(index).hash(&mut prefix);
             if seen.insert(prefix.finish()) {
-                totals
-                    .iter_mut()
-                    .zip(evidence(step, ALLOWANCE))
-                    .for_each(|(total, e)| *total += f64::from(e));
+                own.iter_mut().zip(evidence(step, ALLOWANCE)).for_each(|(sum, more)| *sum += more);
             }
         }
+        for ([in_all, in_some], own) in totals.iter_mut().zip(own) {
+            (*in_all, *in_some) = (*in_all + own, *in_some + mixture(&[own, 0.0]));
+        }
     }
-    totals.into_iter().fold(0.0, f64::max) as f32
+    mixture(totals.as_flattened())
 }

@@ -28,7 +28,7 @@ pub use matrix::Matrix;
 pub use rope::{Frequencies, Rope, Scaling};
 pub use tokenizer::{LOSE_THEIR_SPACE, Tokenizer, fragment_bytes};
 
-use crate::data::{Declared, ModelId, Recipe, Scenario, Setup, Tokenised};
+use crate::data::{Declared, Edges, ModelId, Recipe, Scenario, Setup, Tokenised};
 use crate::support::{Error, Progress, Result};
 use checkpoint::Checkpoint;
 use fields::Fields;
@@ -223,6 +223,27 @@ impl Model {
 
     pub fn tokenise(&self, scenario: &Scenario) -> Result<Vec<Tokenised>> {
         prompts::tokenise(scenario, &self.name, &self.config, self.tokenizer.as_ref())
+    }
+
+    pub fn edges(&self) -> Edges {
+        let Ok(config) = self.architecture() else {
+            let text = self.fields.text_model().ok();
+            let size = |key: &str| text.as_ref()?.size(key).ok();
+            let is_off =
+                text.iter().any(|it| it.values.get("use_sliding_window") == Some(&false.into()));
+            let window =
+                size("sliding_window").or(size("attention_chunk_size")).filter(|_| !is_off);
+            return Edges::of_model(
+                self.config.context,
+                window,
+                size("original_max_position_embeddings"),
+            );
+        };
+        let switch = config.any_rope().and_then(|rope| match rope.scaling {
+            Scaling::Long { trained, .. } => Some(trained),
+            _ => None,
+        });
+        Edges::of_model(config.context, config.any_window(), switch)
     }
 
     pub fn weight_bytes(&self) -> u64 {

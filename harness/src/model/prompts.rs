@@ -1,5 +1,6 @@
 //! The one conversion of prompts to the ids that both sides get.
 
+use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -71,6 +72,11 @@ impl Encoder<'_> {
                 "shorten the prompt, or lower --steps",
             ));
         }
+        let mut rest_of_passage = Vec::new();
+        if let Some(number) = prompt.passage {
+            ids = self.passage(number, prose, length + steps);
+            rest_of_passage = ids.split_off(length);
+        }
         if ids.is_empty() {
             return Err(prompt.refusal("has no tokens", "give it some text, or remove it"));
         }
@@ -84,7 +90,7 @@ impl Encoder<'_> {
         ids.iter().for_each(|id| _ = hasher.update(&id.to_le_bytes()));
         hasher.update(&seed.to_le_bytes());
         let offset = ChaCha8Rng::from_seed(hasher.finalize().into()).random::<u32>() as usize;
-        let rest = prose.iter().cycle().skip(offset % prose.len());
+        let rest = rest_of_passage.iter().chain(prose.iter().cycle().skip(offset % prose.len()));
         let forced: Vec<u32> =
             prompt.forced_ids.iter().flatten().chain(rest).take(steps).copied().collect();
 
@@ -98,10 +104,30 @@ impl Encoder<'_> {
         Ok(Tokenised { name: prompt.name.clone(), ids, forced })
     }
 
+    /// The first `length` tokens of an endless text: the prose's sentences, in a new order each lap.
+    fn passage(&self, number: u64, prose: &[u32], length: usize) -> Vec<u32> {
+        let ends_sentence = |&id: &u32| match self.tokenizer {
+            Some(tokenizer) => tokenizer.decode(&[id]).trim_end().ends_with('.'),
+            None => id % 16 == 0,
+        };
+        let mut sentences: Vec<&[u32]> = prose.split_inclusive(ends_sentence).collect();
+        let mut rng = ChaCha8Rng::seed_from_u64(number);
+        let mut ids = self.marks();
+        while ids.len() < length {
+            sentences.shuffle(&mut rng);
+            ids.extend(sentences.concat());
+        }
+        ids.truncate(length);
+        ids
+    }
+
+    fn marks(&self) -> Vec<u32> {
+        self.tokenizer.and_then(|t| t.encode("", true).ok()).unwrap_or_default()
+    }
+
     /// How many leading ids are the tokenizer's own start marks, which must stay first.
     fn start_marks(&self, ids: &[u32]) -> usize {
-        let marks = self.tokenizer.and_then(|t| t.encode("", true).ok());
-        marks.unwrap_or_default().iter().zip(ids).take_while(|(mark, id)| mark == id).count()
+        self.marks().iter().zip(ids).take_while(|(mark, id)| mark == id).count()
     }
 
     /// Never empty.

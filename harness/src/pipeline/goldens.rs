@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::Members;
-use crate::data::{Pass, Request, Shard, plan};
+use crate::data::{Description, Pass, Shard, plan};
 use crate::model::Model;
 use crate::reference::golden::{Store, Unusable};
 use crate::reference::measure::Reference;
@@ -22,15 +22,14 @@ pub fn build(
 ) -> Result<(usize, usize, Vec<String>)> {
     let (mut count, mut tokens, mut replaced) = (0, 0, Vec::new());
     for member in &members.all {
-        let scenario = &member.scenario;
+        let scenario = &mut member.scenario.clone();
         let model = Model::load(&scenario.model, scenario.revision.as_deref(), progress)?;
+        scenario.generate_sweep(&scenario.edges(model.edges(), &Description::default()))?;
         let prompts = model.tokenise(scenario)?;
         let cells = plan::cells(scenario, &prompts);
         let forced = cells.iter().filter(|cell| cell.id.pass == Pass::Forced);
         let rows: BTreeSet<_> = (forced.flat_map(|cell| &cell.requests))
-            .map(|Request { prompt, steps, .. }| {
-                ([&prompt.ids[..], &prompt.forced[..steps - 1]].concat(), prompt.ids.len())
-            })
+            .map(|request| (request.forced_context(), request.prompt.ids.len()))
             .collect();
         let rows = shard.share_rows(rows);
         count += rows.len();

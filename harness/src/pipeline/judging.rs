@@ -1,11 +1,11 @@
 //! The reference's half of a run: measure, judge, replay, judge again, and explain.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::{Run, advice, baselines, examples, layers, reduce, reports};
 use crate::data::{
     Description, Evidence, Known, Manifest, Measured, Owner, Question, ROUNDING, Report, Scope,
-    share_of_rate,
+    Verdict, share_of_rate,
 };
 use crate::diagnose::{self, Replayer};
 use crate::judge::{self, Policy, Ruling, known};
@@ -18,6 +18,8 @@ use crate::support::{Error, Progress, Result, words};
 
 /// Unusable goldens that a report names one by one.
 const GOLDENS_NAMED: usize = 3;
+const UNFINISHED: &str =
+    "The search for a cause did not finish; `logitdiff judge` on this run starts it again";
 
 /// The flags of `logitdiff judge`.
 #[derive(Clone, Debug, Default)]
@@ -43,6 +45,8 @@ pub struct JudgeOptions {
     pub against: Option<PathBuf>,
     /// With `against`: the mean KL divergence, in nats a step, up to which a whole batch size may differ.
     pub max_kl: Option<f64>,
+    /// The most tokens that the search for a cause may replay.
+    pub search_budget: Option<u64>,
     pub(crate) reference: Choice,
     /// How many members share the false-alarm rate, where the run is one of a suite.
     pub(crate) suite_size: Option<usize>,
@@ -106,24 +110,47 @@ impl Run {
                 .for_each(|it| note_unusable(it, &mut policy.doubts, &mut notes));
         }
         let (rows, pieces) = folder.rows(manifest)?;
-        let mut report = examine(reference.as_ref(), manifest, &rows, &policy, progress)?;
-        report.notes.extend(notes);
-        if let Some(measured_by) = provenance.reference() {
-            report.reference = measured_by.clone();
-            report.not_checked.extend(blind_spots(measured_by, &manifest.backend));
-        }
+        let scenario = folder.saved_scenario().unwrap_or_default();
+        let edges = model.as_ref().map(|model| scenario.edges(model.edges(), &manifest.backend));
+        let covered = edges.and_then(|edges| judge::reach::covered(&rows, &edges));
+        let complete = |mut report: Report| {
+            report.covered.clone_from(&covered);
+            report.notes.extend(notes.iter().cloned());
+            if let Some(measured_by) = provenance.reference() {
+                report.reference = measured_by.clone();
+                report.not_checked.extend(blind_spots(measured_by, &manifest.backend));
+            }
+            judge::repeats::add(&mut report, &rows);
+            report
+        };
+        let mut announce = |report: Report| {
+            let report = reports::save(folder, complete(report), (rows.clone(), pieces.clone()))?;
+            progress.end();
+            progress.note(&first_word(&report, folder.path(), !policy.known.is_empty()));
+            Ok(())
+        };
+        let search = Search { budget: options.search_budget, announce: Some(&mut announce) };
+        let mut report =
+            complete(examine(reference.as_ref(), manifest, &rows, &policy, search, progress)?);
         report.layers = layers::of_findings(folder, manifest, &report.findings)?;
         if let Some(reference) = &reference {
-            report.examples = examples::choose(
-                reference.model,
-                Some(reference.source()),
-                &rows,
-                &report.findings,
-            )?;
+            let (model, source) = (reference.model, Some(reference.source()));
+            report.examples = match examples::choose(model, source, &rows, &report.findings) {
+                Err(Error::Interrupted) => Vec::new(),
+                examples => examples?,
+            };
         }
         progress.end();
         reports::save(folder, report, (rows, pieces))
     }
+}
+
+/// How far to look for causes.
+#[derive(Default)]
+pub struct Search<'a> {
+    pub budget: Option<u64>,
+    /// Gets the report of a failing run before the search begins. With it, Ctrl-C ends only the search.
+    pub announce: Option<&'a mut dyn FnMut(Report) -> Result<()>>,
 }
 
 /// Asks the judge until it has no question left. There is no `reference` where no row ran.
@@ -132,27 +159,22 @@ pub fn examine(
     manifest: &Manifest,
     rows: &[Measured],
     policy: &Policy,
+    Search { budget, mut announce }: Search,
     progress: &dyn Progress,
 ) -> Result<Report> {
     let (judgement, mut evidence) = (judge::flag(rows, policy), Evidence::default());
     let replayer = |scope| {
         reference
             .and_then(Reference::candle)
-            .map(|it| Replayer::new(it, judgement.rows(rows, scope), progress))
+            .map(|it| Replayer::new(it, judgement.rows(rows, scope), budget, progress))
     };
     let mut replayers = [Scope::Rows, Scope::Local].map(replayer);
+    let mut is_announced = false;
     loop {
         let Ruling { mut report, cases, open } =
             judge::rule(manifest, rows, policy, &judgement, &evidence);
         let is_local =
             matches!(&open, Some(Question::Cause(flags)) if flags[0].scope == Scope::Local);
-        if let Some(question) = open {
-            match &mut replayers[usize::from(is_local)] {
-                Some(replayer) => diagnose::answer(replayer, question, &mut evidence)?,
-                None => diagnose::answer_by_pattern(rows, question, &mut evidence),
-            }
-            continue;
-        }
         let mut findings = std::mem::take(&mut report.findings);
         for (case, finding) in cases.iter().zip(&mut findings) {
             diagnose::explain(judgement.rows(rows, case.flags[0].scope), case, &report, finding);
@@ -160,7 +182,23 @@ pub fn examine(
         }
         report.findings = findings;
         reports::add_meanings(&mut report);
-        return Ok(report);
+        let Some(question) = open else { return Ok(report) };
+        let Some(replayer) = &mut replayers[usize::from(is_local)] else {
+            diagnose::answer_by_pattern(rows, question, &mut evidence);
+            continue;
+        };
+        let fails = report.verdict == Verdict::Fail;
+        report.notes.push(UNFINISHED.into());
+        if let Some(announce) = announce.take_if(|_| fails) {
+            announce(report.clone())?;
+            is_announced = true;
+        }
+        match diagnose::answer(replayer, question, &mut evidence) {
+            Err(Error::Interrupted) if is_announced && fails => return Ok(report),
+            answered => answered?,
+        }
+        let left = replayer.budget;
+        replayers.iter_mut().flatten().for_each(|it| it.budget = left);
     }
 }
 
@@ -177,6 +215,17 @@ fn blind_spots(reference: &Description, device: &Description) -> Vec<String> {
         format!("Faults in code that the device shares with the reference: both use {shared}")
     });
     [replays.to_owned()].into_iter().chain(shared).collect()
+}
+
+fn first_word(report: &Report, dir: &Path, has_known: bool) -> String {
+    let findings = report.findings.iter().map(|finding| format!("\n      {}", finding.summary));
+    let unless = if has_known { ", which may make it a known failure" } else { "" };
+    format!(
+        "FAIL  {}{}\nSaved in {}. Looking for the cause{unless}; Ctrl-C keeps this verdict.",
+        report.summary,
+        findings.collect::<String>(),
+        dir.display()
+    )
 }
 
 fn note_unusable(store: &Store, doubts: &mut Vec<String>, notes: &mut Vec<String>) {

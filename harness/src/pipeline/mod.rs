@@ -21,6 +21,7 @@ mod resume;
 mod run;
 mod shards;
 pub mod suite;
+mod sweep;
 
 pub use check::CheckOptions;
 pub use folder::{Folder, set_aside};

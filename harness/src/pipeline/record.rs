@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Folder, Run, resume};
+use super::{Folder, Run, resume, sweep};
 use crate::data::{
     Backend, BatchFailure, Cell, Failure, FailureKind, Manifest, Outcome, Request, Scenario, Shape,
     plan,
@@ -40,7 +40,7 @@ impl Run {
     /// scenario is known to be able to start. The `reference` that will judge it, if any, is checked first.
     /// The device is released when this returns.
     pub(crate) fn record_on(
-        device: Device,
+        mut device: Device,
         mut scenario: Scenario,
         mut manifest: Manifest,
         reference: Option<&Choice>,
@@ -71,9 +71,22 @@ impl Run {
             check(&model).map(|()| model)
         };
         let model = present.map(load).transpose()?;
+        if let Some(model) = model.as_ref().filter(|_| scenario.awaits_sweep()) {
+            let shape = sweep::shape(&scenario, &manifest, model)?;
+            let ask = |backend: &mut dyn Backend| sweep::ask(backend, shape.as_ref(), progress);
+            let backend = match &mut device {
+                Device::BuiltIn(kind, _) => {
+                    sweep::ask_built_in(*kind, &scenario, model, memory, ask)
+                }
+                Device::Given(backend) => ask(*backend),
+            };
+            interrupt::check()?;
+            sweep::generate(&mut scenario, &mut manifest, model, &backend)?;
+        }
         let prompts = model.as_ref().map(|model| model.tokenise(&scenario)).transpose()?;
         let mut cells = prompts.as_ref().map_or(Vec::new(), |it| plan::cells(&scenario, it));
         if let Some(model) = &model {
+            scenario.sweep.iter().for_each(|_| sweep::note_cost(&cells, progress));
             check_memory(&cells, model, kind == Some(sim::KIND), memory)?;
             (manifest.model, manifest.checkpoint_numerics) = (model.id()?, model.numerics());
             (scenario.model, scenario.revision) =
@@ -132,7 +145,7 @@ fn check_memory(
     };
     let load = memory::Load {
         longest_row: plan::shape(1, cells).longest_row,
-        steps: cells.iter().map(Cell::steps).sum::<u64>() as usize,
+        steps: cells.iter().filter(|cell| !cell.is_fallback).map(Cell::steps).sum::<u64>() as usize,
         simulated: cells.iter().map(cached).max().filter(|_| is_simulated).unwrap_or(0),
     };
     model.architecture().map_or(Ok(()), |config| load.check(&config, limit))

@@ -10,6 +10,9 @@ use crate::data::{
 use crate::reference::measure::{Reference, text};
 use crate::support::{Error, Progress, Result, words};
 
+/// Workloads with a longer prompt go together, in case they share its prefix.
+const LONG_PROMPT: usize = 256;
+
 /// What a run's statistics come from.
 #[derive(Default)]
 pub struct Provenance {
@@ -100,7 +103,9 @@ pub fn reduce(
             provenance.add(REFERENCE_VERSION, Description::of_candle());
             continue;
         }
-        let (cells, traces) = groups.entry((cell.workload.clone(), cell.pass)).or_default();
+        let is_long = trace.rows.iter().any(|row| row.prompt_tokens.len() > LONG_PROMPT);
+        let workload = (!is_long).then(|| cell.workload.clone());
+        let (cells, traces) = groups.entry((workload, cell.pass)).or_default();
         cells.push(cell);
         traces.push(trace);
     }

@@ -173,7 +173,8 @@ fn batches(report: &Report) -> Option<String> {
 fn remarks(report: &Report) -> Option<String> {
     let notes = [report.notes.clone(), Vec::from_iter(phrases::near_ties(report))].concat();
     let gaps = [report.not_checked.clone(), Vec::from_iter(phrases::could_miss(report))].concat();
-    let mut points = Vec::new();
+    let covered = report.covered.iter().map(|it| format!("- **Covered:** {}", prose(&it.summary)));
+    let mut points: Vec<String> = covered.collect();
     for (label, all) in [("Note", notes), ("Not checked", gaps)] {
         let shown = all.iter().take(REMARKS_SHOWN).map(|remark| prose(remark));
         let rest = more(all.len(), REMARKS_SHOWN, "remark");

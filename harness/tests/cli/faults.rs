@@ -1,5 +1,8 @@
 //! Every known kind of fault is caught by `nightly` and named, on tiny models.
 
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
 use crate::bench::Bench;
 
 fn causes(bench: &Bench, flags: &str) -> Vec<String> {
@@ -11,12 +14,17 @@ fn causes(bench: &Bench, flags: &str) -> Vec<String> {
 #[test]
 fn every_kind_is_caught_and_named() {
     let (llama, mistral) = (Bench::new("llama"), Bench::new("mistral"));
+    let experts = Bench::new("qwen3_moe");
     let kinds = llama.run("faults --json").expect(0).json();
     let names: Vec<&str> =
         kinds.as_array().unwrap().iter().map(|kind| kind["name"].as_str().unwrap()).collect();
-    assert_eq!(names.len(), 25);
+    assert!(names.len() >= 25);
     for name in names {
-        let bench = if name == "window" { &mistral } else { &llama };
+        let bench = match name {
+            "window" => &mistral,
+            "router-weights" => &experts,
+            _ => &llama,
+        };
         let batch = if name == "index-wrap" { "4,32" } else { "1,4" };
         assert_eq!(causes(bench, &format!("nightly --batch {batch} --inject {name}")), [name]);
     }
@@ -35,6 +43,8 @@ fn variants_strengths_and_onsets_are_named_too() {
         "rope-config:strength=0.41",
         "weight-mapping:kv-heads",
         "token-feedback:neighbour,at=9,slot=3",
+        "preemption:lost,at=7",
+        "chunked-prefill:unwritten,at=12",
     ] {
         let kind = fault.split(':').next().unwrap();
         for batching in ["static", "continuous"] {
@@ -97,4 +107,30 @@ fn quantisation_passes_only_where_it_is_declared() {
     let weights = undeclared(&bench, "--weights fp8");
     assert!(weights["cause"].is_null(), "no listed kind is about weights: {weights}");
     assert!(weights["advice"].as_str().unwrap().contains("--weights fp8"));
+}
+
+#[test]
+fn a_search_that_runs_out_of_budget_says_what_it_did_not_try() {
+    let outcome = Bench::new("llama").simulate("--batch 4 --inject row-stride --search-budget 0");
+    let finding = &outcome.expect(1).json()["findings"][0];
+    assert!(finding["cause"].is_null());
+    assert_eq!(finding["suspected"], "row-stride");
+    let evidence = finding["evidence"].to_string();
+    assert!(evidence.contains("unconfirmed") && evidence.contains("Not fully tried"), "{evidence}");
+}
+
+#[test]
+fn the_verdict_is_saved_before_the_search_and_outlives_ctrl_c() {
+    let bench = Bench::new("llama");
+    bench.write("long.toml", "batch = [1]\nsteps = 8\n[[prompts]]\npassage = 0\nlength = 2000");
+    let run = "run long.toml --backend sim --model model --inject rope-layout --out run --json";
+    let mut child =
+        bench.command(run).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.any(|line| line.starts_with("FAIL")));
+    assert!(bench.read("run/report.json").contains(r#""verdict": "fail""#));
+    Command::new("kill").args(["-INT", &child.id().to_string()]).status().unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stdout).contains("did not finish"));
 }

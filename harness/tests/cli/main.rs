@@ -24,4 +24,5 @@ mod run;
 mod scan;
 mod secrets;
 mod shrink;
+mod sweep;
 mod text_server;

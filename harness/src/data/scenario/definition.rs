@@ -44,9 +44,19 @@ pub struct Scenario {
     /// For the free pass.
     pub sampling: Sampling,
     pub(crate) backend: Options,
+    /// Has the workloads and prompts generated, unless they are there already.
+    pub(crate) sweep: Option<Sweep>,
     /// With none, every prompt runs in one `ragged` workload.
     pub(crate) workloads: Vec<Workload>,
     pub(crate) prompts: Vec<Prompt>,
+}
+
+/// What the user knows of the backend, and it does not say itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sweep {
+    pub edges: Vec<usize>,
+    pub cache_tokens: Option<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,6 +68,11 @@ pub struct Workload {
     pub prompts: Vec<String>,
     pub steps: Option<usize>,
     pub passes: Vec<Pass>,
+    /// The free pass runs only on a backend that cannot run the forced one.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub free_as_fallback: bool,
+    /// The most rows that are live at once, if not as the schedule has it.
+    pub live: Option<usize>,
     /// The workload runs at the scenario's batch sizes within these bounds, or else at the nearest.
     pub min_batch: Option<usize>,
     pub max_batch: Option<usize>,
@@ -79,6 +94,8 @@ pub enum Schedule {
     Partial,
     /// Rows stop at different steps, and waiting rows take their slots.
     Staggered,
+    /// In the order given, and the rows stop one by one, from the last slot down.
+    Draining,
 }
 
 impl Default for Scenario {
@@ -104,6 +121,7 @@ impl Default for Scenario {
             false_alarm_rate: 0.01,
             sampling: Sampling::GREEDY,
             backend: Options::default(),
+            sweep: None,
             workloads: Vec::new(),
             prompts: Vec::new(),
         }
@@ -118,6 +136,8 @@ impl Default for Workload {
             prompts: Vec::new(),
             steps: None,
             passes: vec![Pass::Forced, Pass::Free],
+            free_as_fallback: false,
+            live: None,
             min_batch: None,
             max_batch: None,
             sampling: Vec::new(),
@@ -211,6 +231,11 @@ impl Scenario {
 
     pub(crate) fn workloads(&self) -> Vec<Workload> {
         if self.workloads.is_empty() { vec![Workload::default()] } else { self.workloads.clone() }
+    }
+
+    /// It is a sweep whose workloads are still to be generated.
+    pub(crate) fn awaits_sweep(&self) -> bool {
+        self.sweep.is_some() && self.workloads.is_empty()
     }
 
     /// Puts `prompts` in every workload, in place of the scenario's own.

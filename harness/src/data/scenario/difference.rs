@@ -6,8 +6,8 @@ use crate::data::Scenario;
 use crate::support::words;
 
 /// Keys that only a scenario's file can set.
-const WITHOUT_FLAG: [&str; 7] =
-    ["name", "description", "workloads", "worker", "buckets", "stack_options", "schema"];
+const WITHOUT_FLAG: [&str; 8] =
+    ["sweep", "name", "description", "workloads", "worker", "buckets", "stack_options", "schema"];
 
 impl Scenario {
     /// The first difference, as "--seed was 0, not 3". Models are told apart by their weights.

@@ -7,6 +7,7 @@ mod overrides;
 mod prompt;
 mod prompt_file;
 mod suite;
+mod sweep;
 mod validate;
 
 pub use builtin::PASSAGE;

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::support::{Error, Result};
 
-/// Exactly one of `text`, `ids` and `messages` is set.
+/// Exactly one of `text`, `ids`, `messages` and `passage` is set.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Prompt {
@@ -15,6 +15,8 @@ pub struct Prompt {
     pub chat: bool,
     pub ids: Option<Vec<u32>>,
     pub messages: Option<Vec<Message>>,
+    /// The number of an endless built-in text. The prompt is its start, and is forced along it.
+    pub passage: Option<u64>,
     /// Cuts the prompt to this many tokens, or puts prose before it to reach that many.
     pub length: Option<usize>,
     /// What the forced pass feeds after the prompt, before going on with built-in prose.
@@ -47,13 +49,15 @@ impl Prompt {
             self.text.as_ref().map(String::len),
             self.ids.as_ref().map(Vec::len),
             self.messages.as_ref().map(Vec::len),
+            self.passage.map(|_| self.length.unwrap_or(0)),
         ];
         match sizes.into_iter().flatten().collect::<Vec<_>>()[..] {
             [size] if size > 0 && self.length != Some(0) => Ok(()),
+            [_] if self.passage.is_some() => Err(self.refusal("is empty", "give it a `length`")),
             [_] => Err(self.refusal("is empty", "give it at least one token, or remove it")),
             _ => Err(self.refusal(
-                "does not have exactly one of `text`, `ids` and `messages`",
-                "give it one of the three",
+                "does not have exactly one of `text`, `ids`, `messages` and `passage`",
+                "give it one of the four",
             )),
         }
     }

@@ -9,16 +9,24 @@ use crate::support::{Error, Result};
 
 const BATCH: RangeInclusive<usize> = 1..=1024;
 const STEPS: RangeInclusive<usize> = 1..=131_072;
-const PROMPTS: RangeInclusive<usize> = 1..=MOST_PROMPTS;
+const EDGES: RangeInclusive<usize> = 0..=256;
+const PROMPTS: RangeInclusive<usize> = 0..=MOST_PROMPTS;
 
 impl Scenario {
     pub(crate) fn validate(&self) -> Result<()> {
-        if self.prompts.is_empty() {
+        if self.awaits_sweep() && !self.prompts.is_empty() {
+            return Err(Error::input(
+                "a sweep makes its own prompts",
+                "run yours in another scenario, such as `quick`",
+            ));
+        } else if self.prompts.is_empty() && !self.awaits_sweep() {
             return Err(Error::input(
                 "the scenario has no prompts",
                 "add a [[prompts]] table with a `text`, or pass --prompts FILE",
             ));
         }
+        let edges = self.sweep.as_ref().map_or(0, |sweep| sweep.edges.len());
+        within("the number of edges", edges, EDGES)?;
         within("the number of prompts", self.prompts.len(), PROMPTS)?;
         within("the number of batch sizes", self.batch.len(), BATCH)?;
         self.batch.iter().try_for_each(|&batch| within("a batch size", batch, BATCH))?;
@@ -42,6 +50,7 @@ impl Scenario {
             ));
         }
         within("steps", workload.steps.unwrap_or(self.steps), STEPS)?;
+        within("live", workload.live.unwrap_or(1), BATCH)?;
         within("the number of passes", workload.passes.len(), 1..=2)?;
         distinct("pass", workload.passes.iter().map(ToString::to_string))?;
         workload.sampling.iter().try_for_each(|sampling| sampling.validate())?;
@@ -62,7 +71,7 @@ fn within(what: &str, value: usize, range: RangeInclusive<usize>) -> Result<()> 
     if range.contains(&value) {
         return Ok(());
     }
-    let remedy = format!("make it between {} and {}", range.start(), range.end());
+    let remedy = format!("make it between 1 and {}", range.end());
     Err(Error::input(format!("{what} cannot be {value}"), remedy))
 }
 

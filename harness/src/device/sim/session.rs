@@ -7,6 +7,7 @@ use crate::data::{
     Sampler, Scores, Session, Shape,
 };
 use crate::reference::fault::{Arrival, Lane, Lanes, Work, kinds};
+use crate::support::vectors;
 
 pub struct Slots<'s, 'm> {
     sim: &'s mut Simulator<'m>,
@@ -29,6 +30,10 @@ struct Occupant<'m> {
     sampler: Sampler,
     picks: Vec<u32>,
     last_fed: u32,
+    /// The tokens in its cache.
+    length: usize,
+    /// The second-best token of its last step.
+    runner_up: u32,
 }
 
 impl<'s, 'm> Slots<'s, 'm> {
@@ -94,9 +99,11 @@ impl<'s, 'm> Slots<'s, 'm> {
             lane,
             prompt_len,
             padding,
-            sampler: Sampler::new(row.sampling),
+            sampler: picking::sampler(self.sim, row.sampling),
             picks: Vec::new(),
             last_fed: row.prompt[prompt_len - 1],
+            length: prompt_len,
+            runner_up: 0,
         });
     }
 
@@ -191,6 +198,29 @@ impl<'s, 'm> Slots<'s, 'm> {
         }
     }
 
+    /// Leaves a token too many or too few in one row's cache.
+    fn splice(&mut self) -> Outcome<()> {
+        let planted = [kinds::preemption::KIND, kinds::draft_rollback::KIND];
+        let Some(fault) = self.sim.injection.filter(|it| planted.contains(&it.kind)) else {
+            return Ok(());
+        };
+        let row = self.rows.get_mut(fault.slot.unwrap_or(1)).and_then(Option::as_mut);
+        let Some(row) = row.filter(|row| row.live && row.picks.len() == fault.at.unwrap_or(5))
+        else {
+            return Ok(());
+        };
+        if fault.variant == "lost" {
+            row.length = (row.length - 1).max(row.prompt_len);
+            return Ok(());
+        }
+        let stray = if fault.variant == "repeated" { row.last_fed } else { row.runner_up };
+        let work = Work { prefill: false, decode: row.length..row.length + 1 };
+        row.length += 1;
+        let mut lanes = Lanes(vec![(&mut row.lane, work)]);
+        self.sim.decoder.forward(&[stray], &lanes.whole_positions(), &mut lanes)?;
+        Ok(())
+    }
+
     /// Runs one call over `slots`, reading each row's logits from its column in `columns`.
     fn run(&mut self, slots: &[usize], tokens: &[u32], columns: &[usize]) -> Outcome<Vec<Output>> {
         let idle_slots = self.live().count() < self.shape.batch;
@@ -198,7 +228,8 @@ impl<'s, 'm> Slots<'s, 'm> {
         let mut rows: Vec<&mut Occupant> = rows.filter_map(|(_, row)| row.as_mut()).collect();
         let decoding = rows.iter().all(|row| !row.picks.is_empty());
         let lanes = rows.iter_mut().map(|row| {
-            let end = row.prompt_len + row.picks.len();
+            row.length += usize::from(decoding);
+            let end = row.length;
             (&mut row.lane, Work { prefill: !decoding, decode: end - usize::from(decoding)..end })
         });
         let call = Call {
@@ -212,6 +243,7 @@ impl<'s, 'm> Slots<'s, 'm> {
         let output = |(row, logits): (&mut &mut Occupant, Vec<f32>)| {
             let token = picking::pick(self.sim, &mut row.sampler, &logits);
             row.picks.push(token);
+            row.runner_up = vectors::top(&logits, 2).last().map_or(0, |second| second.0);
             Output {
                 scores: Scores::Full(logits),
                 token: Some(token),
@@ -285,6 +317,7 @@ impl Session for Slots<'_, '_> {
             return Err(Failure::new(FailureKind::Protocol, "a step must feed every live slot"));
         }
         self.close_gaps();
+        self.splice()?;
         // A gather on a device clamps an id past the table rather than failing.
         let last_id = self.sim.model.config.vocabulary as u32 - 1;
         let tokens: Vec<u32> =

@@ -29,10 +29,12 @@ impl<'m> Simulator<'m> {
             injection.check_model(&model.config)?;
         }
         let decoder = Decoder::new(model, setup.recipe).with_rounding(Rounding::Fused);
+        let router = injection.filter(|it| it.kind == kinds::router_weights::KIND);
         Ok(Self {
             model,
             tokenizer,
-            decoder: decoder.with_memory(setup.memory),
+            decoder: (decoder.with_memory(setup.memory))
+                .with_router(router.map(kinds::router_weights::planted)),
             recipe: setup.recipe,
             injection,
             batching: options.get("batching").unwrap_or(Batching::Continuous),

@@ -6,7 +6,7 @@ use std::sync::{MutexGuard, PoisonError};
 use candle_core::{Device, Tensor};
 
 use super::linear::Band;
-use super::routing::{NearTies, Noted, Routing};
+use super::routing::{Misweighting, NearTies, Noted, Routing};
 use super::{Decoder, ops};
 use crate::model::Experts;
 use crate::model::weights::{Linear, Mlp};
@@ -108,6 +108,14 @@ impl Router<'_> {
             let mut shares = logits.to_vec();
             softmax_in_place(&mut shares);
             let picked = &ranking[..chosen];
+            let normalise = match self.routing {
+                Routing::Misweighted(Misweighting::Normalisation) => !normalise,
+                Routing::Misweighted(Misweighting::Equal) => {
+                    shares.fill(1.0);
+                    true
+                }
+                _ => normalise,
+            };
             let total = if normalise { picked.iter().map(|&e| shares[e]).sum() } else { 1.0 };
             for &expert in picked {
                 assignments[expert].tokens.push(token as u32);

@@ -52,6 +52,13 @@ impl<'a> Cache<'a> {
         &mut self,
         branches: impl IntoIterator<Item = &'b mut Branch>,
     ) -> Result<Array2<f32>> {
+        self.decoder.logits(self.next_hidden(branches)?.view())
+    }
+
+    fn next_hidden<'b>(
+        &mut self,
+        branches: impl IntoIterator<Item = &'b mut Branch>,
+    ) -> Result<Array2<f32>> {
         let (mut fed, mut last_of_each) = (Vec::new(), Vec::new());
         (self.paths, self.places, self.turns) = Default::default();
         for Branch { tokens, keys } in branches {
@@ -68,11 +75,23 @@ impl<'a> Cache<'a> {
         let positions: Vec<usize> = self.places.iter().map(|place| place.position).collect();
         let decoder = self.decoder;
         let hidden = decoder.forward(&fed, &positions, self)?;
-        decoder.logits(hidden.select(Axis(0), &last_of_each).view())
+        Ok(hidden.select(Axis(0), &last_of_each))
     }
 }
 
+/// A prompt's last hidden state, and each layer's keys and values.
+pub struct Prefill {
+    pub hidden: Array2<f32>,
+    pub layers: Vec<[Vec<f32>; 2]>,
+}
+
 impl Decoder<'_> {
+    pub fn prefill(&self, prompt: &[u32]) -> Result<Prefill> {
+        let mut cache = Cache::new(self);
+        let hidden = cache.next_hidden([&mut Branch::new(prompt.to_vec())])?;
+        Ok(Prefill { hidden, layers: cache.layers })
+    }
+
     /// The `steps` greedy tokens that follow each prefix. End-of-text tokens do not stop a row.
     pub fn generate(&self, prefixes: &[Vec<u32>], steps: usize) -> Result<Vec<Vec<u32>>> {
         if prefixes.iter().any(Vec::is_empty) {

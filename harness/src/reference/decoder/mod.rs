@@ -26,6 +26,7 @@ use ndarray::{Array2, ArrayView2, ArrayViewMut2};
 
 pub use generate::{Branch, Cache};
 pub use head_space::HeadSpace;
+pub use routing::Misweighting;
 pub use score::{Scored, Sequence};
 
 use crate::data::{Dtype, Recipe};
@@ -111,6 +112,10 @@ impl<'m> Decoder<'m> {
         let ties = Arc::default();
         let noting = Self { routing: Routing::Noting(tie, Arc::clone(&ties)), ..self.clone() };
         (noting, Self { routing: Routing::Contrary(ties), ..self.clone() })
+    }
+
+    pub fn with_router(self, fault: Option<Misweighting>) -> Self {
+        Self { routing: fault.map_or(self.routing, Routing::Misweighted), ..self }
     }
 
     /// `limit` is for the whole process, of which one decoder takes a part.

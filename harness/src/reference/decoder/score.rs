@@ -169,7 +169,9 @@ impl Decoder<'_> {
                     last.tokens.iter().zip(row.tokens).take_while(|(a, b)| a == b).count()
                 });
             if let Some(first) = pack.paths.first() {
-                let room = self.budget.tokens(config).min(first.keys.len() + PACK_TOKENS);
+                // A new pack would compute the shared tokens again.
+                let wanted = first.keys.len() + PACK_TOKENS + 8 * shared;
+                let room = self.budget.tokens(config).min(wanted);
                 let room = if is_apart { room.min(super::memory::BAND) } else { room };
                 let added = row.tokens.len() - shared;
                 if added > 0 && pack.tokens.len() + added > room {

@@ -22,6 +22,12 @@ pub struct Overwrite {
     pub cells: Vec<KvCache>,
 }
 
+impl From<[Vec<f32>; 2]> for KvCache {
+    fn from([keys, values]: [Vec<f32>; 2]) -> Self {
+        Self { keys, values }
+    }
+}
+
 impl KvCache {
     /// Overwrites cells from `at` on, growing with zeros as needed.
     pub fn write(&mut self, at: usize, width: usize, source: &KvCache) {
@@ -42,6 +48,11 @@ impl KvCache {
         let end = cells.end.saturating_mul(width).min(self.keys.len());
         let range = (cells.start * width).min(end)..end;
         Self { keys: self.keys[range.clone()].to_vec(), values: self.values[range].to_vec() }
+    }
+
+    /// Writing these leaves the target's values as they are.
+    pub fn keys_only(self) -> Self {
+        Self { values: Vec::new(), ..self }
     }
 
     pub fn count(&self, width: usize) -> usize {

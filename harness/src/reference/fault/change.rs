@@ -44,6 +44,14 @@ pub enum Change {
         at: usize,
         repeats: bool,
     },
+    /// Each chunk of the prompt attends only to itself.
+    ChunkAlone {
+        size: usize,
+    },
+    /// A last chunk that is not full reaches the cache as zeros.
+    ChunkUnwritten {
+        size: usize,
+    },
     /// The cache is quantised.
     CacheIn(Quant),
     /// The cache keeps this many mantissa bits.

@@ -1,7 +1,9 @@
 //! A hypothesis of what a device did to a row, which the reference can replay.
 
 use crate::data::{Quant, Row};
-use crate::reference::fault::{AttentionFault, Change, Rounded};
+use crate::reference::decoder::Misweighting;
+use crate::reference::fault::{AttentionFault, Change, PadQueries, Rounded};
+use crate::support::words::count;
 
 /// `from` is the index of another measured row.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -12,10 +14,20 @@ pub enum Hypothesis {
         step: usize,
         token: u32,
     },
-    /// The cells that `from` left past the prompt's end are attended to.
+    /// Before the token for `step` is fed, the row loses its last tokens and may gain a stray one.
+    Spliced {
+        step: usize,
+        lost: usize,
+        stray: Option<u32>,
+    },
+    /// The cells that `from` left in the slot are attended to.
     Leftovers {
         from: usize,
+        how: Reuse,
     },
+    /// A pad that the device did not report is written over the prompt's last token.
+    Overwritten(Pad),
+    Router(Misweighting),
     /// From `step` on, the row has the cache of `from`.
     Moved {
         from: usize,
@@ -35,7 +47,70 @@ pub enum Hypothesis {
     NoHead,
 }
 
+/// Which of an earlier row's cells a row sees.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reuse {
+    /// In decode, those past the prompt's end.
+    Tail,
+    /// All of them, beside its own.
+    Beside,
+    /// All of them, with its own positions following on.
+    Continued,
+    /// In decode, those in the prompt's place.
+    InPrompt,
+    /// Those in the place of any of its own.
+    Instead { prefill: bool },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Pad {
+    pub token: u32,
+    pub position: usize,
+    /// How many tokens it attends to besides itself: those of the prompt, and then other pads.
+    pub sees: usize,
+    pub keys_only: bool,
+}
+
 impl Hypothesis {
+    /// Otherwise it starts from the prefill that all such hypotheses share.
+    pub fn changes_prefill(self) -> bool {
+        match self {
+            Self::Attention(AttentionFault {
+                change: Change::MaskLeak { pads, .. },
+                prefill,
+                ..
+            }) => prefill || pads != PadQueries::Themselves,
+            Self::Attention(fault) => fault.prefill,
+            Self::Leftovers { how, .. } => {
+                matches!(how, Reuse::Beside | Reuse::Continued | Reuse::Instead { prefill: true })
+            }
+            Self::Router(_) => true,
+            _ => false,
+        }
+    }
+
+    /// It acts in each layer apart, so it may act in only some.
+    pub fn is_layered(self) -> bool {
+        use Hypothesis::*;
+        let is_continued = matches!(self, Leftovers { how: Reuse::Continued, .. });
+        !is_continued && !matches!(self, Fed { .. } | Spliced { .. } | Router(_) | NoHead)
+    }
+
+    pub fn router(self) -> Option<Misweighting> {
+        if let Self::Router(fault) = self { Some(fault) } else { None }
+    }
+
+    /// The other row whose cache it needs.
+    pub fn source(self) -> Option<usize> {
+        match self {
+            Self::Leftovers { from, .. }
+            | Self::Moved { from, .. }
+            | Self::Pads { from, .. }
+            | Self::Aliased { from, .. } => Some(from),
+            _ => None,
+        }
+    }
+
     /// Rounding errors depend on each other chaotically, so a replay matches them only in part.
     pub fn is_rounding(self) -> bool {
         use Change::*;
@@ -43,9 +118,14 @@ impl Hypothesis {
         matches!(fault.change, CacheIn(_) | CacheRounded { .. } | CoarseSums { .. })
     }
 
-    /// Scrambled heads leave a real model so unstable that it magnifies rounding tenfold or more.
-    pub fn is_unstable(self) -> bool {
-        matches!(self, Self::Attention(AttentionFault { change: Change::HeadModulo, .. }))
+    /// Scrambled heads leave a real model so unstable that it magnifies rounding tenfold or more,
+    /// and engines differ in what a pad attends to.
+    pub fn is_approximate(self) -> bool {
+        use Hypothesis::*;
+        matches!(
+            self,
+            Attention(AttentionFault { change: Change::HeadModulo, .. }) | Overwritten(_)
+        )
     }
 
     /// The first decode position that a hypothesis which spares the prefill can change.
@@ -58,9 +138,10 @@ impl Hypothesis {
                 WindowOf(at) | RopeSwitch { at, .. } | Spill { from: at } => at,
                 _ => 0,
             }),
-            Self::Fed { step, .. } | Self::Moved { step, .. } | Self::Pads { step, .. } => {
-                length + step - 1
-            }
+            Self::Spliced { step, .. }
+            | Self::Fed { step, .. }
+            | Self::Moved { step, .. }
+            | Self::Pads { step, .. } => length + step - 1,
             _ => 0,
         })
     }
@@ -95,7 +176,7 @@ impl Hypothesis {
     }
 
     pub fn involves_others(self) -> bool {
-        !matches!(self, Self::Attention(_) | Self::NoHead)
+        !matches!(self, Self::Attention(_) | Self::Overwritten(_) | Self::Router(_) | Self::NoHead)
     }
 
     /// The first step that this changes in any row that it hits, where the mechanism tells.
@@ -128,7 +209,21 @@ impl Hypothesis {
                 (false, _) => format!("{} from the onset", words(change)),
             },
             Self::Fed { step, token } => format!("token {token} fed into step {step}"),
+            Self::Spliced { step, stray: Some(token), .. } => {
+                format!("an extra token {token} before step {step}")
+            }
+            Self::Spliced { step, lost, .. } => {
+                format!("{} lost before step {step}", count(lost, "token"))
+            }
+            Self::Leftovers { how: Reuse::InPrompt | Reuse::Instead { .. }, .. } => {
+                "an earlier row's cache in place of this one's".into()
+            }
             Self::Leftovers { .. } => "the slot's previous row left visible".into(),
+            Self::Overwritten(_) => words(Change::PadWrite),
+            Self::Router(Misweighting::Normalisation) => {
+                "the config's normalisation of router weights reversed".into()
+            }
+            Self::Router(Misweighting::Equal) => "the chosen experts weighted equally".into(),
             Self::Moved { .. } => "the cache of a row that had just ended".into(),
             Self::Pads { .. } => "a newly admitted row's padding written over the prompt".into(),
             Self::Aliased { .. } => "another slot's cache writes landing in this one".into(),
@@ -154,6 +249,8 @@ fn words(change: Change) -> String {
         WindowWider(keys) => format!("the window's width changed by {keys:+}"),
         WindowOf(keys) => format!("a window of {keys} keys"),
         Restart { at, .. } => format!("positions restarting after {at} tokens"),
+        ChunkAlone { size } => format!("each chunk of {size} tokens attending only to itself"),
+        ChunkUnwritten { size } => format!("the last partial chunk of {size} tokens not cached"),
         CacheIn(format) => format!("the cache in {format}"),
         CacheRounded { bits } => format!("a cache of {bits} mantissa bits"),
         CacheScale { keys, values } => {

@@ -1,12 +1,14 @@
 //! One row's KV cache and attention: a padded prefill, then one token at a time.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use ndarray::Array2;
 use rayon::prelude::*;
 
 use super::cells::{KvCache, Overwrite};
 use super::change::{AttentionFault, Change, PadQueries, Site};
+use super::portion::Portion;
 use super::rotary::Rotation;
 use super::softmax;
 use crate::data::{Extent, Padding, Recipe};
@@ -21,6 +23,11 @@ pub struct Lane<'m> {
     fault: Option<AttentionFault>,
     prompt_len: usize,
     padding: Padding,
+    pub portion: Portion,
+    /// A cache to start from, and how many of its cells.
+    origin: Option<(Arc<[KvCache]>, usize)>,
+    /// By layer: cells that stay in the cache whatever the row writes there.
+    pub stale: Vec<KvCache>,
     /// By layer.
     pub cache: Vec<KvCache>,
     /// By layer: cells that a right mask hides. They are the pads, unless filled beforehand.
@@ -59,6 +66,9 @@ impl<'m> Lane<'m> {
             fault,
             prompt_len,
             padding,
+            portion: Portion::Whole,
+            origin: None,
+            stale: Vec::new(),
             cache,
             masked,
             spilled,
@@ -67,13 +77,10 @@ impl<'m> Lane<'m> {
         }
     }
 
-    /// This lane's first `kept` cells, as they would be under `fault`, which acts in decode alone.
-    pub fn fork(&self, fault: Option<AttentionFault>, kept: usize) -> Self {
-        let mut fork = Self::new(self.config, self.recipe, fault, self.prompt_len, self.padding);
-        for (layer, cells) in self.cache.iter().enumerate() {
-            fork.store(layer, 0, cells.slice(0..kept, self.width()));
-        }
-        fork
+    /// For one call that decodes on from the first `kept` cells of `cache`. Each layer is copied
+    /// only while it is read, and the lane is left with just the cells that it added.
+    pub fn resuming(self, cache: Arc<[KvCache]>, kept: usize) -> Self {
+        Self { origin: Some((cache, kept)), ..self }
     }
 
     pub fn padding(&self) -> Padding {
@@ -90,7 +97,8 @@ impl<'m> Lane<'m> {
     }
 
     fn change_in_decode(&self, position: usize) -> Option<Change> {
-        self.fault.filter(|fault| position >= fault.from).map(|fault| fault.change)
+        let fault = self.fault.filter(|_| self.portion != Portion::PrefillOnly);
+        fault.filter(|fault| position >= fault.from).map(|fault| fault.change)
     }
 
     fn note_score(&mut self, step: usize, score: f32) {
@@ -128,7 +136,24 @@ impl<'m> Lane<'m> {
         prefill.chain(work.decode.clone().map(in_decode)).collect()
     }
 
-    fn attend(&mut self, layer: usize, work: &Work, [q, k, v, out]: [&mut [f32]; 4]) {
+    fn attend(&mut self, layer: usize, work: &Work, tensors: [&mut [f32]; 4]) {
+        let (fault, origin) = (self.fault, self.origin.clone());
+        self.fault = fault.filter(|_| self.portion.has(layer));
+        if let Some((cache, kept)) = &origin {
+            self.store(layer, 0, cache[layer].slice(0..*kept, self.width()));
+        }
+        self.attend_in_turn(layer, work, tensors);
+        if let Some((_, kept)) = origin {
+            self.cache[layer] = self.cache[layer].slice(kept..usize::MAX, self.width());
+        }
+        self.fault = fault;
+    }
+
+    fn stale(&self, layer: usize) -> KvCache {
+        self.stale.get(layer).filter(|_| self.portion.has(layer)).cloned().unwrap_or_default()
+    }
+
+    fn attend_in_turn(&mut self, layer: usize, work: &Work, [q, k, v, out]: [&mut [f32]; 4]) {
         let (width, wide) = (self.width(), self.config.heads * self.config.head_dim);
         let prefill = self.prefill_columns(work);
         let tokens =
@@ -142,12 +167,16 @@ impl<'m> Lane<'m> {
         if work.prefill {
             self.prefill(layer, q, fresh.slice(0..prefill, width), prefill_out);
         }
+        let stale = self.stale(layer);
         for (index, out) in decode_out.chunks_exact_mut(wide).enumerate() {
             let (column, position) = (prefill + index, work.decode.start + index);
-            let overwrites =
-                self.overwrites.iter().filter(|overwrite| overwrite.before == position);
+            let overwrites = self
+                .overwrites
+                .iter()
+                .filter(|it| it.before == position && self.portion.has(layer));
             overwrites.for_each(|overwrite| overwrite.land(layer, width, &mut self.cache[layer]));
             self.store(layer, position, fresh.slice(column..column + 1, width));
+            self.cache[layer].write(0, width, &stale);
             let q = &q[column * wide..][..wide];
             let change = self.change_in_decode(position);
             let top = self.read(layer, &self.cache[layer], position, q, out, change);
@@ -190,6 +219,7 @@ impl<'m> Lane<'m> {
         // Prefill reads the fresh keys and values, so damage to the cache waits for step 1.
         let change = self.change(true);
         prompt.damage(width, change);
+        prompt.write(0, width, &self.stale(layer));
         let column = |(column, out): (usize, &mut [f32])| {
             let q = &q[column * wide..][..wide];
             match column.checked_sub(left) {
@@ -235,6 +265,14 @@ impl<'m> Lane<'m> {
                 cells.values[kept * width..].fill(0.0);
             }
         }
+        if let Some(Change::ChunkUnwritten { size }) = self.change(false).filter(|_| position == 0)
+        {
+            let (from, end) =
+                (self.prompt_len / size * size, self.prompt_len.min(cells.count(width)));
+            for lost in [&mut cells.keys, &mut cells.values].into_iter().filter(|_| from > 0) {
+                lost[from.min(end) * width..end * width].fill(0.0);
+            }
+        }
         self.cache[layer].write(position, width, &cells);
     }
 
@@ -258,6 +296,12 @@ impl<'m> Lane<'m> {
             (_, window) => window,
         };
         let first = (position + 1).saturating_sub(window.unwrap_or(usize::MAX));
+        let first = match change {
+            Some(Change::ChunkAlone { size }) if position < self.prompt_len => {
+                first.max(position / size * size)
+            }
+            _ => first,
+        };
         let masked = &self.masked[layer];
         let (leaked, leak_weight) = match change {
             Some(Change::MaskLeak { weight, .. }) => (masked.count(width), weight),

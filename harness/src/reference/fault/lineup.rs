@@ -1,6 +1,7 @@
 //! The flagged rows as a kind of fault sees them, and the hypotheses that it puts forward.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use super::change::{AttentionFault, Change};
 use super::hypothesis::Hypothesis;
@@ -16,7 +17,7 @@ pub struct Stretch {
 }
 
 /// For one row, at one size of the fault.
-pub type Alternatives<'a> = Box<dyn Fn(Stretch, f32) -> Vec<Hypothesis> + 'a>;
+pub type Alternatives<'a> = Rc<dyn Fn(Stretch, f32) -> Vec<Hypothesis> + 'a>;
 
 pub struct Lineup<'a> {
     pub config: &'a Config,
@@ -39,7 +40,7 @@ impl<'a> Lineup<'a> {
     pub const LONG_PROMPT: usize = 100;
 
     pub fn add(&mut self, sizes: &[f32], each: impl Fn(Stretch, f32) -> Vec<Hypothesis> + 'a) {
-        self.proposed.push((sizes.to_vec(), Box::new(each)));
+        self.proposed.push((sizes.to_vec(), Rc::new(each)));
     }
 
     pub fn fault(&mut self, sizes: &[f32], fault: impl Fn(f32) -> AttentionFault + 'a) {
@@ -92,6 +93,18 @@ impl<'a> Lineup<'a> {
         let first = self.flags.iter().map(place).min().unwrap_or(1);
         let late = self.flags.iter().filter(|flag| flag.onset > 1).map(|flag| place(flag) as f32);
         [first, median(late).map_or(first, |position| position as usize)]
+    }
+
+    /// The lengths between the longest prompt that is spared and the shortest that is hit, where
+    /// a fault begins with some length of prompt.
+    pub fn thresholds(&self) -> Vec<usize> {
+        let hit = self.flagged().map(|row| row.prompt_tokens.len()).min().unwrap_or(0);
+        let lengths = self.time.0.iter().map(|row| row.position(0));
+        let spared = lengths.filter(|&length| length < hit).max().unwrap_or(1);
+        let stride = (hit.saturating_sub(spared) / 16).max(1).next_power_of_two();
+        let mut between: Vec<usize> = (spared..hit).filter(|at| at % stride == 0).collect();
+        between.sort_by_key(|at| std::cmp::Reverse(at.trailing_zeros()));
+        between
     }
 
     /// The positions that the onsets point to, for a fault that begins at one.

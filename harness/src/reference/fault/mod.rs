@@ -7,12 +7,14 @@ mod kind;
 pub mod kinds;
 mod lane;
 mod lineup;
+mod portion;
 mod rotary;
 mod softmax;
 
 pub use cells::{KvCache, Overwrite};
 pub use change::{AttentionFault, Change, Edit, PadQueries, Rounded, Site};
-pub use hypothesis::Hypothesis;
+pub use hypothesis::{Hypothesis, Pad, Reuse};
 pub use kind::{Arrival, Injection, KINDS, Kind, Search, Settings};
 pub use lane::{Lane, Lanes, Work};
 pub use lineup::{Alternatives, Lineup, Stretch};
+pub use portion::Portion;

@@ -1,8 +1,8 @@
 //! Whether a token is a fair pick: by the device's own scores, or else by the reference's.
 
 use super::expected::Expected;
-use crate::data::{Dtype, Pick, RIVALS, Sampling, Scores, Step};
-use crate::support::{Result, kernels::log_sum_exp, vectors};
+use crate::data::{Draw, Dtype, Mistake, Pick, RIVALS, Sampling, Scores, Step};
+use crate::support::{Result, kernels, kernels::log_sum_exp, vectors};
 
 type Evidence = [f32; RIVALS];
 
@@ -13,6 +13,10 @@ const HOTTER: [f32; RIVALS - 1] = [1.4, 3.0, 0.7, 0.1];
 const ABSURD: f32 = 40.0;
 /// How much probability a sampler's own rounding can move across the top-p boundary.
 const TOP_P_SLACK: f32 = 0.02;
+
+/// How many of a draw's candidates are kept, and down to what probability.
+const LIKELIEST: usize = 40;
+const LEAST_LISTED: f32 = 1e-3;
 
 /// Fills in whether the device's own scores forbid `token`, and how unlikely it is.
 pub fn weigh(
@@ -26,6 +30,10 @@ pub fn weigh(
     let id = token as usize;
     // The sampler may have seen the logits after one more rounding than we do.
     let tie = dtype.ulp(expected.best_logit().abs().max(1.0));
+    if !sampling.is_greedy() && id < expected.logits.len() {
+        let logits = if let Scores::Full(own) = scores { own } else { expected.logits };
+        step.draw = Some(Box::new(draw(logits, id, sampling)));
+    }
     match scores {
         _ if id >= expected.logits.len() => step.forbidden = true,
         Scores::Full(logits) if sampling.is_greedy() => {
@@ -44,6 +52,37 @@ pub fn weigh(
     }
 }
 
+fn draw(logits: &[f32], id: usize, sampling: Sampling) -> Draw {
+    let mut sorted = logits.to_vec();
+    if sampling.top_p < 1.0 {
+        // Once, and not again for each cutoff.
+        sorted.sort_unstable_by(|a, b| b.total_cmp(a));
+    }
+    let best = kernels::largest(logits);
+    // The probability of a token with a given logit.
+    let distribution = |settings: Sampling| {
+        let cutoff = settings.cutoff(&sorted);
+        let weight = move |logit: f32| match logit >= cutoff {
+            true => kernels::exp((logit - best) / settings.temperature),
+            false => 0.0,
+        };
+        let total = vectors::average(logits, weight) * logits.len() as f32;
+        move |logit: f32| weight(logit) / total
+    };
+    let (chance, own) = (distribution(sampling), logits[id]);
+    let sum = |logits: &[f32], counts: &dyn Fn(f32) -> bool| {
+        logits.iter().filter(|&&it| counts(it)).map(|&it| f64::from(chance(it))).sum::<f64>() as f32
+    };
+    let by_rank = sum(logits, &|it| it > own) + sum(&logits[..id], &|it| it == own);
+    let likeliest = vectors::top(logits, LIKELIEST).into_iter().map(|(id, it)| (id, chance(it)));
+    Draw {
+        chance: chance(own),
+        starts: [sum(&logits[..id], &|_| true), by_rank],
+        otherwise: Mistake::ALL.map(|mistake| distribution(mistake.of(sampling))(own)),
+        likeliest: likeliest.filter(|&(_, chance)| chance >= LEAST_LISTED).collect(),
+    }
+}
+
 fn by_reference(expected: &Expected, id: usize, sampling: Sampling, step: &mut Step) {
     let noise = std::f32::consts::SQRT_2 * expected.top_noise.max(expected.plain_noise);
     if sampling.is_greedy() {
@@ -54,7 +93,11 @@ fn by_reference(expected: &Expected, id: usize, sampling: Sampling, step: &mut S
     }
     match drawn(expected.logits, id, sampling, noise) {
         Ok(evidence) => step.evidence = evidence,
-        Err(shortfall) => step.pick = Some(Pick { shortfall, others: vec![0.0], noise }),
+        // Tokens near the cutoff cross it all the time, and those inside it earn no credit.
+        Err(shortfall) => {
+            let shortfall = (shortfall - 2.0 * noise).max(0.0);
+            step.pick = Some(Pick { shortfall, others: vec![0.0], noise });
+        }
     }
 }
 

@@ -136,6 +136,7 @@ impl Trials<'_, '_> {
             &self.failed.manifest,
             &rows,
             &self.policy,
+            Default::default(),
             &Silent,
         )?;
         Ok(Ok(report.findings))

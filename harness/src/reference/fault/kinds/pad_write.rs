@@ -1,4 +1,6 @@
-use crate::reference::fault::{Change, Hypothesis, Kind, Lineup, Search, Settings, Stretch};
+use std::collections::BTreeSet;
+
+use crate::reference::fault::{Change, Hypothesis, Kind, Lineup, Pad, Search, Settings, Stretch};
 
 pub const KIND: Kind = Kind {
     name: "pad-write",
@@ -7,7 +9,7 @@ pub const KIND: Kind = Kind {
     advice: "Check the cache indices that padding is scattered to. Prompts that fill their bucket should be clean.",
     settings: Settings { variants: &["own", "neighbour"], ..Settings::NONE },
     plant: |it, _| (it.variant == "own").then(|| Change::PadWrite.in_decode()),
-    search: Search::AtAnyLength(suspects),
+    search: Search::ByLength(suspects, unreported_pads),
 };
 inventory::submit!(KIND);
 
@@ -21,4 +23,31 @@ fn suspects(lineup: &mut Lineup) {
         let padded = new.filter(|&other| step > 0 && time.row(other).is_padded());
         padded.take(Lineup::SOURCES).map(|from| Hypothesis::Pads { from, step }).collect()
     });
+}
+
+/// A backend need not say how it pads, least of all within a chunk.
+fn unreported_pads(lineup: &mut Lineup) {
+    let (time, config) = (lineup.time, lineup.config);
+    if 2 * lineup.flags.iter().filter(|flag| flag.onset == 1).count() < lineup.flags.len() {
+        return;
+    }
+    let reported = lineup.flagged().find_map(|row| Some(row.padding?.token));
+    let tokens = [reported, config.pad, config.eos.first().copied(), Some(0)].into_iter().flatten();
+    for token in BTreeSet::from_iter(tokens.filter(|&id| (id as usize) < config.vocabulary)) {
+        for keys_only in [false, true] {
+            lineup.add(&[], move |probe, _| {
+                let length = time.0[probe.row].position(0);
+                let ends = (2..=7).map(|power| (length + 1).next_multiple_of(1 << power) - 1);
+                let ends = ends.chain([length]).filter(|&end| end < config.context);
+                let places = ends.flat_map(|end| [(end, end), (end, length)]);
+                let places = places.chain([(0, 0), (0, length), (length - 1, length)]);
+                let pad = |(position, sees)| Pad { token, position, sees, keys_only };
+                BTreeSet::from_iter(places)
+                    .into_iter()
+                    .map(pad)
+                    .map(Hypothesis::Overwritten)
+                    .collect()
+            });
+        }
+    }
 }

@@ -23,15 +23,10 @@ pub const KIND: Kind = Kind {
 inventory::submit!(KIND);
 
 fn suspects(lineup: &mut Lineup) {
-    let (time, flags) = (lineup.time, lineup.flags);
+    let (time, thresholds) = (lineup.time, lineup.thresholds());
     if !lineup.maybe_prefill {
         return;
     }
-    let length = move |row: usize| time.row(row).prompt_tokens.len();
-    let shortest_hit = flags.iter().map(|flag| length(flag.row)).min().unwrap_or(0);
-    let lengths = (0..time.0.len()).map(length);
-    let longest_spared = lengths.filter(|&length| length < shortest_hit).max().unwrap_or(1);
-    let stride = (shortest_hit.saturating_sub(longest_spared) / 16).max(1).next_power_of_two();
     lineup.add(&[], move |probe, _| {
         let prompt = &time.row(probe.row).prompt_tokens;
         if time.0[probe.row].ratio(0) <= Some(3.0) {
@@ -44,7 +39,7 @@ fn suspects(lineup: &mut Lineup) {
         let cached = time.earlier(probe.row).map(shared).max().unwrap_or(0);
         let mut starts: BTreeSet<usize> =
             (1..=32).map(|block| cached / block * block).filter(|at| 2 * at > cached).collect();
-        starts.extend((longest_spared..shortest_hit).filter(|at| at % stride == 0));
+        starts.extend(&thresholds);
         starts.retain(|&at| at > 0 && (prompt.len() <= Lineup::LONG_PROMPT || at % 16 == 0));
         let restart =
             |at, repeats| Hypothesis::Attention(Change::Restart { at, repeats }.everywhere());

@@ -1,4 +1,6 @@
-use crate::reference::fault::{Change, Hypothesis, Kind, Lineup, PadQueries, Search, Settings};
+use crate::reference::fault::{
+    Change, Hypothesis, Kind, Lineup, PadQueries, Reuse, Search, Settings,
+};
 
 pub const KIND: Kind = Kind {
     name: "stale-slot",
@@ -17,7 +19,16 @@ inventory::submit!(KIND);
 
 fn suspects(lineup: &mut Lineup) {
     let time = lineup.time;
-    lineup.add(&[], move |probe, _| {
-        time.predecessor(probe.row).map(|from| Hypothesis::Leftovers { from }).into_iter().collect()
-    });
+    let in_decode = [Reuse::Tail, Reuse::InPrompt, Reuse::Instead { prefill: false }];
+    let in_prefill = [Reuse::Beside, Reuse::Continued, Reuse::Instead { prefill: true }];
+    let maybe_prefill = lineup.maybe_prefill;
+    for how in in_decode.into_iter().chain(in_prefill.into_iter().filter(|_| maybe_prefill)) {
+        lineup.add(&[], move |probe, _| {
+            let earlier =
+                || std::iter::successors(time.predecessor(probe.row), |&it| time.predecessor(it));
+            // Cells that are never replaced are those of the slot's first row.
+            let first = earlier().skip(1).last().filter(|_| how != Reuse::Tail);
+            earlier().take(1).chain(first).map(|from| Hypothesis::Leftovers { from, how }).collect()
+        });
+    }
 }

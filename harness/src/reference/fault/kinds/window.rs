@@ -23,10 +23,10 @@ pub const KIND: Kind = Kind {
 inventory::submit!(KIND);
 
 fn suspects(lineup: &mut Lineup) {
-    lineup.edges().into_iter().for_each(|keys| lineup.fixed(Change::WindowOf(keys)));
     if lineup.config.any_window().is_some() {
-        for keys in [-1, 1, 2, 3, 4, 6, 8, i32::MAX] {
+        for keys in [i32::MAX, 1, -1, 2, 3, 4, 6, 8] {
             lineup.either_way(&[], move |_| Change::WindowWider(keys));
         }
     }
+    lineup.edges().into_iter().for_each(|keys| lineup.fixed(Change::WindowOf(keys)));
 }

@@ -14,13 +14,21 @@ const DRAWING: &str = "-=_*#~.+|/\\:^%·•…–—";
 const BLANK_LINES: usize = 24;
 const BLANKS: usize = 200;
 
-pub fn find(chars: &[char]) -> Vec<Defect> {
+/// Letters that repeat, but too few times to be a loop.
+pub struct Echo {
+    pub span: Range<usize>,
+    pub copies: usize,
+    /// How many copies would make it a loop.
+    pub fewest: usize,
+}
+
+pub fn find(chars: &[char]) -> (Vec<Defect>, Vec<Echo>) {
     let places: Vec<usize> = (0..chars.len()).filter(|&at| !is_invisible(chars[at])).collect();
     let marks: Vec<char> = places.iter().map(|&at| chars[at].to_ascii_lowercase()).collect();
     let mut found = Vec::from_iter(blank_run(chars));
     let mut runs = runs(&marks);
     runs.sort_by_key(|(run, period)| (run.start, *period));
-    let mut covered = 0;
+    let (mut covered, mut echoes) = (0, Vec::new());
     for (run, period) in runs {
         if run.end <= covered {
             continue;
@@ -41,8 +49,8 @@ pub fn find(chars: &[char]) -> Vec<Defect> {
                 .count()
                 < 4,
         };
-        let copies = run.len() / period;
-        if copies >= fewest_copies(unit, period, &setting) {
+        let (copies, fewest) = (run.len() / period, fewest_copies(unit, period, &setting));
+        if copies >= fewest {
             covered = run.end;
             let shape = if period == 1 && !unit[0].is_alphabetic() || unit.len() == 1 {
                 Shape::Flood
@@ -51,9 +59,11 @@ pub fn find(chars: &[char]) -> Vec<Defect> {
             };
             let detail = format!("{} {copies} times", quoted(unit));
             found.push(Defect { period: Some(unit.len()), ..Defect::new(shape, span, detail) });
+        } else if period <= SHORT && unit.iter().all(|&c| c.is_alphabetic() || c == ' ') {
+            echoes.push(Echo { span, copies, fewest });
         }
     }
-    found
+    (found, echoes)
 }
 
 /// Each stretch of three or more copies, with its shortest period.

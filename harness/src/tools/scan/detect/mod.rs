@@ -24,7 +24,7 @@ pub fn defects(text: &str) -> Vec<Defect> {
     }
     found.extend(encoding::find(&chars));
     spell_out_line_breaks(&mut chars);
-    let loops = loops::find(&chars);
+    let (loops, echoes) = loops::find(&chars);
     // What a loop repeats is evidence of salad only once.
     for defect in &loops {
         chars[defect.span.start + defect.period.unwrap_or(0)..defect.span.end].fill(defect::GAP);
@@ -32,7 +32,9 @@ pub fn defects(text: &str) -> Vec<Defect> {
     found.extend(loops);
     let atoms = atoms::split(&chars);
     found.extend(stutter::find(&chars, &atoms));
-    found.extend(salad::find(&chars, &atoms));
+    // Weak signs must not rename a defect that is plain by itself.
+    let echoes = if found.is_empty() { &echoes[..] } else { &[] };
+    found.extend(salad::find(&chars, &atoms, echoes));
     found.sort_by_key(|defect| (defect.shape > Shape::BrokenEncoding, defect.span.start));
     found
 }

@@ -83,6 +83,21 @@ fn salad_is_found_after_the_good_start() {
 }
 
 #[test]
+fn weak_signs_add_up() {
+    for weak in ["I I I I I I I go ashore", "the deck) sailinga 3m! late", "ㅋㅋㅋㅋ OK ㅋㅋㅋ"]
+    {
+        assert_eq!(found(&format!("{START}{weak}")), None, "{weak}");
+    }
+    for text in [
+        "the deck) sailinga 3m! I I I I I I I hear gulls cryharbourharbourharbours.",
+        "ously re 的的的的 ing th 了了了",
+        "un ation ыыыы ed s ккк",
+    ] {
+        assert_eq!(found(&format!("{START}{text}")).map(|it| it.0), Some(Shape::Salad), "{text}");
+    }
+}
+
+#[test]
 fn salad_that_also_repeats_is_salad() {
     let text = format!("{}мост 窓 quota했다 ταξ nine ぬ نور rnd 因此 луг", "vy ".repeat(20));
     assert_eq!(found(&text).unwrap().0, Shape::Salad);

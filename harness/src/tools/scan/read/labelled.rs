@@ -74,7 +74,10 @@ pub fn read(lines: &[Line]) -> Option<Outputs> {
         left[at..at + taken - lines_after].fill("");
         match value.map(|(found, _)| found) {
             Some(mut found) if found.len() == 1 => {
-                texts.push(Text { text: found.remove(0).text, prompt, slot, line });
+                let own = found.remove(0);
+                // "Request 1 Results" numbers a record, and says nothing of its slot.
+                let slot = slot.filter(|_| !label.is_plural || own.prompt.is_none()).or(own.slot);
+                texts.push(Text { text: own.text, prompt: prompt.or(own.prompt), slot, line });
             }
             Some(found) => {
                 texts.extend(found.into_iter().map(|text| Text { line: line + text.line, ..text }));

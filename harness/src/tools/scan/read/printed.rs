@@ -6,7 +6,7 @@ use regex::Regex;
 
 use super::literal::{NEW_MESSAGE, Parser, Value, is_space};
 use super::log::{Kind, Line};
-use super::records::Collector;
+use super::records::{Collector, PROMPT_KEYS};
 use super::{Form, Outputs, Text, is_prose, pattern};
 use crate::support::Result;
 
@@ -104,7 +104,9 @@ pub fn after_label(body: &str) -> Option<(Vec<Text>, &str)> {
     // A model may itself answer in JSON, under any names.
     let is_response = ["choices", "generated_text", "outputs", "model"]
         .iter()
-        .any(|key| value.get(key).is_some());
+        .any(|key| value.get(key).is_some())
+        || value.get("prompt").is_some()
+        || body.starts_with("{'") && PROMPT_KEYS.iter().any(|key| value.get(key).is_some());
     let mut collector = Collector::default();
     if is_response || !matches!(value, Value::Map(_)) {
         collector.add(&value, false, true);

@@ -37,6 +37,17 @@ fn every_form_gives_the_same_outputs_in_the_same_slots() {
 }
 
 #[test]
+fn a_printed_record_under_a_heading_gives_its_output_and_its_prompt() {
+    let record = |n, output| {
+        format!("Request {n} Results:\n{{'prompt': '<B>',\n 'response': '{output}'}}\n\n")
+    };
+    let found = texts(&(record(1, "<C>") + &record(2, "")));
+    assert!(found.iter().all(|it| it.slot.is_none()));
+    let found: Vec<_> = found.iter().map(|it| (&*it.text, it.prompt.as_deref())).collect();
+    assert_eq!(found, [(C, Some(B)), ("", Some(B))]);
+}
+
+#[test]
 fn a_label_may_have_any_kind_of_space() {
     for form in [
         "Prompt: 'Why?', Generated text: '<X>'",

@@ -5,6 +5,7 @@ mod letters;
 mod symbols;
 
 use super::atoms::{Atom, Joint, Kind, Script};
+use super::loops::Echo;
 use super::words::{self, Class};
 use super::{Defect, Shape, heaviest};
 
@@ -15,9 +16,17 @@ const ENOUGH_THROUGHOUT: f32 = 6.0;
 const USUAL_RUN: usize = 3;
 /// A lone bracket that is still open after this many atoms is forgotten.
 const LONGEST_ASIDE: usize = 30;
+/// The weight of repetition that is just short of a loop.
+const NEARLY_A_LOOP: f32 = 4.5;
+/// What it gains where it stands beside words of another script.
+const STRAY_ECHO: f32 = 2.0;
+/// People repeat these on purpose.
+const LAUGHTER: &str = "ㅋㅎㅠㅜ哈呵嘿嘻";
 
-pub fn find(chars: &[char], atoms: &[Atom]) -> Option<Defect> {
-    let weights = weights(chars, atoms);
+pub fn find(chars: &[char], atoms: &[Atom], echoes: &[Echo]) -> Option<Defect> {
+    let mut weights = weights(chars, atoms);
+    let unmeant = echoes.iter().filter(|echo| !LAUGHTER.contains(chars[echo.span.start]));
+    unmeant.for_each(|echo| add_echo(echo, atoms, &mut weights));
     let (run, weight) = heaviest(weights.iter().copied());
     let is_throughout = 4 * run.len() >= 3 * atoms.len() && weight >= 0.3 * atoms.len() as f32;
     if weight < if is_throughout { ENOUGH_THROUGHOUT } else { ENOUGH } {
@@ -29,6 +38,20 @@ pub fn find(chars: &[char], atoms: &[Atom]) -> Option<Defect> {
         (0..run.start).rev().take(USUAL_RUN).take_while(is_bare).last().unwrap_or(run.start);
     let span = atoms[first].span.start..atoms[run.end - 1].span.end;
     Some(Defect::new(Shape::Salad, span, "it reads as neither language, code nor data"))
+}
+
+fn add_echo(echo: &Echo, atoms: &[Atom], weights: &mut [f32]) {
+    let first = atoms.partition_point(|atom| atom.span.end <= echo.span.start);
+    let end = atoms.partition_point(|atom| atom.span.start < echo.span.end);
+    let Some(Kind::Word(script)) = atoms.get(first).map(|atom| atom.kind) else { return };
+    let mut beside = [first.wrapping_sub(1), end].into_iter().filter_map(|at| atoms.get(at));
+    let is_stray = script != Script::Latin
+        && beside.any(|atom| matches!(atom.kind, Kind::Word(other) if other != script));
+    let share = echo.copies as f32 / echo.fewest as f32;
+    if is_stray || share >= 0.5 {
+        weights[first..end].iter_mut().for_each(|weight| *weight = weight.max(0.0));
+        weights[first] += NEARLY_A_LOOP * share + if is_stray { STRAY_ECHO } else { 0.0 };
+    }
 }
 
 fn weights(chars: &[char], atoms: &[Atom]) -> Vec<f32> {

@@ -1,0 +1,216 @@
+//! Sets up the lane that replays one hypothesis, and runs lanes through the decoder.
+
+use std::sync::Arc;
+
+use ndarray::{Array2, Axis};
+
+use crate::data::{Measured, Padding, Recipe, Row, timeline};
+use crate::model::Config;
+use crate::reference::decoder::Decoder;
+use crate::reference::fault::{
+    AttentionFault, Change, Hypothesis, KvCache, Lane, Lanes, Overwrite, Pad, Portion, Reuse, Work,
+};
+use crate::support::Result;
+
+const UNPADDED: Padding = Padding { left: 0, right: 0, token: 0 };
+
+/// A hypothesis for the first `steps` steps of a row.
+#[derive(Clone, Copy, Debug)]
+pub struct Replay {
+    pub row: usize,
+    pub steps: usize,
+    pub hypothesis: Hypothesis,
+    pub portion: Portion,
+}
+
+/// What a lane leaves after its run.
+pub struct Computed {
+    /// The final hidden state of each step that it computed.
+    pub hidden: Array2<f32>,
+    pub cache: Arc<[KvCache]>,
+    pub pads: Vec<KvCache>,
+    pub largest_scores: Vec<f32>,
+}
+
+pub struct Start<'m> {
+    lane: Lane<'m>,
+    /// Empty where the lane has had its prefill.
+    prompt: Vec<u32>,
+    fed: Vec<u32>,
+    /// Of the first token fed.
+    position: usize,
+    /// How many of the first tokens fed are no step of the row.
+    strays: usize,
+}
+
+/// Gives a row as it should have run, with or without its padding.
+type Unchanged<'u> = &'u dyn Fn(usize, bool) -> &'u Computed;
+
+#[derive(Clone, Copy)]
+pub struct LaneBuilder<'m> {
+    pub config: &'m Config,
+    pub rows: &'m [Measured],
+}
+
+impl Replay {
+    pub fn new(row: usize, steps: usize, hypothesis: Hypothesis) -> Self {
+        Self { row, steps, hypothesis, portion: Portion::Whole }
+    }
+}
+
+impl<'m> LaneBuilder<'m> {
+    fn lane(self, fault: Option<AttentionFault>, prompt_len: usize, padding: Padding) -> Lane<'m> {
+        Lane::new(self.config, Recipe::EXACT, fault, prompt_len, padding)
+    }
+
+    pub fn fresh(
+        self,
+        row: usize,
+        steps: usize,
+        fault: Option<AttentionFault>,
+        padded: bool,
+    ) -> Start<'m> {
+        let row = &self.rows[row].row;
+        let mut padding = row.padding.filter(|_| padded).unwrap_or(UNPADDED);
+        padding.token = padding.token.min(self.config.vocabulary as u32 - 1);
+        let (prompt, position) = (row.prompt_tokens.clone(), row.prompt_tokens.len());
+        let lane = self.lane(fault, position, padding);
+        Start { lane, prompt, fed: fed(row, steps), position, strays: 0 }
+    }
+
+    /// The row's decode steps, after a prefill that left `cache`.
+    pub fn after_prefill(self, row: usize, steps: usize, cache: Vec<KvCache>) -> Start<'m> {
+        let mut start = Start { prompt: Vec::new(), ..self.fresh(row, steps, None, false) };
+        start.lane.cache = cache;
+        start
+    }
+
+    /// Leaves the pad's cell last in its cache.
+    pub fn pad(self, row: usize, pad: Pad, unchanged: &Computed) -> Start<'m> {
+        let kept = pad.sees.min(self.rows[row].position(0));
+        let shift = Change::PositionShift(pad.position as f32 - pad.sees as f32).in_decode();
+        let lane = self.lane(Some(AttentionFault { from: kept, ..shift }), kept, UNPADDED);
+        let (lane, fed) = (lane.resuming(unchanged.cache.clone(), kept), pad.sees - kept + 1);
+        Start { lane, prompt: Vec::new(), fed: vec![pad.token; fed], position: kept, strays: 0 }
+    }
+
+    /// `pad` is the run of [`Self::pad`], for a hypothesis that has one.
+    pub fn start(self, replay: &Replay, unchanged: Unchanged, pad: Option<Computed>) -> Start<'m> {
+        let &Replay { row: index, steps, hypothesis, portion } = replay;
+        let (row, width) = (&self.rows[index].row, self.config.kv_heads * self.config.head_dim);
+        let leak = Change::MaskLeak { weight: 1.0, pads: Default::default() };
+        let fault = match hypothesis {
+            Hypothesis::Attention(fault) => Some(fault),
+            Hypothesis::Leftovers { how: Reuse::Tail, .. } => Some(leak.in_decode()),
+            Hypothesis::Leftovers { how: Reuse::Beside, .. } => Some(leak.everywhere()),
+            _ => None,
+        };
+        let mut start = self.fresh(index, steps, fault, hypothesis.needs_padding());
+        let prompt_len = start.position;
+        if !hypothesis.changes_prefill() {
+            let first = hypothesis.first_position(row).min(prompt_len + steps - 1);
+            start.fed.drain(..first - prompt_len);
+            (start.prompt, start.position) = (Vec::new(), first);
+            if let Hypothesis::Spliced { lost, stray, .. } = hypothesis {
+                start.fed.splice(..0, stray);
+                (start.position, start.strays) = (first - lost, stray.iter().len());
+            }
+            start.lane = start.lane.resuming(unchanged(index, false).cache.clone(), start.position);
+        }
+        let Start { lane, fed, .. } = &mut start;
+        lane.portion = portion;
+        let cut = |layers: &[KvCache], cells: std::ops::Range<usize>| -> Vec<KvCache> {
+            layers.iter().map(|layer| layer.slice(cells.clone(), width)).collect()
+        };
+        let cache = |from: usize, cells| cut(&unchanged(from, false).cache, cells);
+        let last =
+            |layers: &[KvCache]| cut(layers, layers[0].count(width).saturating_sub(1)..usize::MAX);
+        let mut overwrite = |step: usize, at, cells| {
+            lane.overwrites.push(Overwrite { before: prompt_len + step - 1, at, cells });
+        };
+        match hypothesis {
+            Hypothesis::Fed { token, .. } => fed[0] = token,
+            Hypothesis::Leftovers { from, how } => match how {
+                Reuse::Tail => lane.masked = cache(from, prompt_len..usize::MAX),
+                Reuse::Beside => lane.masked = cache(from, 0..usize::MAX),
+                Reuse::InPrompt => lane.stale = cache(from, 0..prompt_len),
+                Reuse::Instead { .. } => lane.stale = cache(from, 0..prompt_len + steps),
+                Reuse::Continued => {
+                    let mut earlier = self.rows[from].row.context();
+                    earlier.retain(|&id| (id as usize) < self.config.vocabulary);
+                    start.prompt.splice(..0, earlier);
+                    start.position = start.prompt.len();
+                    start.lane = self.lane(None, start.position, UNPADDED);
+                }
+            },
+            Hypothesis::Moved { from, step } => overwrite(step, None, cache(from, 0..usize::MAX)),
+            Hypothesis::Pads { from, step } => {
+                overwrite(step, Some(0), cut(&unchanged(from, true).pads, 0..prompt_len));
+            }
+            Hypothesis::Aliased { from, offset } => {
+                let other = &self.rows[from].row;
+                let mut written = offset.max(0) as usize;
+                for step in 1..steps {
+                    let calls = timeline::call(row, step - 1).checked_sub(other.admitted_at);
+                    let end = calls.map_or(0, |calls| other.prompt_tokens.len() + calls);
+                    if end > written {
+                        let at = written.saturating_add_signed(-offset);
+                        overwrite(step, Some(at), cache(from, written..end));
+                        written = end;
+                    }
+                }
+            }
+            Hypothesis::Overwritten(Pad { keys_only, .. }) => {
+                let cells = pad.iter().flat_map(|pad| last(&pad.cache));
+                let cells = cells.map(|cell| if keys_only { cell.keys_only() } else { cell });
+                overwrite(1, Some(prompt_len - 1), cells.collect());
+            }
+            Hypothesis::Attention(fault)
+                if hypothesis.needs_padding() && !hypothesis.changes_prefill() =>
+            {
+                let pads = &unchanged(index, true).pads;
+                match fault.change {
+                    Change::PadWrite => overwrite(1, Some(prompt_len - 1), last(pads)),
+                    _ => lane.masked.clone_from(pads),
+                }
+            }
+            Hypothesis::NoHead => fed.clear(),
+            Hypothesis::Attention(_) | Hypothesis::Spliced { .. } | Hypothesis::Router(_) => {}
+        }
+        start
+    }
+}
+
+fn fed(row: &Row, steps: usize) -> Vec<u32> {
+    row.forced.as_ref().unwrap_or(&row.tokens)[..steps - 1].to_vec()
+}
+
+pub fn compute(decoder: &Decoder, mut starts: Vec<Start>) -> Result<Vec<Computed>> {
+    let (mut tokens, mut kept) = (Vec::new(), Vec::new());
+    for Start { lane, prompt, fed, strays, .. } in &starts {
+        let mut columns = Vec::new();
+        if !prompt.is_empty() {
+            columns.push(tokens.len() + lane.padding().left + prompt.len() - 1);
+            tokens.extend(lane.padded(prompt));
+        }
+        columns.extend(tokens.len() + strays..tokens.len() + fed.len());
+        tokens.extend(fed);
+        kept.push(columns);
+    }
+    let mut lanes = Lanes(Vec::new());
+    for Start { lane, prompt, fed, position, .. } in &mut starts {
+        let decode = *position..*position + fed.len();
+        lanes.0.push((lane, Work { prefill: !prompt.is_empty(), decode }));
+    }
+    let hidden = match tokens.is_empty() {
+        true => Array2::zeros((0, decoder.width())),
+        false => decoder.forward(&tokens, &lanes.whole_positions(), &mut lanes)?,
+    };
+    let computed = |(Start { lane, .. }, columns): (Start, Vec<usize>)| Computed {
+        hidden: hidden.select(Axis(0), &columns),
+        cache: lane.cache.into(),
+        pads: lane.masked,
+        largest_scores: lane.largest_scores,
+    };
+    Ok(starts.into_iter().zip(kept).map(computed).collect())
+}

@@ -1,0 +1,12 @@
+use crate::reference::fault::{Kind, Search, Settings};
+
+pub const KIND: Kind = Kind {
+    name: "rng-reseeded",
+    what: "The sampler's generator is seeded again at every step.",
+    signature: "The logits and greedy rows are right. Each sampled row repeats its own luck, and often its words.",
+    advice: "Seed a row's generator once, and carry its state from step to step.",
+    settings: Settings::NONE,
+    plant: |_, _| None,
+    search: Search::ByPattern,
+};
+inventory::submit!(KIND);
