@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 from scorecard.rows import trace_indexes
@@ -35,20 +36,26 @@ def long_row(bench: Bench) -> None:
 
 
 def second_night(bench: Bench) -> None:
-    folder, record = bench.folder, ["record", "nightly", "--backend", "sim", "--batch", "1,4"]
-    bench.logitdiff(*record, "--out", folder / "first")
-    for name in ("changed", "unchanged"):
-        shutil.copytree(folder / "first", folder / name)
+    """The changed device is another engine altogether."""
+    folder, record = bench.folder, ["record", "nightly", "--batch", "1,4", "--backend"]
+    bench.logitdiff(*record, "sim", "--out", folder / "first")
+    bench.logitdiff(
+        *record, "transformers", "--python", sys.executable, "--out", folder / "changed"
+    )
+    for name, copy in (("first", "unchanged"), ("changed", "forgotten")):
+        shutil.copytree(folder / name, folder / copy)
     rows = [row for index in trace_indexes(folder / "first") for row in index["rows"]]
     jobs = [[row["batch"], row["prompt_tokens"], len(row["tokens"])] for row in rows]
     (folder / "night.json").write_text(json.dumps(jobs))
     theirs = float(speed.torch_side("generate-rows", folder / "night.json").output)
     bench.logitdiff("judge", folder / "first")
-    changed = bench.logitdiff("judge", folder / "changed").seconds
+    changed = bench.logitdiff("judge", folder / "changed", remembers=True).seconds
+    forgotten = bench.logitdiff("judge", folder / "forgotten").seconds
     bench.logitdiff("golden", "accept", folder / "first")
     unchanged = bench.logitdiff("judge", folder / "unchanged").seconds
-    ratio(bench, "Generating `nightly` in both dtypes, against judging it anew", theirs, changed)
-    ratio(bench, "The same, against judging an unchanged second night", theirs, unchanged)
+    ratio(bench, "Generating `nightly` in both dtypes, against judging it again", theirs, unchanged)
+    ratio(bench, "The same, against judging a changed device", theirs, changed)
+    ratio(bench, "Judging that device, against doing so with goldens alone", changed, forgotten)
 
 
 def failing_rows(bench: Bench) -> None:
@@ -74,6 +81,7 @@ def cores(bench: Bench) -> None:
 
     def seconds(threads: int) -> float:
         copy = Path(shutil.copytree(out, f"{out}-{threads}"))
+        shutil.rmtree(bench.folder / "cache/logitdiff/recent", ignore_errors=True)
         command = ["env", f"RAYON_NUM_THREADS={threads}", bench.binary, "judge", copy]
         return measure(*command, cache=bench.folder / "cache").seconds
 

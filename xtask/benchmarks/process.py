@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 import time
@@ -51,8 +52,16 @@ class Bench:
     lines: list[str] = field(default_factory=list)
 
     def logitdiff(
-        self, *args: object, cache: str = "cache", code: int = 0, awaited: Path | None = None
+        self,
+        *args: object,
+        cache: str = "cache",
+        code: int = 0,
+        awaited: Path | None = None,
+        remembers: bool = False,
     ) -> Usage:
+        """Unless it `remembers`, no free row of an earlier call is in the cache."""
+        if not remembers:
+            shutil.rmtree(self.folder / cache / "logitdiff/recent", ignore_errors=True)
         return measure(self.binary, *args, cache=self.folder / cache, code=code, awaited=awaited)
 
     def note(self, *cells: object) -> None:

@@ -78,7 +78,7 @@ impl Run {
             stats_file::write(&folder.stats(&cell), &statistics)?;
         }
         let (rows, pieces) = folder.rows(manifest)?;
-        let mut report = examine(None, manifest, &rows, &policy, progress)?;
+        let mut report = examine(None, manifest, &rows, &policy, Default::default(), progress)?;
         report.examples = examples::choose(&model, None, &rows, &report.findings)?;
         report.reference = measured_by;
         if !manifest.model.has_weights_of(&old.manifest.model) {

@@ -1,4 +1,4 @@
-//! Turns a run's traces into statistics, saving them one workload and pass at a time.
+//! Turns a run's traces into statistics, saving them one workload at a time.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -87,7 +87,7 @@ pub fn reduce(
             provenance.add(version(&statistics), statistics.measured_by);
         }
     }
-    // The batch sizes of one workload and pass see much the same tokens, so they go together.
+    // The batch sizes and passes of one workload see much the same tokens, so they go together.
     let mut groups: BTreeMap<_, (Vec<CellId>, Vec<Trace>)> = BTreeMap::new();
     let save = |cell: &CellId, rows: Vec<Measured>, measured_by: &Description| {
         let pieces = text::pieces(&rows, reference.model.tokenizer.as_ref());
@@ -105,7 +105,7 @@ pub fn reduce(
         }
         let is_long = trace.rows.iter().any(|row| row.prompt_tokens.len() > LONG_PROMPT);
         let workload = (!is_long).then(|| cell.workload.clone());
-        let (cells, traces) = groups.entry((workload, cell.pass)).or_default();
+        let (cells, traces) = groups.entry(workload).or_default();
         cells.push(cell);
         traces.push(trace);
     }

@@ -31,7 +31,7 @@ pub fn render(
         json!({
             "size": batch.batch, "verdict": batch.verdict, "rows": batch.rows,
             "wrong": batch.flagged(), "count": words::count(batch.rows, "row"),
-            "level": batch.level.map(words::times), "note": phrases::batch_note(batch),
+            "has_level": batch.level.is_some(), "note": phrases::batch_note(batch),
         })
     });
     let settings = setup.settings.iter().chain(setup.scenario.iter().flatten());
@@ -50,6 +50,7 @@ pub fn render(
         "findings": findings.collect::<Vec<_>>(),
         "errors": errors.collect::<Vec<_>>(),
         "batches": batches.collect::<Vec<_>>(),
+        "quality": phrases::quality(report),
         "could_miss": phrases::could_miss(report),
         "versions": setup.versions.iter().collect::<Vec<_>>(),
         "settings": settings.collect::<Vec<_>>(),

@@ -174,7 +174,8 @@ fn remarks(report: &Report) -> Option<String> {
     let notes = [report.notes.clone(), Vec::from_iter(phrases::near_ties(report))].concat();
     let gaps = [report.not_checked.clone(), Vec::from_iter(phrases::could_miss(report))].concat();
     let covered = report.covered.iter().map(|it| format!("- **Covered:** {}", prose(&it.summary)));
-    let mut points: Vec<String> = covered.collect();
+    let quality = phrases::quality(report).map(|it| format!("- **Quality:** {}", text(&it)));
+    let mut points: Vec<String> = quality.into_iter().chain(covered).collect();
     for (label, all) in [("Note", notes), ("Not checked", gaps)] {
         let shown = all.iter().take(REMARKS_SHOWN).map(|remark| prose(remark));
         let rest = more(all.len(), REMARKS_SHOWN, "remark");

@@ -160,10 +160,20 @@ pub fn batch_note(batch: &BatchSummary) -> String {
         (Verdict::Error, ..) => "the backend broke".into(),
         (Verdict::Inconclusive, ..) => "too little was compared".into(),
         (_, wrong @ 1.., _) => format!("{wrong} of {} wrong", words::count(batch.rows, "row")),
-        (_, _, Some(level)) if level <= ALLOWANCE => format!("normal: {}", against_noise(level)),
-        (_, _, Some(level)) => against_noise(level),
+        (_, _, Some(level)) => {
+            let limit = batch.limit.unwrap_or(ALLOWANCE);
+            let chance = if level > limit { "; over it by chance" } else { "" };
+            format!("{} (limit {}x{chance})", against_noise(level), words::times(limit))
+        }
         (_, _, None) => "no wrong token".into(),
     }
+}
+
+/// What the error does to the model, beside what its numerics alone would do.
+pub fn quality(report: &Report) -> Option<String> {
+    let numerics = report.numerics.unwrap_or(report.precision);
+    let alone = report.quality_of_numerics.map(|it| format!(" From {numerics} alone: {it}."));
+    Some(format!("Against the reference: {}.{}", report.quality?, alone.unwrap_or_default()))
 }
 
 /// Otherwise a user who compares the texts would doubt a pass.

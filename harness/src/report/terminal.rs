@@ -179,6 +179,7 @@ impl Screen {
         if let Some((sentence, changes)) = phrases::last_pass(report) {
             self.wrapped("History      ", format!("{sentence} {}", changes.join("; ")).trim_end());
         }
+        phrases::quality(report).iter().for_each(|it| self.wrapped("Quality      ", it));
         report.covered.iter().for_each(|it| self.wrapped("Covered      ", &it.summary));
         let is_all_broken =
             report.batches.iter().all(|batch| batch.rows == 0) && !report.errors.is_empty();

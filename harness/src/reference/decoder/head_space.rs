@@ -3,24 +3,17 @@
 //! W is the head, scaled as the model scales its logits and centred over the vocabulary, and
 //! L is the Cholesky factor of its Gram matrix. The columns of W L^-T are then orthonormal.
 
-use std::ops::Range;
 use std::path::PathBuf;
 
-use candle_core::Tensor;
 use ndarray::{Array2, ArrayView2};
 use rayon::prelude::*;
 
-use super::{ops, parallel, transposed};
+use super::gram::{Gram, triangle_row};
+use super::{cholesky, ops, parallel, transposed};
 use crate::data::Dtype;
 use crate::model::{Matrix, Model};
-use crate::support::{
-    Error, Result, files, interrupt, kernels::axpy, kernels::dot, kernels::sum_pairs, simd,
-};
+use crate::support::{Error, Result, files, kernels::axpy, kernels::dot, kernels::sum_pairs, simd};
 
-/// Rows of the head that are widened at one time.
-const BLOCK: usize = 1024;
-/// Rows of the Gram matrix that one product makes, stopping at the diagonal.
-const STRIP: usize = 192;
 /// Ridges to try, relative to the diagonal. The first is above f32's error in the Gram matrix.
 const RIDGES: [f64; 3] = [1e-6, 1e-4, 1e-2];
 /// In multiply-adds: a smaller Gram matrix is quicker to compute than to look up.
@@ -34,11 +27,6 @@ pub struct HeadSpace {
     factor: Vec<f32>,
     /// A unit vector that is taken out of all coordinates, or empty.
     ignored: Vec<f32>,
-}
-
-/// Where a row lies in a packed lower triangle.
-fn triangle_row(row: usize) -> Range<usize> {
-    row * (row + 1) / 2..(row + 1) * (row + 2) / 2
 }
 
 impl HeadSpace {
@@ -55,9 +43,9 @@ impl HeadSpace {
             return Ok(space);
         }
         space.means = column_means(&space.head);
-        let gram = space.gram()?;
+        let gram = Gram { head: &space.head, means: &space.means, scale }.lower_triangle()?;
         for ridge in RIDGES {
-            if let Some(factor) = cholesky(&gram, hidden, ridge)? {
+            if let Some(factor) = cholesky::factor(&gram, hidden, ridge)? {
                 space.factor = factor;
                 if let Some(path) = path {
                     write_cached(&path, [&space.factor, &space.means]);
@@ -138,43 +126,6 @@ impl HeadSpace {
         };
         ids.iter().map(logit).collect()
     }
-
-    fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
-        (0..self.head.rows).step_by(BLOCK).map(|start| start..self.head.rows.min(start + BLOCK))
-    }
-
-    fn centred(&self, rows: Range<usize>) -> Result<Tensor> {
-        let mut values = vec![0.0; rows.len() * self.head.columns];
-        parallel::for_each_row(&mut values, self.head.columns, |index, row| {
-            self.head.widen(rows.start + index, 0, row);
-            for (value, mean) in row.iter_mut().zip(&self.means) {
-                *value = (*value - mean) * self.scale;
-            }
-        });
-        ops::tensor(values, self.head.columns)
-    }
-
-    /// The lower triangle of W^T W.
-    fn gram(&self) -> Result<Vec<f64>> {
-        let hidden = self.head.columns;
-        let mut gram = vec![0.0; triangle_row(hidden).start];
-        for rows in self.blocks() {
-            let columns = self.centred(rows)?.t()?.contiguous()?;
-            for start in (0..hidden).step_by(STRIP) {
-                interrupt::check()?;
-                let end = hidden.min(start + STRIP);
-                let strip = columns.narrow(0, start, end - start)?;
-                ops::with_values(&strip.matmul(&columns.narrow(0, 0, end)?.t()?)?, |products| {
-                    for (row, products) in (start..end).zip(products.chunks(end)) {
-                        for (sum, &product) in gram[triangle_row(row)].iter_mut().zip(products) {
-                            *sum += f64::from(product);
-                        }
-                    }
-                })?;
-            }
-        }
-        Ok(gram)
-    }
 }
 
 fn column_means(matrix: &Matrix) -> Vec<f32> {
@@ -183,42 +134,6 @@ fn column_means(matrix: &Matrix) -> Vec<f32> {
         sums.iter_mut().zip(matrix.row(row)).for_each(|(sum, value)| *sum += f64::from(value));
     }
     sums.into_iter().map(|sum| (sum / matrix.rows as f64) as f32).collect()
-}
-
-/// None if the ridge is too small to make the matrix positive definite.
-fn cholesky(gram: &[f64], size: usize, ridge: f64) -> Result<Option<Vec<f32>>> {
-    /// Rows that are solved together against the finished ones, each fetched once for them all.
-    const BAND: usize = 16;
-    let diagonal = |row: usize| gram[triangle_row(row).end - 1];
-    let mean = (0..size).map(diagonal).sum::<f64>() / size as f64;
-    let mut factor: Vec<f64> = Vec::with_capacity(gram.len());
-    let solve = |row: &mut [f64], finished: &[f64]| {
-        let (pivot, earlier) = (finished[finished.len() - 1], &finished[..finished.len() - 1]);
-        let known = ndarray::aview1(&row[..earlier.len()]).dot(&ndarray::aview1(earlier));
-        row[earlier.len()] = (row[earlier.len()] - known) / pivot;
-    };
-    let stride = BAND * rayon::current_num_threads();
-    for start in (0..size).step_by(stride) {
-        interrupt::check()?;
-        let mut rows: Vec<_> =
-            (start..size.min(start + stride)).map(|row| gram[triangle_row(row)].to_vec()).collect();
-        parallel::for_each(stride * start * start, rows.chunks_mut(BAND), |(): &mut (), band| {
-            for column in 0..start {
-                band.iter_mut().for_each(|row| solve(row, &factor[triangle_row(column)]));
-            }
-        });
-        for (index, mut row) in (start..).zip(rows) {
-            (start..index).for_each(|column| solve(&mut row, &factor[triangle_row(column)]));
-            let padding = ridge * diagonal(index).max(mean).max(f32::MIN_POSITIVE.into());
-            let square = row[index] + padding - row[..index].iter().map(|x| x * x).sum::<f64>();
-            if !square.is_finite() || square < padding / 2.0 {
-                return Ok(None);
-            }
-            row[index] = square.sqrt();
-            factor.extend(row);
-        }
-    }
-    Ok(Some(factor.iter().map(|&value| value as f32).collect()))
 }
 
 fn cache_path(model: &Model) -> Result<PathBuf> {

@@ -1,7 +1,7 @@
 //! The forward pass. All tokens go through one layer before the next one's weights are touched.
 
 use candle_core::Tensor;
-use ndarray::{Array2, ArrayViewMut2};
+use ndarray::{Array2, ArrayViewMut2, Axis};
 
 use super::linear::Band;
 use super::memory::BAND;
@@ -33,6 +33,21 @@ impl Decoder<'_> {
         for (index, layer) in weights.layers.iter().enumerate() {
             let all = Band { layer: index, start: 0, prefills };
             let mixed = attention.attend(index, self.project(layer, &stream, all)?)?;
+            if let Some(read) = (index + 1 == config.layers).then(|| attention.read()).flatten() {
+                let mut whole = view(shape, &mut stream)?;
+                let mut own: Vec<f32> =
+                    read.iter().flat_map(|&at| whole.row(at).to_vec()).collect();
+                let mut margins: Vec<f32> = read.iter().map(|&at| router_margins[at]).collect();
+                self.add_attention(layer, &mixed.select(Axis(0), &read), &mut own, all)?;
+                self.add_feed_forward(layer, &mut own, &mut margins, all)?;
+                for ((&at, row), margin) in read.iter().zip(own.chunks(config.hidden)).zip(margins)
+                {
+                    whole.row_mut(at).assign(&ndarray::aview1(row));
+                    router_margins[at] = margin;
+                }
+                attention.residual(index, Block::Mlp, whole);
+                break;
+            }
             self.add_attention(layer, &mixed, &mut stream, all)?;
             drop(mixed);
             attention.residual(index, Block::Attention, view(shape, &mut stream)?);

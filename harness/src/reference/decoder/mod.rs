@@ -1,8 +1,10 @@
 //! The one decoder behind the reference, the twin, the simulator and fault replay.
 
+mod cholesky;
 mod experts;
 mod gemm;
 mod generate;
+mod gram;
 mod head_space;
 mod layers;
 mod linear;
@@ -45,6 +47,12 @@ pub trait Attention {
     /// The tokens that a device computes in one call, and that so share a tensor's scale.
     fn prefills(&self) -> Vec<std::ops::Range<usize>> {
         Vec::new()
+    }
+
+    /// The tokens whose final states are read, if not all. The others skip the last layer, but
+    /// for their keys and values.
+    fn read(&self) -> Option<Vec<usize>> {
+        None
     }
 
     /// Called after each block has been added to the stream.

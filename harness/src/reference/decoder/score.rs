@@ -52,6 +52,20 @@ impl Pack {
         self.prefills.extend((shared == 0).then(|| first_query..first_query + row.prompt_len));
     }
 
+    /// The paths from their first token on that some row reads, given each row's first position read.
+    fn read_paths(&self, first_read: impl Fn(usize) -> usize) -> Vec<Path> {
+        let mut is_read = vec![false; self.tokens.len()];
+        for (path, &row) in self.paths.iter().zip(&self.rows) {
+            path.keys[first_read(row)..].iter().for_each(|&token| is_read[token] = true);
+        }
+        let shortened = |path: &Path| {
+            let skipped = path.keys[path.first..].iter().position(|&token| is_read[token])?;
+            let (first, first_query) = (path.first + skipped, path.first_query + skipped);
+            Some(Path { keys: path.keys.clone(), first, first_query })
+        };
+        self.paths.iter().filter_map(shortened).collect()
+    }
+
     fn positions(&self) -> Vec<usize> {
         self.places.iter().map(|place| place.position).collect()
     }
@@ -60,6 +74,8 @@ impl Pack {
 struct Packed<'a, F> {
     decoder: &'a Decoder<'a>,
     pack: &'a Pack,
+    /// What the last layer needs, if not all.
+    read: Option<Vec<Path>>,
     turns: Turns,
     after_block: F,
 }
@@ -72,7 +88,13 @@ impl<F: FnMut(usize, Block, ArrayViewMut2<f32>)> Attention for Packed<'_, F> {
     fn attend(&mut self, layer: usize, mut qkv: Qkv) -> Result<Array2<f32>> {
         self.decoder.position(layer, &mut qkv, &self.pack.places, &mut self.turns);
         let cached = [&qkv.k, &qkv.v].map(|array| array.as_slice().unwrap_or_default());
-        self.decoder.attend(layer, &qkv.q, cached, &self.pack.paths)
+        let read = self.read.as_ref().filter(|_| layer + 1 == self.decoder.model.config.layers);
+        self.decoder.attend(layer, &qkv.q, cached, read.unwrap_or(&self.pack.paths))
+    }
+
+    fn read(&self) -> Option<Vec<usize>> {
+        let paths = self.read.as_ref()?;
+        Some(paths.iter().flat_map(|path| &path.keys[path.first..]).copied().collect())
     }
 
     fn residual(&mut self, layer: usize, block: Block, stream: ArrayViewMut2<f32>) {
@@ -101,7 +123,7 @@ impl Decoder<'_> {
         let mut states = Array4::zeros((row.tokens.len() - first, config.layers, 2, config.hidden));
         let mut pack = Pack::default();
         pack.push(0, row, 0);
-        self.run_pack(&pack, &Silent, |layer, block, mut stream| {
+        self.run_pack(&pack, None, &Silent, |layer, block, mut stream| {
             let mut slot = states.slice_mut(s![.., layer, block as usize, ..]);
             slot.assign(&stream.slice(s![first.., ..]));
             if let Some(given) = given {
@@ -122,7 +144,10 @@ impl Decoder<'_> {
         let is_sparse = self.model.config.experts.is_some();
         let mut scored = vec![Scored::default(); rows.len()];
         for pack in self.packs(rows) {
-            let pass = self.run_pack(&pack, progress, |_, _, _| {})?;
+            // Where tokens share a scale, each of them counts.
+            let read = (!self.recipe.spans_tokens())
+                .then(|| pack.read_paths(|index| first_kept(rows[index])));
+            let pass = self.run_pack(&pack, read, progress, |_, _, _| {})?;
             for (path, &index) in pack.paths.iter().zip(&pack.rows) {
                 let kept = &path.keys[first_kept(rows[index])..];
                 let margins = kept.iter().map(|&token| pass.router_margins[token]);
@@ -188,6 +213,7 @@ impl Decoder<'_> {
     fn run_pack(
         &self,
         pack: &Pack,
+        read: Option<Vec<Path>>,
         progress: &dyn Progress,
         mut watch: impl FnMut(usize, Block, ArrayViewMut2<f32>),
     ) -> Result<super::layers::Pass> {
@@ -199,7 +225,8 @@ impl Decoder<'_> {
                 progress.advance(done_before(layer + 1) - done_before(layer));
             }
         };
-        let mut attention = Packed { decoder: self, pack, turns: Turns::default(), after_block };
+        let mut attention =
+            Packed { decoder: self, pack, read, turns: Turns::default(), after_block };
         self.run(&pack.tokens, &pack.positions(), &mut attention)
     }
 }

@@ -2,13 +2,14 @@
 
 pub mod audit;
 mod file;
+mod recent;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use crate::data::{Description, REFERENCE_VERSION, Recipe};
-use crate::model::Model;
+use crate::model::{Config, Model};
 use crate::reference::decoder::Sequence;
 use crate::support::{Error, Result, files};
 
@@ -48,7 +49,7 @@ pub struct Store {
     fingerprint: String,
     recipe: Recipe,
     pub unusable: Unusable,
-    /// The folder's files when it was opened.
+    /// The folder's files when it was opened, sorted.
     listing: Vec<PathBuf>,
     problems: Mutex<BTreeSet<String>>,
 }
@@ -94,6 +95,25 @@ impl Store {
         })
     }
 
+    /// The cache of free rows that goes with these goldens.
+    pub fn recent(&self, config: &Config) -> Option<Self> {
+        recent::is_worthwhile(config).then(|| Self {
+            dir: recent::dir(),
+            model: self.model.clone(),
+            fingerprint: self.fingerprint.clone(),
+            recipe: self.recipe,
+            unusable: Unusable::Replace,
+            listing: Vec::new(),
+            problems: Mutex::default(),
+        })
+    }
+
+    /// For the cache of free rows: keeps these, and as many others as fit.
+    pub fn keep_recent<'r>(&self, rows: impl Iterator<Item = Sequence<'r>>) {
+        rows.for_each(|row| recent::mark_used(&self.path(row)));
+        recent::trim(list(&self.dir).unwrap_or_default(), recent::MOST_BYTES);
+    }
+
     fn header(&self, row: Sequence) -> Header {
         Header {
             schema: file::SCHEMA,
@@ -135,11 +155,11 @@ impl Store {
             };
         }
         let input_hash = self.input_hash(row);
-        let is_stale = |path: &&PathBuf| {
-            key(path).starts_with(&input_hash)
-                && read(path).is_ok_and(|(header, _)| header.model == self.model)
-        };
-        match self.listing.iter().filter(is_stale).cloned().collect::<Vec<_>>() {
+        let first = self.listing.partition_point(|path| key(path) < input_hash);
+        let same = self.listing[first..].iter().take_while(|it| key(it).starts_with(&input_hash));
+        let is_stale =
+            |path: &&PathBuf| read(path).is_ok_and(|(header, _)| header.model == self.model);
+        match same.filter(is_stale).cloned().collect::<Vec<_>>() {
             stale if stale.is_empty() => Lookup::Absent,
             stale => unusable(stale, "is stale: the model or the reference has changed"),
         }
@@ -155,7 +175,9 @@ impl Store {
         };
         match file::write(&path, &self.header(row), golden) {
             // A cache that cannot be written only costs time.
-            Err(Error::Input { .. }) if self.dir == default_dir() => return Ok(()),
+            Err(Error::Input { .. }) if [default_dir(), recent::dir()].contains(&self.dir) => {
+                return Ok(());
+            }
             written => written?,
         }
         // One that stays is passed over, now that its successor is there.

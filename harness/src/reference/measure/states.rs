@@ -1,4 +1,4 @@
-//! The reference's states: from goldens where there are any, and otherwise computed.
+//! The reference's states: from goldens or recent runs where they have them, and otherwise computed.
 
 use std::collections::BTreeSet;
 
@@ -49,7 +49,10 @@ impl Reference<'_> {
     }
 
     pub(super) fn states(&self, group: &[Context], progress: &dyn Progress) -> Result<Vec<Golden>> {
-        let store = |context: &Context| self.goldens.as_ref().filter(|_| context.forced);
+        let candle = self.goldens.as_ref().zip(self.candle());
+        let recent = candle.and_then(|(goldens, it)| goldens.recent(&it.model.config));
+        let store =
+            |context: &Context| if context.forced { &self.goldens } else { &recent }.as_ref();
         let look_up =
             |c: &Context| store(c).map_or(Lookup::Absent, |store| store.get(c.sequence()));
         let found: Vec<Lookup> = group.iter().map(look_up).collect();
@@ -66,6 +69,9 @@ impl Reference<'_> {
                 store(context).map_or(Ok(()), |s| s.put(context.sequence(), &golden, &found))?;
                 states.push(golden);
             }
+        }
+        if let Some(recent) = &recent {
+            recent.keep_recent(group.iter().filter(|it| !it.forced).map(Context::sequence));
         }
         Ok(states)
     }

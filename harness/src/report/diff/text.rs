@@ -7,6 +7,7 @@ use crate::report::phrases;
 use crate::report::terminal::Screen;
 use crate::support::words;
 
+const BITS: &str = "Logits";
 const NOTHING: &str = "Nothing broke, drifted or changed.";
 
 pub fn render(diff: &Diff, width: usize, colour: bool) -> String {
@@ -14,13 +15,11 @@ pub fn render(diff: &Diff, width: usize, colour: bool) -> String {
     let (label, verdicts) = headline(diff);
     let label = screen.paint(if diff.worse { Verdict::Fail } else { Verdict::Pass }, label);
     screen.wrapped(&format!("{label}  "), &verdicts);
-    let mut is_empty = true;
     for run in &diff.runs {
         let sections = sections(run);
         if sections.iter().all(|(_, lines)| lines.is_empty()) {
             continue;
         }
-        is_empty = false;
         screen.gap();
         run.member.iter().for_each(|name| screen.wrapped("", name));
         let indent = if run.member.is_some() { "  " } else { "" };
@@ -28,7 +27,7 @@ pub fn render(diff: &Diff, width: usize, colour: bool) -> String {
             lines.iter().for_each(|line| screen.wrapped(&format!("{indent}{label:9}"), line));
         }
     }
-    if is_empty {
+    if is_uneventful(diff) {
         screen.wrapped("", NOTHING);
     }
     screen.text()
@@ -49,8 +48,13 @@ pub fn as_markdown(diff: &Diff) -> String {
         let name = run.member.as_ref().map(|name| markdown::code(name) + "\n\n");
         blocks.extend((!items.is_empty()).then(|| name.unwrap_or_default() + &items));
     }
-    blocks.extend((blocks.len() == 1).then(|| NOTHING.into()));
+    blocks.extend(is_uneventful(diff).then(|| NOTHING.into()));
     markdown::fit(blocks, markdown::COMMENT_BYTES / 3)
+}
+
+fn is_uneventful(diff: &Diff) -> bool {
+    let mut all = diff.runs.iter().flat_map(sections);
+    all.all(|(label, lines)| lines.is_empty() || label == BITS)
 }
 
 fn headline(diff: &Diff) -> (&'static str, String) {
@@ -64,7 +68,10 @@ fn headline(diff: &Diff) -> (&'static str, String) {
     (label, format!("{old} -> {new}"))
 }
 
-fn sections(run: &RunDiff) -> [(&'static str, Vec<String>); 6] {
+fn sections(run: &RunDiff) -> [(&'static str, Vec<String>); 7] {
+    let bits = run.bit_identical.map(|is_same| {
+        format!("The forced pass is {}bit-identical", if is_same { "" } else { "not " })
+    });
     [
         ("Broke", run.broke.iter().map(trouble).collect()),
         ("Lost", run.lost_coverage.clone()),
@@ -72,6 +79,7 @@ fn sections(run: &RunDiff) -> [(&'static str, Vec<String>); 6] {
         ("Still", run.remaining.iter().map(trouble).collect()),
         ("Drifted", run.drifted.iter().map(drift).collect()),
         ("Changed", run.changed.iter().map(ToString::to_string).collect()),
+        (BITS, Vec::from_iter(bits)),
     ]
 }
 

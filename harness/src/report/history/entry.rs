@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::data::{Recipe, Report, Verdict};
+use crate::report::phrases;
 use crate::report::setup::{self, Setup};
 
 pub const SCHEMA: u32 = 1;
