@@ -1,4 +1,4 @@
-//! The generated files under `reports/`, and the history fixture.
+//! The generated files under `reports/`.
 
 use std::process::{Command, Stdio};
 
@@ -7,24 +7,12 @@ use anyhow::{Result, ensure};
 use crate::shell;
 
 const EXAMPLE_FILES: [&str; 4] = ["report.json", "report.html", "report.md", "junit.xml"];
-const HISTORY: &str = "golden/history-1";
-/// Two healthy runs, then two with a fault.
-const HISTORY_RUNS: [(&str, i32); 4] = [
-    ("--seed 0", 0),
-    ("--seed 1", 0),
-    ("--seed 1 --inject decode-position", 1),
-    ("--seed 2 --inject decode-position", 1),
-];
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Also run the simulator on the default model for reports/example
     #[arg(long)]
     example: bool,
-
-    /// Also make golden/history-1 again. Do so only while format 1 is the one written
-    #[arg(long)]
-    history: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -47,18 +35,6 @@ pub fn run(args: &Args) -> Result<()> {
             let [from, to] = [scratch.path(), &reports].map(|dir| dir.join("example").join(name));
             shell::copy(&from, &to, &[])?;
         }
-    }
-    if args.history {
-        for (night, (flags, exit)) in HISTORY_RUNS.iter().enumerate() {
-            let run = format!("run --backend sim --batch 1,4 --steps 8 {flags} --out run-{night}");
-            logitdiff(&run, *exit)?;
-            logitdiff(&format!("report run-{night} --history history"), 0)?;
-        }
-        let fixture = shell::root().join(HISTORY);
-        if fixture.exists() {
-            std::fs::remove_dir_all(&fixture)?;
-        }
-        shell::copy(&scratch.path().join("history/series"), &fixture.join("series"), &[])?;
     }
     Ok(())
 }

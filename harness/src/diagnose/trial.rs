@@ -67,10 +67,18 @@ impl Trial {
 }
 
 fn replays<'a>(suspect: &'a Suspect, size: f32, probe: &'a Probe) -> impl Iterator<Item = Replay> {
-    (suspect.hypotheses)(probe.stretch(), size).into_iter().map(|hypothesis| {
-        // Such a fault may strike again, so only its first steps are its own.
-        let end = if hypothesis.involves_others() { probe.onset.max(1) + 1 } else { usize::MAX };
-        Replay { row: probe.row, steps: probe.steps.min(end), hypothesis, portion: suspect.portion }
+    (suspect.hypotheses)(probe.stretch(), size).into_iter().flat_map(move |hypothesis| {
+        // Such a fault may strike again, so only its first steps are surely its own. A splice is
+        // followed further too, or a shift of positions would seem to explain more of it.
+        let first = hypothesis.involves_others().then(|| probe.steps.min(probe.onset.max(1) + 1));
+        let is_followed = first.is_none() || matches!(hypothesis, Hypothesis::Spliced { .. });
+        let ends = first.into_iter().chain(is_followed.then_some(probe.steps));
+        ends.map(move |steps| Replay {
+            row: probe.row,
+            steps,
+            hypothesis,
+            portion: suspect.portion,
+        })
     })
 }
 

@@ -86,11 +86,14 @@ pub fn terms(report: &Report) -> Vec<String> {
         a step is one output token.";
     let limits = report.batches.iter().filter_map(|batch| batch.limit);
     let limits = limits.filter(|_| report.acceptance.is_none());
+    let usual = (report.verdict == Verdict::Pass).then(|| {
+        let limit = words::times(limits.reduce(f32::max).unwrap_or(ALLOWANCE));
+        format!("; a healthy backend's typical error is at most about {limit}x that")
+    });
     let noise = format!(
-        "Rounding noise is the error in the logits that {} alone causes; a healthy backend's \
-         typical error is at most about {}x that.",
+        "Rounding noise is the error in the logits that {} alone causes{}.",
         report.numerics.unwrap_or(report.precision),
-        words::times(limits.reduce(f32::max).unwrap_or(ALLOWANCE))
+        usual.unwrap_or_default()
     );
     let has_rows = report.batches.iter().any(|batch| batch.rows > 0);
     [has_rows.then(|| row.into()), report.has_logits().then_some(noise)]

@@ -99,7 +99,11 @@ pub fn renderings(summary: &Summary) -> [(&'static str, String); 3] {
 }
 
 pub fn as_json(summary: &Summary) -> serde_json::Value {
-    let run = |member: &Member| json!({"member": member.name, "report": member.report()});
+    // By way of text, so that an f32 has the digits that it has in the member's own report.
+    let run = |member: &Member| {
+        let text = serde_json::to_string(&member.report()).unwrap_or_default();
+        json!({"member": member.name, "report": text.parse::<serde_json::Value>().ok()})
+    };
     let runs: Vec<_> = summary.members.iter().map(run).collect();
     json!({"schema": Report::SCHEMA, "verdict": summary.verdict(), "notes": summary.notes, "runs": runs})
 }

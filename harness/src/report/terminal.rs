@@ -89,7 +89,6 @@ impl Screen {
         if batches.iter().all(|batch| batch.rows == 0) {
             return;
         }
-        self.gap();
         let widest =
             batches.iter().map(|batch| batch.slots.len()).max().unwrap_or(0).min(SLOTS_A_LINE);
         let legend = "slots (. clean, x partly, X wrong)";
@@ -179,7 +178,10 @@ impl Screen {
         if let Some((sentence, changes)) = phrases::last_pass(report) {
             self.wrapped("History      ", format!("{sentence} {}", changes.join("; ")).trim_end());
         }
-        phrases::quality(report).iter().for_each(|it| self.wrapped("Quality      ", it));
+        // A mean over sound and broken rows says little, and a failure needs the room.
+        if report.findings.iter().all(|finding| finding.uniform) {
+            phrases::quality(report).iter().for_each(|it| self.wrapped("Quality      ", it));
+        }
         report.covered.iter().for_each(|it| self.wrapped("Covered      ", &it.summary));
         let is_all_broken =
             report.batches.iter().all(|batch| batch.rows == 0) && !report.errors.is_empty();

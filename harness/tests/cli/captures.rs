@@ -90,11 +90,7 @@ fn replies_of_each_shape_pass_and_wrong_logprobs_fail() {
         assert_eq!(failed.flagged(["slot", "step"]), [[1, 4]].into());
     }
     for (line, code, said) in [
-        (
-            json!({"prompt": "the cat", "text": "zq xj kv wq zz qx jj vk"}),
-            1,
-            "tokens that the reference would not",
-        ),
+        (json!({"prompt": "the cat", "text": "zq xj kv wq zz qx jj vk"}), 1, "gives wrong tokens"),
         (json!({"text": "a"}), 2, "reply 1: it has no prompt"),
         (json!({"prompt": "a", "error": "busy"}), 2, "neither tokens nor text"),
         (json!({"prompt": "a", "text": "b", "frequency_penalty": 1}), 2, "frequency_penalty"),

@@ -105,7 +105,7 @@ fn quantisation_passes_only_where_it_is_declared() {
     let bench = Bench::new("llama");
     assert_eq!(undeclared(&bench, "--kv-cache fp8")["cause"], "kv-scale");
     let weights = undeclared(&bench, "--weights fp8");
-    assert!(weights["cause"].is_null(), "no listed kind is about weights: {weights}");
+    assert_eq!(weights["cause"], "rounding");
     assert!(weights["advice"].as_str().unwrap().contains("--weights fp8"));
 }
 

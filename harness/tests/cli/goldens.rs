@@ -33,7 +33,9 @@ fn goldens_give_the_same_report_and_concurrent_runs_the_same_bytes() {
 #[test]
 fn shards_build_the_same_goldens_with_about_the_same_work() {
     let bench = Bench::new("llama");
-    let build = "golden build nightly --model model --goldens g --json";
+    let prompt = |n: usize| format!("{n} {}\n", "the cat sat. ".repeat(1 + n * n % 23));
+    bench.write("prompts.txt", (0..30).map(prompt).collect::<String>());
+    let build = "golden build --prompts prompts.txt --model model --goldens g --json";
     let shard = |index| bench.run(&format!("{build} --shard {index}/4")).expect(0).json();
     let work: Vec<f64> = (1..=4).map(|index| shard(index)["tokens"].as_f64().unwrap()).collect();
     let mean = work.iter().sum::<f64>() / 4.0;

@@ -30,7 +30,7 @@ fn a_healthy_sweep_crosses_every_edge_and_one_set_of_goldens_serves_every_seed()
 
     let long_goldens = || {
         let list = bench.run("golden list --goldens g --json").expect(0).stdout;
-        list.matches("\"prompt_length\": 96").count()
+        list.matches(", 96 tokens and").count()
     };
     let before = long_goldens();
     bench.simulate("s.toml --goldens g --seed 3").expect(0);

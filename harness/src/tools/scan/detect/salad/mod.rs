@@ -17,7 +17,7 @@ const USUAL_RUN: usize = 3;
 /// A lone bracket that is still open after this many atoms is forgotten.
 const LONGEST_ASIDE: usize = 30;
 /// The weight of repetition that is just short of a loop.
-const NEARLY_A_LOOP: f32 = 4.5;
+const NEARLY_A_LOOP: f32 = 5.5;
 /// What it gains where it stands beside words of another script.
 const STRAY_ECHO: f32 = 2.0;
 /// People repeat these on purpose.
