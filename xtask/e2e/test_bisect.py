@@ -141,12 +141,14 @@ def test_a_package_that_refuses_older_company_is_swapped_the_other_way(bisect, i
 
 
 @pytest.mark.slow
-def test_a_real_change_in_transformers_is_found(logitdiff):
+@pytest.mark.parametrize("reference", ["candle", "transformers"])
+def test_a_real_change_in_transformers_is_found(logitdiff, reference):
     """The worked example of docs/bisect.md."""
     config = json.dumps({"scale_attn_by_inverse_layer_idx": True})
     logitdiff("tiny-model", "model", "--family", "gpt2", "--config", config).expect(0)
     search = ["--package", "transformers", "--good", "4.40.0", "--bad", "4.46.3"]
     flags = ["--model", "model", "--dtype", "f32", "--batch", "1", "--steps", "4", "--json"]
+    flags += ["--reference", reference]
     answer = logitdiff("bisect", *search, "--with", "torch==2.16.0", *flags).expect(0).json
     assert (answer["last_good"], answer["first_bad"]) == ("4.41.2", "4.42.0")
     assert answer["package"]["name"] == "transformers"

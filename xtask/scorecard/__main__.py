@@ -4,13 +4,23 @@ import os
 from pathlib import Path
 
 from . import coarse, healthy, kinds, planted, resampling, strengths, table
-from .bench import Bench
+from .bench import Bench, Jobs
 from .prompts import SETS
+
+
+def blind_jobs(bench: Bench) -> Jobs:
+    # Importing torch is slow, so only the parts that need it do.
+    from . import blind
+
+    return blind.jobs(bench)
+
 
 PARTS = {
     "simulated": healthy.simulated_jobs,
     "drawn": kinds.drawn_jobs,
     "planted": planted.jobs,
+    "references": planted.reference_jobs,
+    "blind": blind_jobs,
     "independent": healthy.independent_jobs,
     "independent-tiny": healthy.tiny_jobs,
     "coarse": coarse.jobs,

@@ -1,5 +1,6 @@
 """Faults planted in transformers: is each caught, located and named, and how soon?"""
 
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -17,26 +18,48 @@ def jobs(bench: Bench) -> Jobs:
     return {f"{short(model)}-{name}": partial(measure, bench, model, name) for model, name in cases}
 
 
-def measure(bench: Bench, model: str, name: str) -> Json:
+def reference_jobs(bench: Bench) -> Jobs:
+    from .torch_faults import FAULTS
+
+    return {f"{short(SMOL)}-{name}": partial(by_transformers, bench, name) for name in FAULTS}
+
+
+def captured(bench: Bench, model: str, name: str) -> Path:
     from . import torch_engine
     from .torch_faults import FAULTS
 
-    fault, job = FAULTS[name], f"{short(model)}-{name}"
+    job = f"{short(model)}-{name}"
     prompts = bench.sample.draw(job, ROWS)
     make = partial(torch_engine.capture, model=model, prompts=prompts, steps=STEPS)
-    capture = bench.input(f"{job}.safetensors", partial(make, plant=fault.plant))
+    return bench.input(f"{job}.safetensors", partial(make, plant=FAULTS[name].plant))
+
+
+def onsets(report: Json) -> list[int | None]:
+    flagged = [row for finding in report["findings"] for row in finding["rows"]]
+    steps = [[row["step"] for row in flagged if row["slot"] == slot] for slot in range(ROWS)]
+    return [min(own, default=None) for own in steps]
+
+
+def by_transformers(bench: Bench, name: str) -> Json:
+    flags = ["--reference", "transformers", "--reference-python", sys.executable]
+    report = check(bench, captured(bench, SMOL, name), SMOL, *flags)
+    return {**outcome(report), "onsets": onsets(report)}
+
+
+def measure(bench: Bench, model: str, name: str) -> Json:
+    from .torch_faults import FAULTS
+
+    fault, capture = FAULTS[name], captured(bench, model, name)
     given = rows.add_reference(bench, rows.from_capture(capture), model, "bf16")
     width = max(len(row.prompt) for row in given)
     report = check(bench, capture, model)
-    flagged = [row for finding in report["findings"] for row in finding["rows"]]
-    steps = [[row["step"] for row in flagged if row["slot"] == slot] for slot in range(ROWS)]
     return {
         **outcome(report),
         "model": short(model),
         "cause": fault.cause,
         "truth": [fault.onset(r.slot, len(r.prompt), width - len(r.prompt)) for r in given],
-        "onsets": [min(own, default=None) for own in steps],
-        "horizon": first_horizon(bench, capture, model) if flagged else None,
+        "onsets": onsets(report),
+        "horizon": first_horizon(bench, capture, model) if report["findings"] else None,
         "tokens_alone": tokens_alone(bench, capture, model),
         "peers": peers.judge(given),
     }
@@ -65,6 +88,9 @@ def first_horizon(bench: Bench, capture: Path, model: str) -> int:
         for index, steps in enumerate(peers.HORIZONS[:-1]):
             cut = {name: whole[name][:, :steps].contiguous() for name in ("tokens", "logits")}
             save_file({**whole, **cut}, folder / "cut.safetensors")
-            if check(bench, folder / "cut.safetensors", model)["verdict"] == "fail":
+            if (
+                check(bench, folder / "cut.safetensors", model, "--search-budget", "0")["verdict"]
+                == "fail"
+            ):
                 return index
     return len(peers.HORIZONS) - 1

@@ -167,6 +167,38 @@ def without_logits(bench: Bench) -> str:
     return markdown(["The same, tokens alone", "Caught", "Right cause", "Wrong cause"], lines)
 
 
+def planted_blind(bench: Bench) -> str:
+    runs = [run for run in bench.saved("blind") if run["cause"]]
+    controls = [run for run in bench.saved("blind") if not run["cause"]]
+    line: list[object] = [
+        share(controls, lambda run: run["alarm"]),
+        share(runs, lambda run: run["alarm"]),
+        share(runs, lambda run: run["cause"] in run["causes"]),
+        sum(run["cause"] in run["suspected"] for run in runs),
+        wrong_causes(runs),
+    ]
+    header = [
+        "Planted blind: false alarms",
+        "Caught",
+        "Right cause",
+        "Only suspected",
+        "Wrong cause",
+    ]
+    return markdown(header, [line])
+
+
+def between_references(bench: Bench) -> str:
+    ours, runs = {run["job"]: run for run in bench.saved("planted")}, bench.saved("references")
+    runs = [run for run in runs if run["job"] in ours]
+
+    def wrong_rows(run: Json) -> list[bool]:
+        return [onset is not None for onset in run["onsets"]]
+
+    verdicts = share(runs, lambda run: run["alarm"] == ours[run["job"]]["alarm"])
+    rows = share(runs, lambda run: wrong_rows(run) == wrong_rows(ours[run["job"]]))
+    return f"With transformers as the reference: the same verdict in {verdicts}, rows in {rows}.\n"
+
+
 def against_peers(bench: Bench, healthy: list[Json], limits: list[Limits]) -> str:
     real = [run for run in healthy if "engine" in run]
     faulty = [run for run in bench.saved("planted") if not run["model"].startswith("tiny")]
@@ -245,5 +277,7 @@ def render(bench: Bench) -> str:
         injected(bench),
         in_transformers(bench),
         without_logits(bench),
+        planted_blind(bench),
+        between_references(bench),
     ]
     return "\n".join([*tables, against_peers(bench, healthy, limits), strengths(bench, limits)])

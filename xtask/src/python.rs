@@ -14,7 +14,10 @@ pub struct Args {
 pub fn run(package: &str, args: &Args) -> Result<()> {
     let mut python = setup::python()?;
     let xtask = shell::root().join("xtask");
-    python.env("PYTHONPATH", std::env::join_paths([xtask.join("e2e"), xtask])?);
+    python.env(
+        "PYTHONPATH",
+        std::env::join_paths([xtask.join("e2e"), xtask, shell::root().join("harness/workers")])?,
+    );
     // Without bytecode, which some machines turn off, importing torch takes several times longer.
     python.env_remove("PYTHONDONTWRITEBYTECODE");
     python.env("PYTHONPYCACHEPREFIX", shell::target_dir().join("e2e/bytecode"));
