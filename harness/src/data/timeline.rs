@@ -9,6 +9,23 @@ use crate::data::{Measured, Row};
 #[derive(Clone, Copy)]
 pub struct Timeline<'r>(pub &'r [Measured]);
 
+/// What a prompt is padded to.
+#[derive(Clone, Copy)]
+pub enum PadRule {
+    /// Of the prompts that are admitted with it.
+    Longest,
+    PowerOfTwo,
+    Multiple(usize),
+}
+
+impl PadRule {
+    pub fn usual() -> impl Iterator<Item = Self> {
+        [Self::Longest, Self::PowerOfTwo]
+            .into_iter()
+            .chain([8, 16, 32, 64, 128].map(Self::Multiple))
+    }
+}
+
 pub fn call(row: &Row, step: usize) -> usize {
     row.admitted_at + step
 }
@@ -42,6 +59,21 @@ impl<'r> Timeline<'r> {
         let mut mates: Vec<usize> = earlier.chain(later).filter(|&it| test(self.row(it))).collect();
         mates.sort_unstable_by_key(|&other| (self.row(other).slot.abs_diff(own.slot), other));
         mates
+    }
+
+    /// The pads that a row would have under one of the usual rules, for a backend that reports none.
+    pub fn likely_pads(self, index: usize, rule: PadRule) -> usize {
+        let own = self.row(index);
+        let length = own.prompt_tokens.len();
+        let padded = match rule {
+            PadRule::Longest => {
+                let together = self.mates(index, |other| other.admitted_at == own.admitted_at);
+                together.into_iter().map(|it| self.0[it].position(0)).fold(length, usize::max)
+            }
+            PadRule::PowerOfTwo => length.next_power_of_two(),
+            PadRule::Multiple(bucket) => length.next_multiple_of(bucket),
+        };
+        padded - length
     }
 
     pub fn beside(self, index: usize, step: usize) -> Vec<usize> {

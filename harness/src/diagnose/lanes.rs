@@ -118,7 +118,6 @@ impl<'m> LaneBuilder<'m> {
             start.lane = start.lane.resuming(unchanged(index, false).cache.clone(), start.position);
         }
         let Start { lane, fed, .. } = &mut start;
-        lane.portion = portion;
         let cut = |layers: &[KvCache], cells: std::ops::Range<usize>| -> Vec<KvCache> {
             layers.iter().map(|layer| layer.slice(cells.clone(), width)).collect()
         };
@@ -175,8 +174,12 @@ impl<'m> LaneBuilder<'m> {
                 }
             }
             Hypothesis::NoHead => fed.clear(),
-            Hypothesis::Attention(_) | Hypothesis::Spliced { .. } | Hypothesis::Router(_) => {}
+            Hypothesis::Padded(fault, padding) => {
+                *lane = self.lane(Some(fault), prompt_len, padding)
+            }
+            Hypothesis::Attention(_) | Hypothesis::Spliced { .. } | Hypothesis::Mlp(_) => {}
         }
+        start.lane.portion = portion;
         start
     }
 }

@@ -93,8 +93,9 @@ fn diagnose_uniform(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis
         None => None,
     };
     let fault = diagnose(replayer, flags)?;
+    // A replay that points the error's way outweighs a match in size alone.
     Ok(guess
-        .filter(|_| fault.cause.is_none())
+        .filter(|_| fault.cause.or(fault.suspected).is_none())
         .map(|guess| Diagnosis { tried: fault.tried, untried: fault.untried.clone(), ..guess })
         .unwrap_or(fault))
 }

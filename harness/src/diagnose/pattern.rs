@@ -5,6 +5,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::replay::Replayer;
+use crate::data::timeline::PadRule;
 use crate::data::{Flag, Measured, Pass, Sign, Timeline};
 use crate::reference::fault::{Kind, kinds};
 use crate::support::{Result, median, words};
@@ -71,7 +72,7 @@ pub fn suggestion(rows: &[Measured], flags: &[Flag], window: Option<usize>) -> O
         (kinds::row_stride::KIND, format!("Only slots from {lowest} on go wrong."))
     } else if is_early && pattern.follows(|row| time.row(row).reused_slot) {
         (kinds::stale_slot::KIND, "Only rows in reused slots go wrong.".into())
-    } else if is_early && pattern.follows(|row| time.row(row).is_padded()) {
+    } else if is_early && pattern.follows_padding() {
         (kinds::pad_leak::KIND, "Only padded rows go wrong.".into())
     } else if is_early && first > 8 && pattern.follows(|row| rows[row].position(1) >= first) {
         (kinds::chunked_prefill::KIND, "Only prompts beyond some length go wrong.".into())
@@ -163,9 +164,16 @@ impl<'a> Pattern<'a> {
         !spared.is_empty() && flagged(&spared) == 0 && 4 * flagged(&exposed) >= 3 * exposed.len()
     }
 
+    fn follows_padding(&self) -> bool {
+        if self.time.0.iter().any(|it| it.row.padding.is_some()) {
+            return self.follows(|row| self.time.row(row).is_padded());
+        }
+        PadRule::usual().any(|rule| self.follows(|row| self.time.likely_pads(row, rule) > 0))
+    }
+
     fn masked_nan(&self) -> Option<Match> {
         let holds = self.nearly_all(|flag| flag.sign == Sign::NonFinite && flag.onset == 0)
-            && self.follows(|row| self.time.row(row).is_padded());
+            && self.follows_padding();
         let evidence = "Padded rows are NaN from the prefill on, and unpadded rows are clean.";
         holds.then(|| Match::over(self.flags.len(), kinds::masked_row_nan::KIND, evidence))
     }
@@ -177,7 +185,7 @@ impl<'a> Pattern<'a> {
             let later = median(ratios.iter().skip(1).take(5).flatten().copied());
             flag.onset == 0 && ratios[0] > Some(8.0) && later.is_some_and(|ratio| ratio < 2.0)
         };
-        let holds = self.nearly_all(recovers) && self.follows(|row| self.time.row(row).is_padded());
+        let holds = self.nearly_all(recovers) && self.follows_padding();
         let evidence = "In padded rows the prefill's logits are far off and the next steps are \
             right; unpadded rows are clean.";
         holds.then(|| Match::over(self.flags.len(), kinds::last_logit_index::KIND, evidence))

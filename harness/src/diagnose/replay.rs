@@ -93,6 +93,7 @@ impl<'a> Replayer<'a> {
             Hypothesis::Leftovers { from, how: Reuse::Continued } => {
                 0..end + self.rows[from].position(self.rows[from].steps.len())
             }
+            Hypothesis::Padded(_, padding) => 0..end + padding.left + padding.right,
             Hypothesis::Overwritten(pad) => own.prompt_tokens.len()..end.max(pad.sees + steps),
             _ if hypothesis.changes_prefill() => 0..end,
             _ => hypothesis.first_position(own).min(end)..end,
@@ -135,7 +136,7 @@ impl<'a> Replayer<'a> {
                 }
                 _ => None,
             };
-            let decoder = self.reference.exact.clone().with_router(now[0].hypothesis.router());
+            let decoder = self.reference.exact.clone().with_mlp_fault(now[0].hypothesis.mlp());
             let mut pads = compute(&decoder, now.iter().filter_map(pad).collect())?.into_iter();
             let start = |replay: &Replay| {
                 let has_pad = matches!(replay.hypothesis, Hypothesis::Overwritten(_));
@@ -163,7 +164,7 @@ impl<'a> Replayer<'a> {
                 .into_iter()
                 .chain((next.row != last.row).then_some(next.row));
             room = room.saturating_sub(self.span(&next).len() + others.map(whole).sum::<usize>());
-            room > 0 && next.hypothesis.router() == last.hypothesis.router()
+            room > 0 && next.hypothesis.mlp() == last.hypothesis.mlp()
         };
         (1 + replays.windows(2).take_while(fits).count()).min(replays.len())
     }

@@ -74,7 +74,9 @@ pub fn search(replayer: &mut Replayer, flags: &[Flag]) -> Result<Outcome> {
         let mut finals =
             try_out(replayer, &suspects, &finalists(&trials, &suspects), &probes, tally)?;
         finals.sort_by(|a, b| a.loss().total_cmp(&b.loss()));
-        let is_telling = |trial: &&Trial| trial.hypothesis().is_some_and(|it| !it.is_ambiguous());
+        let is_telling = |trial: &&Trial| {
+            trial.hypothesis().is_some_and(|it| !it.is_ambiguous() && !it.is_rounding())
+        };
         if let Some(best) = finals.first().filter(is_telling).filter(|it| it.loss() < least_loss) {
             (least_loss, outcome.nearest) = (best.loss(), nearest(best, &suspects[best.suspect]));
         }

@@ -34,7 +34,7 @@ impl<'m> Simulator<'m> {
             model,
             tokenizer,
             decoder: (decoder.with_memory(setup.memory))
-                .with_router(router.map(kinds::router_weights::planted)),
+                .with_mlp_fault(router.map(kinds::router_weights::planted)),
             recipe: setup.recipe,
             injection,
             batching: options.get("batching").unwrap_or(Batching::Continuous),

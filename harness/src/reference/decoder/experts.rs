@@ -6,8 +6,8 @@ use std::sync::{MutexGuard, PoisonError};
 use candle_core::{Device, Tensor};
 
 use super::linear::Band;
-use super::routing::{Misweighting, NearTies, Noted, Routing};
-use super::{Decoder, ops};
+use super::routing::{NearTies, Noted, Routing};
+use super::{Decoder, MlpFault, ops};
 use crate::model::Experts;
 use crate::model::weights::{Linear, Mlp};
 use crate::support::{
@@ -36,7 +36,7 @@ impl Decoder<'_> {
         let logits =
             input.apply_op1_no_bwd(&self.product(&router.matrix, router.bias.as_deref(), None))?;
         let weights = (0..settings.count).map(|expert| router.matrix.row(expert)).collect();
-        let router = Router { settings, weights, routing: &self.routing };
+        let router = Router { settings, weights, routing: &self.routing, fault: self.mlp_fault };
         let inputs: Vec<f32> = input.flatten_all()?.to_vec1()?;
         let assignments =
             ops::with_values(&logits, |logits| router.route(&inputs, logits, margins))?;
@@ -72,6 +72,7 @@ struct Router<'a> {
     settings: &'a Experts,
     weights: Vec<Vec<f32>>,
     routing: &'a Routing,
+    fault: Option<MlpFault>,
 }
 
 impl Router<'_> {
@@ -108,9 +109,9 @@ impl Router<'_> {
             let mut shares = logits.to_vec();
             softmax_in_place(&mut shares);
             let picked = &ranking[..chosen];
-            let normalise = match self.routing {
-                Routing::Misweighted(Misweighting::Normalisation) => !normalise,
-                Routing::Misweighted(Misweighting::Equal) => {
+            let normalise = match self.fault {
+                Some(MlpFault::RouterNormalisation) => !normalise,
+                Some(MlpFault::EqualExperts) => {
                     shares.fill(1.0);
                     true
                 }

@@ -6,7 +6,7 @@ use ndarray::{Array2, ArrayViewMut2, Axis};
 use super::linear::Band;
 use super::memory::BAND;
 use super::ops::{self, Activate, Normalise};
-use super::{Attention, Block, Decoder, Qkv, parallel};
+use super::{Attention, Block, Decoder, MlpFault, Qkv, parallel};
 use crate::data::Module;
 use crate::model::weights::{FeedForward, Layer, Mlp, Norm};
 use crate::model::{Matrix, NormKind};
@@ -181,12 +181,14 @@ impl Decoder<'_> {
     pub(super) fn mlp(&self, mlp: &Mlp, input: &Tensor, band: Band) -> Result<Tensor> {
         let activate =
             Activate { activation: self.model.config.activation, formats: self.formats() };
-        let (module, first) =
-            mlp.gate.as_ref().map_or((Module::Up, &mlp.up), |it| (Module::Gate, it));
-        let inner = self.linear(module, first, input, band)?;
-        match mlp.gate {
-            Some(_) => {
-                inner.inplace_op2(&self.linear(Module::Up, &mlp.up, input, band)?, &activate)?
+        let mut inner = self.linear(Module::Up, &mlp.up, input, band)?;
+        match &mlp.gate {
+            Some(gate) => {
+                let mut other = self.linear(Module::Gate, gate, input, band)?;
+                if self.mlp_fault != Some(MlpFault::GateSwapped) {
+                    std::mem::swap(&mut inner, &mut other);
+                }
+                inner.inplace_op2(&other, &activate)?
             }
             None => inner.inplace_op1(&activate)?,
         }

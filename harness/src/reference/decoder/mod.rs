@@ -28,7 +28,6 @@ use ndarray::{Array2, ArrayView2, ArrayViewMut2};
 
 pub use generate::{Branch, Cache};
 pub use head_space::HeadSpace;
-pub use routing::Misweighting;
 pub use score::{Scored, Sequence};
 
 use crate::data::{Dtype, Recipe};
@@ -81,6 +80,16 @@ pub enum Rounding {
     Fused,
 }
 
+/// A fault outside attention, for a replay.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MlpFault {
+    /// Experts' weights sum to 1 where the config says that they do not, or the other way round.
+    RouterNormalisation,
+    EqualExperts,
+    /// The activation is applied to the up projection, and not to the gate.
+    GateSwapped,
+}
+
 #[derive(Clone)]
 pub struct Decoder<'m> {
     model: &'m Network,
@@ -90,13 +99,23 @@ pub struct Decoder<'m> {
     budget: Budget,
     prepared: Arc<Prepared>,
     routing: Routing,
+    mlp_fault: Option<MlpFault>,
 }
 
 impl<'m> Decoder<'m> {
     pub fn new(model: &'m Network, recipe: Recipe) -> Self {
         let (rounding, order) = (Rounding::Eager, Order::Fixed);
         let (budget, prepared) = (Budget::new(None), Arc::default());
-        Self { model, recipe, rounding, order, budget, prepared, routing: Routing::Plain }
+        Self {
+            model,
+            recipe,
+            rounding,
+            order,
+            budget,
+            prepared,
+            routing: Routing::Plain,
+            mlp_fault: None,
+        }
     }
 
     /// This decoder with other numerics. The two share the weights that they convert alike.
@@ -122,8 +141,8 @@ impl<'m> Decoder<'m> {
         (noting, Self { routing: Routing::Contrary(ties), ..self.clone() })
     }
 
-    pub fn with_router(self, fault: Option<Misweighting>) -> Self {
-        Self { routing: fault.map_or(self.routing, Routing::Misweighted), ..self }
+    pub fn with_mlp_fault(self, mlp_fault: Option<MlpFault>) -> Self {
+        Self { mlp_fault, ..self }
     }
 
     /// `limit` is for the whole process, of which one decoder takes a part.

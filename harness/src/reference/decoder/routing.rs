@@ -1,4 +1,4 @@
-//! What a decoder does about near-ties between experts, and how it can weight them wrongly.
+//! What a decoder does about near-ties between experts.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -16,13 +16,4 @@ pub enum Routing {
     Noting(f32, Noted),
     /// Its own near-ties would be others, since each reversal moves later routers' inputs.
     Contrary(Noted),
-    Misweighted(Misweighting),
-}
-
-/// A wrong weighting of the right experts.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Misweighting {
-    /// Weights sum to 1 where the config says that they do not, or the other way round.
-    Normalisation,
-    Equal,
 }

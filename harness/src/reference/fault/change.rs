@@ -35,8 +35,15 @@ pub enum Change {
         skipped: usize,
         unscaled: bool,
     },
+    /// Each tile of this many cells has its own softmax, and the results are averaged.
+    TilesAveraged(usize),
     /// The sliding window is this many keys wider.
     WindowWider(i32),
+    /// The window starts at a boundary of blocks: the one before its true start, or the one after.
+    WindowInBlocks {
+        block: usize,
+        is_wider: bool,
+    },
     /// Every layer sees only this many keys.
     WindowOf(usize),
     /// The prompt's positions start again from 0 here, and perhaps at each multiple.
@@ -46,6 +53,10 @@ pub enum Change {
     },
     /// Each chunk of the prompt attends only to itself.
     ChunkAlone {
+        size: usize,
+    },
+    /// Each chunk of the prompt has the first one's causal mask.
+    ChunkMaskUnshifted {
         size: usize,
     },
     /// A last chunk that is not full reaches the cache as zeros.

@@ -1,7 +1,7 @@
 //! A hypothesis of what a device did to a row, which the reference can replay.
 
-use crate::data::{Quant, Row};
-use crate::reference::decoder::Misweighting;
+use crate::data::{Padding, Quant, Row};
+use crate::reference::decoder::MlpFault;
 use crate::reference::fault::{AttentionFault, Change, PadQueries, Rounded};
 use crate::support::words::count;
 
@@ -9,6 +9,8 @@ use crate::support::words::count;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hypothesis {
     Attention(AttentionFault),
+    /// The same, in a row with padding that the device did not report.
+    Padded(AttentionFault, Padding),
     /// This token was fed into `step`.
     Fed {
         step: usize,
@@ -27,7 +29,7 @@ pub enum Hypothesis {
     },
     /// A pad that the device did not report is written over the prompt's last token.
     Overwritten(Pad),
-    Router(Misweighting),
+    Mlp(MlpFault),
     /// From `step` on, the row has the cache of `from`.
     Moved {
         from: usize,
@@ -84,7 +86,7 @@ impl Hypothesis {
             Self::Leftovers { how, .. } => {
                 matches!(how, Reuse::Beside | Reuse::Continued | Reuse::Instead { prefill: true })
             }
-            Self::Router(_) => true,
+            Self::Mlp(_) | Self::Padded(..) => true,
             _ => false,
         }
     }
@@ -93,11 +95,11 @@ impl Hypothesis {
     pub fn is_layered(self) -> bool {
         use Hypothesis::*;
         let is_continued = matches!(self, Leftovers { how: Reuse::Continued, .. });
-        !is_continued && !matches!(self, Fed { .. } | Spliced { .. } | Router(_) | NoHead)
+        !is_continued && !matches!(self, Fed { .. } | Spliced { .. } | Mlp(_) | NoHead)
     }
 
-    pub fn router(self) -> Option<Misweighting> {
-        if let Self::Router(fault) = self { Some(fault) } else { None }
+    pub fn mlp(self) -> Option<MlpFault> {
+        if let Self::Mlp(fault) = self { Some(fault) } else { None }
     }
 
     /// The other row whose cache it needs.
@@ -118,13 +120,15 @@ impl Hypothesis {
         matches!(fault.change, CacheIn(_) | CacheRounded { .. } | CoarseSums { .. })
     }
 
-    /// Scrambled heads leave a real model so unstable that it magnifies rounding tenfold or more,
+    /// Scrambled weights leave a real model so unstable that it magnifies rounding tenfold or more,
     /// and engines differ in what a pad attends to.
     pub fn is_approximate(self) -> bool {
         use Hypothesis::*;
         matches!(
             self,
-            Attention(AttentionFault { change: Change::HeadModulo, .. }) | Overwritten(_)
+            Attention(AttentionFault { change: Change::HeadModulo, .. })
+                | Mlp(MlpFault::GateSwapped)
+                | Overwritten(_)
         )
     }
 
@@ -135,7 +139,7 @@ impl Hypothesis {
         length.max(match self {
             Self::Attention(AttentionFault { change, from, .. }) => from.max(match change {
                 Tiles { keys, skipped, .. } => keys.saturating_sub(skipped),
-                WindowOf(at) | RopeSwitch { at, .. } | Spill { from: at } => at,
+                WindowOf(at) | TilesAveraged(at) | RopeSwitch { at, .. } | Spill { from: at } => at,
                 _ => 0,
             }),
             Self::Spliced { step, .. }
@@ -176,7 +180,14 @@ impl Hypothesis {
     }
 
     pub fn involves_others(self) -> bool {
-        !matches!(self, Self::Attention(_) | Self::Overwritten(_) | Self::Router(_) | Self::NoHead)
+        !matches!(
+            self,
+            Self::Attention(_)
+                | Self::Padded(..)
+                | Self::Overwritten(_)
+                | Self::Mlp(_)
+                | Self::NoHead
+        )
     }
 
     /// The first step that this changes in any row that it hits, where the mechanism tells.
@@ -187,7 +198,10 @@ impl Hypothesis {
         };
         let first = usize::from(!prefill);
         match change {
-            Tiles { keys: at, skipped: 0, .. } | WindowOf(at) | RopeSwitch { at, .. } => {
+            Tiles { keys: at, skipped: 0, .. }
+            | TilesAveraged(at)
+            | WindowOf(at)
+            | RopeSwitch { at, .. } => {
                 Some((at + 1).saturating_sub(row.prompt_tokens.len()).max(first))
             }
             MaskLeak { .. } | PadWrite | Edited(..) | CacheIn(_) | CacheRounded { .. } => {
@@ -208,6 +222,7 @@ impl Hypothesis {
                 (false, 0) => format!("{} in decode", words(change)),
                 (false, _) => format!("{} from the onset", words(change)),
             },
+            Self::Padded(fault, _) => format!("unreported {}", Self::Attention(fault).words()),
             Self::Fed { step, token } => format!("token {token} fed into step {step}"),
             Self::Spliced { step, stray: Some(token), .. } => {
                 format!("an extra token {token} before step {step}")
@@ -220,10 +235,11 @@ impl Hypothesis {
             }
             Self::Leftovers { .. } => "the slot's previous row left visible".into(),
             Self::Overwritten(_) => words(Change::PadWrite),
-            Self::Router(Misweighting::Normalisation) => {
+            Self::Mlp(MlpFault::RouterNormalisation) => {
                 "the config's normalisation of router weights reversed".into()
             }
-            Self::Router(Misweighting::Equal) => "the chosen experts weighted equally".into(),
+            Self::Mlp(MlpFault::GateSwapped) => "the MLP's gate and up projections swapped".into(),
+            Self::Mlp(MlpFault::EqualExperts) => "the chosen experts weighted equally".into(),
             Self::Moved { .. } => "the cache of a row that had just ended".into(),
             Self::Pads { .. } => "a newly admitted row's padding written over the prompt".into(),
             Self::Aliased { .. } => "another slot's cache writes landing in this one".into(),
@@ -245,6 +261,9 @@ fn words(change: Change) -> String {
             format!("tiles of {keys} keys merged without rescaling")
         }
         Tiles { keys, .. } => format!("the last partial tile of {keys} keys dropped"),
+        TilesAveraged(keys) => format!("tiles of {keys} keys merged with equal weights"),
+        WindowInBlocks { block, .. } => format!("the window cut at blocks of {block} keys"),
+        ChunkMaskUnshifted { size } => format!("each chunk of {size} tokens masked as the first"),
         WindowWider(i32::MAX) => "no sliding window".into(),
         WindowWider(keys) => format!("the window's width changed by {keys:+}"),
         WindowOf(keys) => format!("a window of {keys} keys"),

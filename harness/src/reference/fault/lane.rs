@@ -300,7 +300,17 @@ impl<'m> Lane<'m> {
             Some(Change::ChunkAlone { size }) if position < self.prompt_len => {
                 first.max(position / size * size)
             }
+            Some(Change::WindowInBlocks { block, is_wider: true }) => first / block * block,
+            Some(Change::WindowInBlocks { block, .. }) => {
+                first.next_multiple_of(block).min(position)
+            }
             _ => first,
+        };
+        let seen = match change {
+            Some(Change::ChunkMaskUnshifted { size }) if position < self.prompt_len => {
+                first.min(position % size)..=position % size
+            }
+            _ => first..=position,
         };
         let masked = &self.masked[layer];
         let (leaked, leak_weight) = match change {
@@ -320,12 +330,12 @@ impl<'m> Lane<'m> {
             scores.clear();
             let leak_score = |cell| dot(q, &masked.keys[at(cell)]) * scale + leak_weight.ln();
             scores.extend((0..leaked).map(leak_score));
-            scores.extend((first..=position).map(|cell| dot(q, &cells.keys[at(cell)]) * scale));
+            scores.extend(seen.clone().map(|cell| dot(q, &cells.keys[at(cell)]) * scale));
             top = top.max(largest(&scores));
             // A sink has no value, so it only takes its share of the softmax.
             scores.extend(self.config.sink(layer, head));
             let values = (0..leaked).map(|cell| &masked.values[at(cell)]);
-            let values = values.chain((first..=position).map(|cell| &cells.values[at(cell)]));
+            let values = values.chain(seen.clone().map(|cell| &cells.values[at(cell)]));
             softmax::mix(&mut scores, values, out, change);
             if change == Some(Change::MaskedNan) {
                 (0..masked.count(width)).for_each(|cell| axpy(0.0, &masked.values[at(cell)], out));

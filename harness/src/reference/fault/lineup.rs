@@ -82,6 +82,17 @@ impl<'a> Lineup<'a> {
         2 * self.flagged().filter(|row| row.is_padded()).count() > self.flags.len()
     }
 
+    /// The tokens that a backend may pad with.
+    pub fn pad_tokens(&self) -> BTreeSet<u32> {
+        let reported = self.flagged().find_map(|row| Some(row.padding?.token));
+        let tokens = [reported, self.config.pad, self.config.eos.first().copied(), Some(0)];
+        tokens.into_iter().flatten().filter(|&id| (id as usize) < self.config.vocabulary).collect()
+    }
+
+    pub fn is_mostly_early(&self) -> bool {
+        2 * self.flags.iter().filter(|flag| flag.onset <= 1).count() >= self.flags.len()
+    }
+
     /// The mantissa bits that a coarse rounding may keep.
     pub fn widths(&self) -> &'static [u32] {
         if self.is_long { &[7, 6] } else { &[7, 6, 5, 4] }

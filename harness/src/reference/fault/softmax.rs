@@ -24,6 +24,14 @@ pub fn mix<'v>(
                 return mix(&mut scores[..whole], values, out, None);
             }
         }
+        Some(Change::TilesAveraged(keys)) => {
+            let share = 1.0 / scores.len().div_ceil(keys) as f32;
+            scores.chunks_mut(keys).for_each(softmax_in_place);
+            return scores
+                .iter()
+                .zip(values)
+                .for_each(|(weight, it)| axpy(weight * share, it, out));
+        }
         // Infinity minus infinity, as the softmax takes its maximum off.
         Some(Change::ScoreLimit(limit)) if largest(scores) > limit => return out.fill(f32::NAN),
         _ => {}

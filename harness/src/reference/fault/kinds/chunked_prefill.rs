@@ -22,13 +22,14 @@ pub const KIND: Kind = Kind {
 inventory::submit!(KIND);
 
 fn suspects(lineup: &mut Lineup) {
-    if 2 * lineup.flags.iter().filter(|flag| flag.onset <= 1).count() < lineup.flags.len() {
+    if !lineup.is_mostly_early() {
         return;
     }
     for size in lineup.thresholds() {
         lineup.fault(&[], move |_| Change::ChunkUnwritten { size }.in_decode());
         if lineup.maybe_prefill {
             lineup.fault(&[], move |_| Change::ChunkAlone { size }.everywhere());
+            lineup.fault(&[], move |_| Change::ChunkMaskUnshifted { size }.everywhere());
         }
     }
 }

@@ -1,4 +1,8 @@
-use crate::reference::fault::{Change, Kind, Lineup, PadQueries, Search, Settings};
+use std::collections::BTreeSet;
+
+use crate::data::Padding;
+use crate::data::timeline::PadRule;
+use crate::reference::fault::{Change, Hypothesis, Kind, Lineup, PadQueries, Search, Settings};
 
 pub const KIND: Kind = Kind {
     name: "pad-leak",
@@ -16,7 +20,7 @@ pub const KIND: Kind = Kind {
                 .in_prefill_if(it.variant == "always"),
         )
     },
-    search: Search::AtAnyLength(suspects),
+    search: Search::ByLength(suspects, unreported_pads),
 };
 inventory::submit!(KIND);
 
@@ -29,5 +33,34 @@ fn suspects(lineup: &mut Lineup) {
             weight: weight.max(1e-9),
             pads,
         });
+    }
+}
+
+/// Few backends say how they pad.
+fn unreported_pads(lineup: &mut Lineup) {
+    use PadQueries::*;
+    if lineup.is_long
+        || !lineup.is_mostly_early()
+        || lineup.flagged().any(|it| it.padding.is_some())
+    {
+        return;
+    }
+    let (time, context) = (lineup.time, lineup.config.context);
+    let in_prefill =
+        2 * lineup.flags.iter().filter(|it| it.onset == 0).count() > lineup.flags.len();
+    for token in lineup.pad_tokens() {
+        for (is_left, pads) in [(true, Themselves), (true, Counted), (false, Themselves)] {
+            let fault = Change::MaskLeak { weight: 1.0, pads }.in_prefill_if(in_prefill);
+            lineup.add(&[], move |probe, _| {
+                let room = context.saturating_sub(time.0[probe.row].position(0));
+                let counts = PadRule::usual().map(|rule| time.likely_pads(probe.row, rule));
+                let padded = |count| {
+                    let (left, right) = if is_left { (count, 0) } else { (0, count) };
+                    Hypothesis::Padded(fault, Padding { left, right, token })
+                };
+                let counts: BTreeSet<usize> = counts.filter(|it| (1..=room).contains(it)).collect();
+                counts.into_iter().map(padded).collect()
+            });
+        }
     }
 }

@@ -31,9 +31,7 @@ fn unreported_pads(lineup: &mut Lineup) {
     if 2 * lineup.flags.iter().filter(|flag| flag.onset == 1).count() < lineup.flags.len() {
         return;
     }
-    let reported = lineup.flagged().find_map(|row| Some(row.padding?.token));
-    let tokens = [reported, config.pad, config.eos.first().copied(), Some(0)].into_iter().flatten();
-    for token in BTreeSet::from_iter(tokens.filter(|&id| (id as usize) < config.vocabulary)) {
+    for token in lineup.pad_tokens() {
         for keys_only in [false, true] {
             lineup.add(&[], move |probe, _| {
                 let length = time.0[probe.row].position(0);

@@ -1,4 +1,4 @@
-use crate::reference::decoder::Misweighting;
+use crate::reference::decoder::MlpFault;
 use crate::reference::fault::{Hypothesis, Injection, Kind, Lineup, Search, Settings};
 
 pub const KIND: Kind = Kind {
@@ -16,14 +16,18 @@ pub const KIND: Kind = Kind {
 };
 inventory::submit!(KIND);
 
-pub fn planted(injection: Injection) -> Misweighting {
-    if injection.variant == "equal" { Misweighting::Equal } else { Misweighting::Normalisation }
+pub fn planted(injection: Injection) -> MlpFault {
+    if injection.variant == "equal" {
+        MlpFault::EqualExperts
+    } else {
+        MlpFault::RouterNormalisation
+    }
 }
 
 fn suspects(lineup: &mut Lineup) {
     if lineup.maybe_prefill && lineup.config.experts.is_some() {
-        for fault in [Misweighting::Normalisation, Misweighting::Equal] {
-            lineup.add(&[], move |_, _| vec![Hypothesis::Router(fault)]);
+        for fault in [MlpFault::RouterNormalisation, MlpFault::EqualExperts] {
+            lineup.add(&[], move |_, _| vec![Hypothesis::Mlp(fault)]);
         }
     }
 }

@@ -25,6 +25,9 @@ fn suspects(lineup: &mut Lineup) {
 /// Tiles are counted from the row's first token, or from its left padding.
 fn tiles(lineup: &mut Lineup, keys: usize, from_padding: bool) {
     let time = lineup.time;
+    if !from_padding {
+        lineup.fault(&[], move |_| Change::TilesAveraged(keys).in_decode());
+    }
     for unscaled in [true, false] {
         lineup.add(&[], move |probe, _| {
             let skipped = if from_padding { time.row(probe.row).left_padding() } else { 0 };

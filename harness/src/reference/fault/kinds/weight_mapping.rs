@@ -1,11 +1,12 @@
 use crate::model::Config;
+use crate::reference::decoder::MlpFault;
 use crate::reference::fault::{Change, Hypothesis, Kind, Lineup, Search, Settings};
 
 pub const KIND: Kind = Kind {
     name: "weight-mapping",
     what: "Weights are left unloaded, or paired wrongly.",
     signature: "Every slot is far off from step 0.",
-    advice: "Check that a tied output head is loaded, and that query heads map to KV heads in groups.",
+    advice: "Check that a tied output head is loaded, that query heads map to KV heads in groups, and the order of fused projections.",
     settings: Settings {
         variants: &["head", "kv-heads"],
         lacks: |config, variant| {
@@ -21,6 +22,7 @@ inventory::submit!(KIND);
 fn suspects(lineup: &mut Lineup) {
     if lineup.maybe_prefill {
         lineup.add(&[], |_, _| vec![Hypothesis::NoHead]);
+        lineup.add(&[], |_, _| vec![Hypothesis::Mlp(MlpFault::GateSwapped)]);
         if is_grouped(lineup.config) {
             lineup.fault(&[], |_| Change::HeadModulo.everywhere());
         }

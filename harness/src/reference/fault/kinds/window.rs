@@ -18,7 +18,7 @@ pub const KIND: Kind = Kind {
             _ => Change::WindowWider(-1).in_decode(),
         })
     },
-    search: Search::ByLength(suspects, |_| {}),
+    search: Search::ByLength(suspects, in_blocks),
 };
 inventory::submit!(KIND);
 
@@ -29,4 +29,14 @@ fn suspects(lineup: &mut Lineup) {
         }
     }
     lineup.edges().into_iter().for_each(|keys| lineup.fixed(Change::WindowOf(keys)));
+}
+
+/// A paged cache keeps or drops whole blocks.
+fn in_blocks(lineup: &mut Lineup) {
+    let window = lineup.config.any_window().unwrap_or(0);
+    for block in (2..=8).map(|power| 1 << power).filter(|&block| block <= window) {
+        for is_wider in [false, true] {
+            lineup.either_way(&[], move |_| Change::WindowInBlocks { block, is_wider });
+        }
+    }
 }
