@@ -10,9 +10,9 @@ from .prompts import SETS
 
 def blind_jobs(bench: Bench) -> Jobs:
     # Importing torch is slow, so only the parts that need it do.
-    from . import blind
+    from .blind import runs
 
-    return blind.jobs(bench)
+    return runs.jobs(bench)
 
 
 PARTS = {
