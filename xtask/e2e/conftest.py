@@ -17,6 +17,9 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 sys.pycache_prefix = os.environ.setdefault("PYTHONPYCACHEPREFIX", str(tools.TOOLS / "bytecode"))
 
+# Tests run side by side, and threads that wait for each other by spinning would starve them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 PHONE = {"width": 380, "height": 700}
 
 

@@ -84,8 +84,13 @@ def test_the_default_sweep_catches_faults_that_need_an_edge(run, tiny_model, tmp
     assert caught["sweep"] >= 45
 
 
-@pytest.mark.parametrize("seeds", [1, pytest.param(20, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("flaw", ["sound", *SAMPLER_FLAWS])
+@pytest.mark.parametrize(
+    ("flaw", "seeds"),
+    [
+        ("rng-shared", 1),
+        *(pytest.param(flaw, 20, marks=pytest.mark.slow) for flaw in ["sound", *SAMPLER_FLAWS]),
+    ],
+)
 def test_broken_randomness_fails_nightly(run, tiny_model, flaw, seeds):
     engine = served.Remembering(served.load(tiny_model()))
     engine.draw = served.Draws(flaw)
@@ -116,5 +121,7 @@ def test_an_ignored_setting_is_named(run, tiny_model, flaw):
     ],
 )
 def test_a_servers_fault_is_named(run, tiny_model, engine, family, config, cause):
-    report = run(engine(served.load(tiny_model(family), **config)), "quick", batch=[4], steps=10)
+    # Near-ties in a router make the noise high, so a mixture of experts needs more steps.
+    steps = 40 if family == "qwen3_moe" else 10
+    report = run(engine(served.load(tiny_model(family), **config)), "quick", batch=[4], steps=steps)
     assert causes(report) == [cause], [finding["evidence"] for finding in report["findings"]]

@@ -78,7 +78,7 @@ def prebuilt(binary, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prebuilt")
     cargo = folder / "cargo"
     script = Path(__file__).with_name("prebuilt_cargo.py")
-    words = [sys.executable, script, shutil.which("cargo"), shutil.copy(binary, folder)]
+    words = [sys.executable, script, shutil.which("cargo"), shutil.copy(binary, folder / "logitdiff")]
     cargo.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
     cargo.chmod(0o755)
     return {"CARGO": str(cargo), "CARGO_TARGET_DIR": str(folder / "target")}

@@ -4,7 +4,8 @@ import fcntl
 import os
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -22,12 +23,18 @@ class Unavailable(Exception):
     """Something that a test needs cannot be installed here."""
 
 
-def cached(name: str, recipe: object, make: Callable[[Path], None]) -> Path:
-    """The folder that `make` fills, made again if `recipe` changed or it was left unfinished."""
-    folder = TOOLS / name
+@contextmanager
+def _locked(name: str) -> Iterator[None]:
     TOOLS.mkdir(parents=True, exist_ok=True)
     with open(TOOLS / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def cached(name: str, recipe: object, make: Callable[[Path], None]) -> Path:
+    """The folder that `make` fills, made again if `recipe` changed or it was left unfinished."""
+    folder = TOOLS / name
+    with _locked(name):
         stamp = folder / ".recipe"
         if not stamp.exists() or stamp.read_text() != repr(recipe):
             shutil.rmtree(folder, ignore_errors=True)
@@ -89,9 +96,10 @@ def conda_program(program: str, package: str) -> Path:
 
 def debian_program(program: str, *packages: str) -> Path:
     """A program on PATH. Only CI, running as root, installs it where it is missing."""
-    if not shutil.which(program) and os.environ.get("CI") and os.geteuid() == 0:
-        _install("apt-get", "update")
-        _install("apt-get", "install", "--yes", "--no-install-recommends", *packages)
+    with _locked("apt"):
+        if not shutil.which(program) and os.environ.get("CI") and os.geteuid() == 0:
+            _install("apt-get", "update")
+            _install("apt-get", "install", "--yes", "--no-install-recommends", *packages)
     if found := shutil.which(program):
         return Path(found)
     raise Unavailable(f"{program} is not on PATH: install {' and '.join(packages)}")

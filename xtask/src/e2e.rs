@@ -17,7 +17,14 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let mut python = setup::python()?;
-    python.env("LOGITDIFF_BIN", shell::logitdiff()?).args(["-m", "pytest"]);
+    python.env("LOGITDIFF_BIN", shell::logitdiff()?).args([
+        "-m",
+        "pytest",
+        "--numprocesses",
+        "2",
+        "--dist",
+        "loadfile",
+    ]);
     if !args.all {
         python.args(["-m", "not slow"]);
     }
