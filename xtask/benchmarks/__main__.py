@@ -15,6 +15,7 @@ PARTS = {
     "failing-rows": nights.failing_rows,
     "cores": nights.cores,
     "growth": memory.growth,
+    "longest-row": memory.longest_row,
     "limited": memory.limited,
     "wide": memory.wide,
 }

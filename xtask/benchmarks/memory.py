@@ -43,6 +43,30 @@ def growth(bench: Bench) -> None:
         )
 
 
+def longest_row(bench: Bench) -> None:
+    """A row's memory does not grow with the layers, so two of SmolLM2-135M's width stand for all."""
+    model, length = bench.folder / "long-context", 32_768
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
+    bench.logitdiff(
+        "tiny-model", model, "--config", json.dumps({**sizes, "max_position_embeddings": length})
+    )
+    row = {"prompt": [3 + it % 250 for it in speed.prompts(1, length - 4)[0]], "tokens": [7] * 4}
+    (bench.folder / "row.jsonl").write_text(json.dumps(row))
+    flags = [
+        "--model",
+        model,
+        "--max-memory",
+        "2GB",
+        "--search-budget",
+        0,
+        "--out",
+        bench.folder / "l",
+    ]
+    usage = bench.logitdiff("check", bench.folder / "row.jsonl", *flags, code=1)
+    note(bench, "A row of 32,768 tokens, `check --max-memory 2GB`", usage)
+
+
 def wide_model(folder: Path, layers: int) -> Path:
     """Llama 70B's shapes in bf16, filled from one block of random numbers."""
     shapes = {"model.embed_tokens": [VOCABULARY, WIDTH], "lm_head": [VOCABULARY, WIDTH]}

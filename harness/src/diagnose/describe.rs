@@ -27,7 +27,7 @@ pub fn explain(rows: &[Measured], case: &Case, report: &Report, finding: &mut Fi
                 report.batches.iter().filter_map(|batch| batch.limit).filter(|_| !is_accepted);
             let limit = words::times(limits.reduce(f32::max).unwrap_or(ALLOWANCE));
             format!(
-                "Every row is off {}: uniformly {}x {unit}; the limit is {limit}x",
+                "Every row errs {}: uniformly {}x {unit}; the limit is {limit}x",
                 when(&finding.rows),
                 words::times(level)
             )
@@ -73,7 +73,7 @@ pub fn replay(fault: &str, rows: usize, [before, after]: [f32; 2]) -> String {
     let outcome = if after >= 0.7 * before {
         format!("errs as the device does in {rows}, by more than chance allows")
     } else if after <= ALLOWANCE {
-        format!("repeats the error in {rows}, to within rounding noise")
+        format!("repeats the error in {rows} tried, to within rounding noise")
     } else {
         let percent = (100.0 * (1.0 - after / before)).min(99.0).floor();
         format!(
@@ -180,13 +180,27 @@ fn when(hit: &[FlaggedRow]) -> String {
         (Some((1, _)), _) => "from the first decode step".into(),
         (Some((step, _)), _) => format!("from step {step}"),
         (None, Some((position, 2..))) => format!("from position {position}"),
-        _ => format!("from steps {} to {}", steps().min().unwrap_or(0), steps().max().unwrap_or(0)),
+        _ => format!(
+            "starting between steps {} and {}",
+            steps().min().unwrap_or(0),
+            steps().max().unwrap_or(0)
+        ),
     }
 }
 
 fn evidence(rows: &[Measured], flags: &[Flag], unit: &str) -> Vec<String> {
     if flags.iter().all(|flag| flag.level.is_none()) {
-        return Vec::new();
+        let is_by_depth =
+            |flag: &&Flag| flag.sign == Sign::Tokens && rows[flag.row].row.sampling.is_greedy();
+        let steps = flags
+            .iter()
+            .filter(is_by_depth)
+            .flat_map(|it| rows[it.row].steps.iter().skip(it.onset));
+        let deepest =
+            steps.map(|step| step.regret).filter(|it| it.is_finite() && *it > 0.0).reduce(f32::max);
+        return Vec::from_iter(deepest.map(|depth| {
+            format!("The reference puts these tokens up to {depth:.2} logits below its own picks, more than rounding explains.")
+        }));
     }
     let hit: BTreeSet<usize> = flags.iter().map(|flag| flag.row).collect();
     let others =

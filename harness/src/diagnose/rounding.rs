@@ -136,7 +136,7 @@ pub fn recognise(replayer: &Replayer, flags: &[Flag]) -> Result<Option<Recognise
         true => Recognised::Confirmed(Diagnosis {
             cause: Some(ROUNDING),
             reason: Some(format!(
-                "The reference in {recipe} errs in the same direction (cosine {cosine:.2}), and the device is at {level} of it."
+                "The reference in {recipe} errs in the same direction (cosine {cosine:.2}), and the device's error is {level} as large."
             )),
             advice: Some(format!("If the device is meant to round so, declare it: {copy}")),
             declare: flags,

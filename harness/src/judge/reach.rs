@@ -79,8 +79,9 @@ fn reached(batches: &[CoveredBatch]) -> String {
     let live: BTreeSet<usize> = live.collect();
     parts.extend(match words::runs(&live) {
         runs if runs.is_empty() => None,
-        runs if runs.len() <= RUNS_LISTED => Some(format!("{} live", words::list(runs))),
-        _ => Some(format!("{} live, with gaps", span(&ranges(&live)))),
+        runs if runs == ["1"] => Some("one row at a time".into()),
+        runs if runs.len() <= RUNS_LISTED => Some(format!("{} rows at once", words::list(runs))),
+        _ => Some(format!("{} rows at once, with gaps", span(&ranges(&live)))),
     });
     words::capitalised(&parts.join("; ")) + "."
 }
@@ -125,7 +126,7 @@ mod tests {
             covered(&[row(0, 6), row(1, 2)], &Edges::of_model(40, Some(8), None)).unwrap();
         assert_eq!(
             covered.summary,
-            "Prompts of 3-4 tokens, positions to 8 at batch 4; 1-2 live. Never reached: powers of \
+            "Prompts of 3-4 tokens, positions to 8 at batch 4; 1-2 rows at once. Never reached: powers of \
              two from 8, the sliding window (8), the second lap of the window (16) and the \
              context's end (40)."
         );
