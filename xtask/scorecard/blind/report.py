@@ -1,348 +1,372 @@
 """Faults whose author had not seen the replays."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from logitdiff import Admission, Feed, Output, Sampling, Shape
 
-from .engine import PAD, Healthy, HealthyExperts, HealthyMistral, attention
+from .engine import PAD, Healthy, HealthyExperts, HealthyMistral
 
-SCRATCH = -1
-
-
-def candidates(logits: Any, temperature: float, top_k: int | None, top_p: float) -> tuple[Any, Any]:
-    """The tokens that may be drawn, and their chances."""
-    best = np.argsort(-logits, kind="stable")[: top_k or None]
-    chances = np.exp((logits[best] - logits.max()) / temperature)
-    chances /= chances.sum()
-    kept = chances.cumsum() - chances < top_p
-    return best[kept], chances[kept] / chances[kept].sum()
+BLOCK = 16
 
 
-# https://github.com/huggingface/transformers/issues/39408
-class InclusiveWindow(HealthyMistral):
-    """The kernel takes the window as a distance, so each query sees one key too many."""
+def first_tokens(cache: dict[int, torch.Tensor], count: int) -> dict[int, torch.Tensor]:
+    return {layer: entries[:, :, :count] for layer, entries in cache.items()}
+
+
+# https://github.com/karpathy/nanochat/pull/456
+class DecodeWithoutWindow(HealthyMistral):
+    """The one-token attention path takes no mask, so it sees keys that have left the window."""
 
     cause = "window"
 
-    def alter_model(self) -> None:
-        assert self.window
-        self.window += 1
+    def visible(self, slot: int, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        return keys <= queries if self.decoding else super().visible(slot, queries, keys)
 
 
-# https://github.com/sgl-project/sglang/pull/24743
-class StaleWriteAddresses(Healthy):
-    """The unused lanes of a decode step write a pad where those lanes last wrote a real token."""
+# https://github.com/m0at/rvllm/pull/32
+class FillerRowsWriteCellZero(Healthy):
+    """Rows that fill a decode batch up to its graph's size write to cell 0, which is in use."""
 
     cause = "pad-write"
 
-    def prepare(self, shape: Shape) -> None:
-        super().prepare(shape)
-        self.addresses: dict[int, tuple[int, int]] = {}
-
     def decode(self, rows: list[Feed]) -> list[Output]:
-        for lane, (slot, position) in self.addresses.items():
-            if lane >= len(rows) and position < self.cached(slot):
-                self.caches[SCRATCH] = {}
-                self.forward(SCRATCH, [PAD], 0)
-                for layer, pad in self.caches.pop(SCRATCH).items():
-                    self.caches[slot][layer][:, :, position] = pad[:, :, 0]
-        for lane, row in enumerate(rows):
-            self.addresses[lane] = (row.slot, self.cached(row.slot))
+        if len(rows) < self.batch and 0 in self.rows:
+            self.caches[-1] = {}
+            self.forward(-1, [PAD], 0)
+            for layer, filler in self.caches.pop(-1).items():
+                self.caches[0][layer][:, :, :1] = filler
         return super().decode(rows)
 
 
-# https://github.com/ollama/ollama/pull/6831
-class UnclearedCells(Healthy):
-    """A slot keeps its last row's cells beside the new ones, and both are masked by position."""
+# https://github.com/casper-hansen/AutoAWQ/issues/170
+class CursorNeverRewound(Healthy):
+    """A slot's write cursor survives its row, so the next prompt follows the last row's text."""
 
     cause = "stale-slot"
 
-    def prepare(self, shape: Shape) -> None:
-        super().prepare(shape)
-        self.left: dict[int, dict[int, torch.Tensor]] = {}
+    def prefill(self, rows: list[Admission]) -> list[Output]:
+        self.leftovers = dict(self.caches)
+        return super().prefill(rows)
 
-    def release(self, slots: list[int]) -> None:
-        for slot in slots:
-            self.left[slot] = self.caches[slot]
-        super().release(slots)
-
-    def attend(
-        self, slot: int, layer: int, query: torch.Tensor, cache: torch.Tensor
-    ) -> torch.Tensor:
-        if slot not in self.left:
-            return super().attend(slot, layer, query, cache)
-        old = self.left[slot][layer]
-        keys = torch.cat([torch.arange(old.shape[2]), torch.arange(cache.shape[2])])
-        mask = self.visible(slot, keys[-query.shape[1] :, None], keys)
-        return attention(query, torch.cat([old, cache], 2), mask)
+    def start(self, slot: int, prompt: list[int]) -> torch.Tensor:
+        if slot not in self.leftovers:
+            return super().start(slot, prompt)
+        self.caches[slot] = self.leftovers[slot]
+        return self.forward(slot, prompt, self.cached(slot))
 
 
-# https://github.com/tenstorrent/vllm-tt-plugin/issues/57
-class ResumedWithStaleToken(Healthy):
-    """The newest of several rows is evicted when it needs a block, and replays its last token."""
+# https://github.com/PaddlePaddle/FastDeploy/pull/3080
+class ResumedFromPromptAlone(Healthy):
+    """A preempted row is prefilled again up to its prompt's length, and loses what it generated."""
 
     cause = "preemption"
 
     def step(self, feed: Feed) -> torch.Tensor:
-        row, cached = self.rows[feed.slot], self.cached(feed.slot)
-        newest = len(self.rows) > 1 and feed.slot == list(self.rows)[-1]
-        resumed = cached >= len(row.tokens)
-        if not newest or resumed or cached % 16 or row.generated < 2:
-            return super().step(feed)
-        self.caches[feed.slot] = {}
-        return self.forward(feed.slot, [*row.tokens[:-1], *row.tokens[-2:]], 0)
-
-
-# https://github.com/gittensor-ai-lab/sparkinfer/issues/3
-class TopLeftMask(Healthy):
-    """Prompts go in chunks of 128, whose causal mask counts the queries from the first key."""
-
-    cause = "chunked-prefill"
-
-    def start(self, slot: int, prompt: list[int]) -> torch.Tensor:
-        starts = range(0, len(prompt), 128)
-        logits = [self.forward(slot, prompt[at : at + 128], at) for at in starts]
-        return logits[-1]
-
-    def visible(self, slot: int, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-        return super().visible(slot, queries if self.decoding else queries - queries[0], keys)
-
-
-# https://github.com/ml-explore/mlx-lm/pull/1109
-class UntrimmedDrafts(Healthy):
-    """A token is drafted when the last two have occurred before, and is kept though rejected."""
-
-    cause = "draft-rollback"
-
-    def step(self, feed: Feed) -> torch.Tensor:
         row = self.rows[feed.slot]
-        seen = row.tokens[:-1]
-        drafts = [seen[at] for at in range(2, len(seen)) if seen[at - 2 : at] == seen[-2:]]
-        if row.generated > 1 and drafts and drafts[-1] != feed.token:
-            self.forward(feed.slot, drafts[-1:], self.cached(feed.slot))
+        # The pool runs dry when the newest row of a full batch asks for another block.
+        newest = feed.slot == next(reversed(self.rows))
+        if newest and 1 < self.batch == len(self.rows) and feed.position % BLOCK == 0:
+            self.caches[feed.slot] = {}
+            self.start(feed.slot, row.tokens[: row.prompt_length])
         return super().step(feed)
 
 
-# https://github.com/sgl-project/sglang/pull/35160
-class RawRouterLogits(HealthyExperts):
-    """The chosen experts are weighted by the router's logits, with no softmax."""
+# No public report found.
+class ChunksSeeOnlyThemselves(Healthy):
+    """The prefill kernel is handed the chunk's own keys, and not those of earlier chunks."""
+
+    cause = "chunked-prefill"
+    chunk = 128
+
+    def start(self, slot: int, prompt: list[int]) -> torch.Tensor:
+        starts = range(0, len(prompt), self.chunk)
+        return [self.forward(slot, prompt[at : at + self.chunk], at) for at in starts][-1]
+
+    def store(self, slot: int, layer: int, new: torch.Tensor) -> torch.Tensor:
+        whole = super().store(slot, layer, new)
+        return whole if self.decoding else new
+
+
+# https://github.com/ml-explore/mlx-lm/pull/1427
+class FullRingKeepsDrafts(HealthyMistral):
+    """Once the rotating cache is full it cannot be trimmed, so rejected drafts stay in it."""
+
+    cause = "draft-rollback"
+
+    def prepare(self, shape: Shape) -> None:
+        super().prepare(shape)
+        self.drafts: dict[int, int] = {}
+
+    def start(self, slot: int, prompt: list[int]) -> torch.Tensor:
+        self.drafts.pop(slot, None)
+        return super().start(slot, prompt)
+
+    def step(self, feed: Feed) -> torch.Tensor:
+        slot = feed.slot
+        if slot in self.drafts:
+            trimmable = self.window is None or self.cached(slot) < self.window
+            # An accepted draft is dropped and run again, which comes to the same as keeping it.
+            if trimmable or self.drafts[slot] == feed.token:
+                self.caches[slot] = first_tokens(self.caches[slot], self.cached(slot) - 1)
+        logits = super().step(feed)
+        # The drafter agrees with the model's best token three times in four.
+        miss = self.rows[slot].generated % 4 == 0
+        self.drafts[slot] = int(logits.topk(2).indices[int(miss)])
+        self.forward(slot, [self.drafts[slot]], self.cached(slot))
+        return logits
+
+
+# https://github.com/huggingface/transformers/issues/41151
+class RouterFlagLostOnLoad(HealthyExperts):
+    """The loader does not carry `norm_topk_prob` over, and the router gets the other setting."""
 
     cause = "router-weights"
 
     def alter_model(self) -> None:
-        def raw(module: Any, inputs: Any, outputs: Any) -> Any:
-            logits, _, chosen = outputs
-            return logits, logits.gather(-1, chosen), chosen
-
         for layer in self.layers:
             if hasattr(layer.mlp, "gate"):
-                layer.mlp.gate.register_forward_hook(raw)
+                layer.mlp.gate.norm_topk_prob = not self.model.config.norm_topk_prob
 
 
-class TemperatureAfterNoise(Healthy):
-    """The temperature divides the scores after the Gumbel noise is added, so it changes nothing."""
+# No public report found.
+class TemperatureOnlySelectsGreedy(Healthy):
+    """The temperature chooses between argmax and sampling, but never divides the logits."""
 
     cause = "temperature-ignored"
 
     def pick(self, logits: Any, sampling: Sampling, rng: Any) -> int:
-        if sampling.greedy:
-            return super().pick(logits, sampling, rng)
-        best, chances = candidates(logits, 1.0, sampling.top_k, sampling.top_p)
-        scores = (np.log(chances) + rng.gumbel(size=len(best))) / sampling.temperature
-        return int(best[scores.argmax()])
+        unscaled = sampling if sampling.greedy else replace(sampling, temperature=1.0)
+        return super().pick(logits, unscaled, rng)
 
 
-# https://github.com/sgl-project/sglang-jax/pull/940
-class CapturedKey(Healthy):
-    """The random key is compiled in, so a slot gets the same Gumbel noise at every step."""
+# https://github.com/kekzl/imp/pull/2013
+class SeedBakedIntoGraph(Healthy):
+    """The captured sampler holds the fallback seed, so every draw lands on the same quantile."""
 
     cause = "rng-stuck"
 
-    def output(self, slot: int, logits: torch.Tensor) -> Output:
-        sampling = self.rows[slot].sampling
-        if sampling.greedy:
-            return super().output(slot, logits)
-        scores = logits.double().numpy()
-        best, chances = candidates(scores, sampling.temperature, sampling.top_k, sampling.top_p)
-        noise = np.random.default_rng(slot).gumbel(size=len(scores))
-        return Output(logits, token=int(best[(np.log(chances) + noise[best]).argmax()]))
+    def pick(self, logits: Any, sampling: Sampling, rng: Any) -> int:
+        return super().pick(logits, sampling, np.random.default_rng(42))
 
 
-# https://github.com/sgl-project/sglang-jax/issues/1472
-class RoundedFrequencies(Healthy):
-    """The rotary frequencies are rounded to bf16, though the angles are computed in f32."""
+# https://github.com/EleutherAI/gpt-neox/issues/1003
+class AnglesInModelDtype(Healthy):
+    """Positions, frequencies and their products all take the model's dtype."""
 
     cause = "rope-precision"
 
-    def alter_model(self) -> None:
-        self.frequencies = self.frequencies.bfloat16().float()
+    def forward(self, slot: int, tokens: list[int], position: int) -> torch.Tensor:
+        dtype = self.model.dtype
+        positions = torch.arange(position, position + len(tokens)).to(dtype)
+        self.angles = positions[:, None] * self.frequencies.to(dtype)
+        return super().forward(slot, tokens, position)
+
+    def rotate(self, heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        return super().rotate(heads, self.angles.cos(), self.angles.sin())
 
 
-# https://github.com/lightseekorg/tokenspeed/pull/759
-class ScalesNotUndone(Healthy):
-    """Keys and values are divided by their scales and stored in fp8, then read as they are."""
+# https://github.com/sgl-project/sglang/issues/18818
+class CacheScalesNeverArrive(Healthy):
+    """The calibrated scales do not reach the cache, which casts to fp8 at a scale of 1."""
 
     cause = "kv-scale"
 
     def store(self, slot: int, layer: int, new: torch.Tensor) -> torch.Tensor:
-        scaled = new.float() / torch.tensor([0.8, 0.6])[:, None, None, None]
-        return super().store(slot, layer, scaled.to(torch.float8_e4m3fn).to(new.dtype))
+        rounded = new.clamp(-448, 448).to(torch.float8_e4m3fn).to(new.dtype)
+        whole = super().store(slot, layer, rounded)
+        # A prefill attends to the keys and values that it has just computed.
+        return whole if self.decoding else new
 
 
-# https://github.com/huggingface/transformers/issues/25104
-class GrowingBase(Healthy):
-    """Past 256 tokens the rotary base grows with the row, while cached keys stay as they were."""
+# https://github.com/huggingface/transformers/pull/33129
+class LongFactorsOverShortKeys(Healthy):
+    """Past the original length the long rotary factors take over, and the cache is not redone."""
 
     cause = "rope-switch"
+    original_length = 256
 
     def forward(self, slot: int, tokens: list[int], position: int) -> torch.Tensor:
-        plain = self.model.model.rotary_emb.inv_freq.float()
-        stretch = max(1.0, 2 * (position + len(tokens)) / 256 - 1)
-        self.frequencies = plain / stretch ** torch.linspace(0, 1, len(plain))
+        self.frequencies = self.model.model.rotary_emb.inv_freq.float()
+        if position + len(tokens) > self.original_length:
+            factors = 32 ** torch.linspace(0, 1, len(self.frequencies))
+            self.frequencies = self.frequencies / factors
         return super().forward(slot, tokens, position)
 
 
-# https://github.com/Blaizzy/mlx-vlm/pull/1647
-class FirstRequestWins(Healthy):
-    """A batch samples with its first row's settings until it is empty."""
+# https://github.com/EvolvingLMMs-Lab/lmms-eval/pull/1423
+class FirstRowSetsSampling(Healthy):
+    """The sampling settings are read from a batch's first request and used for all of it."""
 
     cause = "sampler-row-state"
 
     def prefill(self, rows: list[Admission]) -> list[Output]:
-        if not self.rows:
-            self.shared: Sampling = rows[0].sampling
+        if rows:
+            self.settings = rows[0].sampling
         return super().prefill(rows)
 
+    def decode(self, rows: list[Feed]) -> list[Output]:
+        if rows:
+            self.settings = self.rows[rows[0].slot].sampling
+        return super().decode(rows)
+
     def pick(self, logits: Any, sampling: Sampling, rng: Any) -> int:
-        return super().pick(logits, self.shared, rng)
+        return super().pick(logits, self.settings, rng)
 
 
-# https://github.com/Blaizzy/mlx-vlm/pull/1647
-class DroppedTopK(Healthy):
-    """The sampler is built from the temperature and top-p alone."""
+# https://github.com/huggingface/text-generation-inference/issues/1794
+class TopKNotForwarded(Healthy):
+    """The request is copied into the sampler's parameters without its top-k."""
 
     cause = "top-k-ignored"
 
     def pick(self, logits: Any, sampling: Sampling, rng: Any) -> int:
-        if sampling.greedy:
-            return super().pick(logits, sampling, rng)
-        best, chances = candidates(logits, sampling.temperature, None, sampling.top_p)
-        return int(rng.choice(best, p=chances))
+        return super().pick(logits, replace(sampling, top_k=0), rng)
 
 
-class PaddedPrefill(Healthy):
-    """Knows the longest of the prompts that were admitted together."""
-
-    def prefill(self, rows: list[Admission]) -> list[Output]:
-        self.width = max(len(row.prompt) for row in rows)
-        return super().prefill(rows)
-
-
-# https://github.com/huggingface/transformers/issues/14521
-class LastColumn(PaddedPrefill):
-    """Prompts are padded on the right to the longest, and the last column gives the logits."""
+# https://github.com/unslothai/unsloth/issues/772
+class LastColumnOfRightPadding(Healthy):
+    """Prompts are padded on the right and masked, but the logits come from the last column."""
 
     cause = "last-logit-index"
 
+    def prefill(self, rows: list[Admission]) -> list[Output]:
+        self.width = max((len(row.prompt) for row in rows), default=0)
+        return super().prefill(rows)
+
     def start(self, slot: int, prompt: list[int]) -> torch.Tensor:
-        logits = super().start(slot, prompt + [PAD] * (self.width - len(prompt)))
-        cache = self.caches[slot]
-        self.caches[slot] = {layer: cache[layer][:, :, : len(prompt)] for layer in cache}
+        logits = super().start(slot, [*prompt, *[PAD] * (self.width - len(prompt))])
+        self.caches[slot] = first_tokens(self.caches[slot], len(prompt))
         return logits
 
+    def visible(self, slot: int, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        return super().visible(slot, queries, keys) & (keys < len(self.rows[slot].tokens))
 
-# https://github.com/turboderp-org/exllamav2/issues/606
-class UnmaskedLeftPads(PaddedPrefill):
-    """Prompts are padded on the left, with positions offset to match, but with no mask."""
+
+# https://github.com/ml-explore/mlx-lm/issues/1906
+class LeftPaddingUnmasked(Healthy):
+    """The mask is built without the cache's left padding, in prefill and in every decode step."""
 
     cause = "pad-leak"
 
+    def prefill(self, rows: list[Admission]) -> list[Output]:
+        self.width = max((len(row.prompt) for row in rows), default=0)
+        return super().prefill(rows)
+
     def start(self, slot: int, prompt: list[int]) -> torch.Tensor:
         pads = self.width - len(prompt)
-        return self.forward(slot, [PAD] * pads + prompt, -pads)
+        return self.forward(slot, [*[PAD] * pads, *prompt], -pads)
 
     def step(self, feed: Feed) -> torch.Tensor:
-        return self.forward(feed.slot, [feed.token], len(self.rows[feed.slot].tokens) - 1)
+        return self.forward(feed.slot, [feed.token], feed.position)
 
 
-# https://github.com/scouzi1966/maclocal-api/issues/92
-class SharedCursor(Healthy):
-    """Rows are prefilled alone, but all decode at the longest row's position."""
+# https://github.com/Blaizzy/mlx-vlm/issues/1983
+class PositionsWithoutCacheOffset(Healthy):
+    """Positions count the call's own tokens, so every decoded token is at position 0."""
 
     cause = "decode-position"
 
+    def step(self, feed: Feed) -> torch.Tensor:
+        return self.forward(feed.slot, [feed.token], 0)
+
+
+# https://github.com/pegainfer-project/kern/pull/3
+class OneTileOfRows(Healthy):
+    """The decode GEMM writes one tile of rows, and later rows keep what a prefill left there."""
+
+    cause = "row-stride"
+    tile = 2
+
+    def alter_model(self) -> None:
+        for index, layer in enumerate(self.layers):
+            layer.mlp.down_proj.register_forward_hook(partial(self.project, index))
+
+    def prepare(self, shape: Shape) -> None:
+        super().prepare(shape)
+        size = (len(self.layers), shape.batch, self.model.config.hidden_size)
+        self.workspace = torch.zeros(size, dtype=self.model.dtype)
+
     def decode(self, rows: list[Feed]) -> list[Output]:
-        self.cursor = max(self.cached(row.slot) for row in rows)
+        self.lanes = {row.slot: lane for lane, row in enumerate(rows)}
         return super().decode(rows)
 
     def step(self, feed: Feed) -> torch.Tensor:
-        return self.forward(feed.slot, [feed.token], self.cursor)
+        self.lane = self.lanes[feed.slot]
+        return super().step(feed)
+
+    def project(self, layer: int, module: Any, inputs: Any, result: torch.Tensor) -> torch.Tensor:
+        if not self.decoding:
+            written = result[0, : self.batch]
+            self.workspace[layer, : len(written)] = written
+        elif self.lane >= self.tile:
+            return self.workspace[layer, self.lane].expand_as(result)
+        return result
 
 
-# https://github.com/ml-explore/mlx/issues/3494
-class RotatesFirstRowOnly(Healthy):
-    """In decode the rotary kernel covers the first row, and leaves zeros for the others."""
-
-    cause = "row-stride"
-    skipped = False
-
-    def decode(self, rows: list[Feed]) -> list[Output]:
-        self.first = rows[0].slot
-        return super().decode(rows)
-
-    def forward(self, slot: int, tokens: list[int], position: int) -> torch.Tensor:
-        self.skipped = self.decoding and slot != self.first
-        return super().forward(slot, tokens, position)
-
-    def rotate(self, heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        return torch.zeros_like(heads) if self.skipped else super().rotate(heads, cos, sin)
-
-
-# https://github.com/NVIDIA-NeMo/Automodel/pull/1324
-class FusedThenSharded(Healthy):
-    """Gate and up are joined end to end and cut for two ranks, which each halve their part."""
+# https://github.com/vllm-project/vllm/pull/53020
+class HeadLeftAtInit(Healthy):
+    """No checkpoint name is mapped to the output head, which keeps its random initial values."""
 
     cause = "weight-mapping"
 
     def alter_model(self) -> None:
-        for layer in self.layers:
-            gate, up = layer.mlp.gate_proj.weight, layer.mlp.up_proj.weight
-            parts = torch.cat([gate.data, up.data]).chunk(4)
-            gate.data, up.data = torch.cat(parts[0::2]), torch.cat(parts[1::2])
+        head = self.model.lm_head
+        bound = head.in_features**-0.5
+        generator = torch.Generator().manual_seed(53020)
+        initial = torch.empty(head.weight.shape).uniform_(-bound, bound, generator=generator)
+        head.weight = torch.nn.Parameter(initial.to(head.weight.dtype), requires_grad=False)
 
 
-# After https://github.com/huggingface/transformers/issues/43082
-class ChunkLocalPositions(Healthy):
-    """Prompts go in chunks of 64, each numbered from 0; decode counts from the cache's length."""
+# https://github.com/vllm-project/vllm-metal/pull/144
+class PrefixRestoredWithoutOffset(Healthy):
+    """A prefix hit restores keys and values but not the offset, so the rest counts from 0."""
 
     cause = "prefix-resume"
 
+    def prepare(self, shape: Shape) -> None:
+        super().prepare(shape)
+        self.prefixes: dict[tuple[int, ...], dict[int, torch.Tensor]] = {}
+        self.restored: dict[int, int] = {}
+
     def start(self, slot: int, prompt: list[int]) -> torch.Tensor:
-        logits = [self.forward(slot, prompt[at : at + 64], 0) for at in range(0, len(prompt), 64)]
-        return logits[-1]
+        ends = range(BLOCK, len(prompt), BLOCK)
+        hit = max((end for end in ends if tuple(prompt[:end]) in self.prefixes), default=0)
+        self.restored[slot] = hit
+        if hit:
+            self.caches[slot] = dict(self.prefixes[tuple(prompt[:hit])])
+        logits = self.forward(slot, prompt[hit:], 0)
+        if not hit:
+            for end in ends:
+                self.prefixes[tuple(prompt[:end])] = first_tokens(self.caches[slot], end)
+        return logits
+
+    def step(self, feed: Feed) -> torch.Tensor:
+        return self.forward(feed.slot, [feed.token], feed.position - self.restored[feed.slot])
 
 
 ENGINES: list[type[Healthy]] = [
-    InclusiveWindow,
-    StaleWriteAddresses,
-    UnclearedCells,
-    ResumedWithStaleToken,
-    TopLeftMask,
-    UntrimmedDrafts,
-    RawRouterLogits,
-    TemperatureAfterNoise,
-    CapturedKey,
-    RoundedFrequencies,
-    ScalesNotUndone,
-    GrowingBase,
-    FirstRequestWins,
-    DroppedTopK,
-    LastColumn,
-    UnmaskedLeftPads,
-    SharedCursor,
-    RotatesFirstRowOnly,
-    FusedThenSharded,
-    ChunkLocalPositions,
+    DecodeWithoutWindow,
+    FillerRowsWriteCellZero,
+    CursorNeverRewound,
+    ResumedFromPromptAlone,
+    ChunksSeeOnlyThemselves,
+    FullRingKeepsDrafts,
+    RouterFlagLostOnLoad,
+    TemperatureOnlySelectsGreedy,
+    SeedBakedIntoGraph,
+    AnglesInModelDtype,
+    CacheScalesNeverArrive,
+    LongFactorsOverShortKeys,
+    FirstRowSetsSampling,
+    TopKNotForwarded,
+    LastColumnOfRightPadding,
+    LeftPaddingUnmasked,
+    PositionsWithoutCacheOffset,
+    OneTileOfRows,
+    HeadLeftAtInit,
+    PrefixRestoredWithoutOffset,
 ]
