@@ -1,7 +1,7 @@
 //! Names what is wrong with a sampler, from its draws and from which rows it hits.
 
 use super::pattern::Match;
-use crate::data::{Flag, Measured, Mistake, Sampling, Sign, Timeline};
+use crate::data::{Flag, Measured, Mistake, Row, Sampling, Sign, Timeline};
 use crate::judge::draws::{self, Flaw};
 use crate::reference::fault::{Kind, kinds};
 use crate::support::words;
@@ -14,17 +14,30 @@ pub fn cause(rows: &[Measured], flags: &[Flag]) -> Option<Match> {
     let time = Timeline(rows);
     let has_unlike_mates = |flag: &Flag| {
         let settings = |row: usize| Sampling { seed: 0, ..time.row(row).sampling };
-        let beside = (1..=flag.onset).flat_map(|step| time.beside(flag.row, step));
+        let beside = (1..=flag.onset.max(1)).flat_map(|step| time.beside(flag.row, step));
         beside.map(settings).any(|other| other != settings(flag.row))
     };
     let follows_an_end = |flag: &Flag| !time.ended_before(flag.row, flag.onset + 1).is_empty();
     let forbidden = flags.iter().filter(|flag| rows[flag.row].steps[flag.onset].forbidden).count();
     let is_greedy = |flag: &Flag| time.row(flag.row).sampling.is_greedy();
+    // The same slots, in a batch whose rows all have one setting.
+    let has_clean_batch = || {
+        let is_alike = |row: usize| !has_unlike_mates(&Flag::new(row, Sign::Picks, 1));
+        let is_in_place =
+            |own: &Row, other: &Row| (own.batch, own.slot) == (other.batch, other.slot);
+        let first = time.row(flags[0].row);
+        (0..rows.len()).any(|row| is_in_place(first, time.row(row)) && is_alike(row))
+    };
     if let found @ Some(_) = of_draws(rows, flags) {
         found
     } else if flags.iter().all(|flag| has_unlike_mates(flag) && follows_an_end(flag)) {
         let evidence = "Picks go wrong only after a row has ended, and only beside rows with \
             other sampling settings.";
+        Some(Match::over(flags.len(), kinds::sampler_row_state::KIND, evidence))
+    } else if flags.iter().all(has_unlike_mates) && flags.iter().any(is_greedy) && has_clean_batch()
+    {
+        let evidence = "Picks go wrong only beside rows with other sampling settings, and batches \
+            of one setting are clean.";
         Some(Match::over(flags.len(), kinds::sampler_row_state::KIND, evidence))
     } else if 10 * forbidden < 9 * flags.len() {
         None

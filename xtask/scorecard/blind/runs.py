@@ -37,6 +37,6 @@ def measure(bench: Bench, engine: type[Healthy]) -> Json:
 def jobs(bench: Bench) -> Jobs:
     faults = report.ENGINES if bench.sample is SETS["report"] else tuning.ENGINES
     return {
-        f"{engine.family}-{engine.cause or 'healthy'}": partial(measure, bench, engine)
+        f"{engine.cause or 'healthy'}-{engine.__name__}": partial(measure, bench, engine)
         for engine in [Healthy, HealthyMistral, HealthyExperts, *faults]
     }

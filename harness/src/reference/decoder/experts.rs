@@ -115,6 +115,14 @@ impl Router<'_> {
                     shares.fill(1.0);
                     true
                 }
+                Some(MlpFault::RawRouterLogits) => {
+                    shares.copy_from_slice(logits);
+                    false
+                }
+                Some(MlpFault::RouterSigmoid) => {
+                    shares = logits.iter().map(|logit| (1.0 + (-logit).exp()).recip()).collect();
+                    normalise
+                }
                 _ => normalise,
             };
             let total = if normalise { picked.iter().map(|&e| shares[e]).sum() } else { 1.0 };

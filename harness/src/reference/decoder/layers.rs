@@ -185,8 +185,12 @@ impl Decoder<'_> {
         match &mlp.gate {
             Some(gate) => {
                 let mut other = self.linear(Module::Gate, gate, input, band)?;
-                if self.mlp_fault != Some(MlpFault::GateSwapped) {
-                    std::mem::swap(&mut inner, &mut other);
+                match self.mlp_fault {
+                    Some(MlpFault::GateSwapped) => {}
+                    Some(MlpFault::GateInBlocks(size)) => {
+                        [inner, other] = alternating(&Tensor::cat(&[other, inner], 1)?, size)?;
+                    }
+                    _ => std::mem::swap(&mut inner, &mut other),
                 }
                 inner.inplace_op2(&other, &activate)?
             }
@@ -239,4 +243,12 @@ impl Decoder<'_> {
 
 fn view(shape: (usize, usize), values: &mut [f32]) -> Result<ArrayViewMut2<'_, f32>> {
     Ok(ArrayViewMut2::from_shape(shape, values).map_err(candle_core::Error::wrap)?)
+}
+
+/// The even and the odd blocks of `size` columns.
+fn alternating(joined: &Tensor, size: usize) -> Result<[Tensor; 2]> {
+    let tokens = joined.dim(0)?;
+    let blocks = joined.reshape((tokens, (), 2, size))?;
+    let half = |at| blocks.narrow(2, at, 1)?.force_contiguous()?.reshape((tokens, ()));
+    Ok([half(0)?, half(1)?])
 }

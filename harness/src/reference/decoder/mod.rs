@@ -86,8 +86,13 @@ pub enum MlpFault {
     /// Experts' weights sum to 1 where the config says that they do not, or the other way round.
     RouterNormalisation,
     EqualExperts,
+    /// The router's logits are the weights, with no softmax.
+    RawRouterLogits,
+    RouterSigmoid,
     /// The activation is applied to the up projection, and not to the gate.
     GateSwapped,
+    /// Gate and up are joined end to end, but read as if they alternated in blocks of this size.
+    GateInBlocks(usize),
 }
 
 #[derive(Clone)]

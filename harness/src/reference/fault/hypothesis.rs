@@ -127,7 +127,7 @@ impl Hypothesis {
         matches!(
             self,
             Attention(AttentionFault { change: Change::HeadModulo, .. })
-                | Mlp(MlpFault::GateSwapped)
+                | Mlp(MlpFault::GateSwapped | MlpFault::GateInBlocks(_))
                 | Overwritten(_)
         )
     }
@@ -239,6 +239,11 @@ impl Hypothesis {
                 "the config's normalisation of router weights reversed".into()
             }
             Self::Mlp(MlpFault::GateSwapped) => "the MLP's gate and up projections swapped".into(),
+            Self::Mlp(MlpFault::GateInBlocks(size)) => {
+                format!("the fused gate and up projections split in blocks of {size}")
+            }
+            Self::Mlp(MlpFault::RawRouterLogits) => "no softmax in the router".into(),
+            Self::Mlp(MlpFault::RouterSigmoid) => "a sigmoid in the router".into(),
             Self::Mlp(MlpFault::EqualExperts) => "the chosen experts weighted equally".into(),
             Self::Moved { .. } => "the cache of a row that had just ended".into(),
             Self::Pads { .. } => "a newly admitted row's padding written over the prompt".into(),

@@ -20,10 +20,13 @@ def declare(model: Any, shards: int, is_stochastic: bool) -> None:
 
 
 def _product(module: Any, shards: int, is_stochastic: bool, inputs: torch.Tensor) -> torch.Tensor:
+    # Draws must differ between additions, or the errors of a sum all take one sign.
+    generator = torch.Generator().manual_seed(0)
+
     def rounded(values: torch.Tensor) -> torch.Tensor:
         if is_stochastic:
             gap = torch.finfo(inputs.dtype).eps * values.abs().log2().floor().exp2()
-            chance = torch.rand(values.shape, generator=torch.Generator().manual_seed(0))
+            chance = torch.rand(values.shape, generator=generator)
             values = values + (chance.to(values.device) - 0.5) * gap
         return values.to(inputs.dtype).float()
 

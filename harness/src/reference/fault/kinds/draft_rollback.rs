@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use crate::reference::fault::{Hypothesis, Kind, Lineup, Search, Settings, Stretch};
 
 pub const KIND: Kind = Kind {
@@ -15,17 +17,23 @@ pub const KIND: Kind = Kind {
 };
 inventory::submit!(KIND);
 
-/// The draft is unknown, but was probably one of the model's own best few. A token that repeats
-/// the row's last ones is left to `preemption`.
+/// The draft is unknown, but was probably one of the model's own best few, or what followed the
+/// row's last tokens earlier in it. The token that was then fed would have been accepted.
 fn suspects(lineup: &mut Lineup) {
     let time = lineup.time;
     lineup.add(&[], move |Stretch { row, onset: step }, _| {
         let (own, context) = (&time.0[row], time.row(row).context());
-        let last: Vec<&u32> = context.iter().take(own.position(step)).rev().take(2).collect();
-        let best = step.checked_sub(1).into_iter().flat_map(|at| &own.steps[at].reference_top);
-        let drafts = best.filter(|(token, _)| !last.contains(&token));
-        drafts
-            .map(|&(token, _)| Hypothesis::Spliced { step, lost: 0, stray: Some(token) })
-            .collect()
+        let Some((fed, seen)) = context.get(..own.position(step)).and_then(<[_]>::split_last)
+        else {
+            return Vec::new();
+        };
+        let Some(before) = step.checked_sub(1) else { return Vec::new() };
+        let best = own.steps[before].reference_top.iter().map(|(token, _)| token);
+        let looked_up = (1..=3).filter_map(|length| {
+            seen.windows(length + 1).rev().find(|it| seen.ends_with(&it[..length]))?.last()
+        });
+        let drafts: BTreeSet<&u32> = best.chain(looked_up).filter(|&it| it != fed).collect();
+        let splice = |&token| Hypothesis::Spliced { step, lost: 0, stray: Some(token) };
+        drafts.into_iter().map(splice).collect()
     });
 }

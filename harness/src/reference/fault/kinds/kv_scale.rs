@@ -34,6 +34,11 @@ fn suspects(lineup: &mut Lineup) {
     if lineup.maybe_prefill {
         lineup.fault(&sizes, move |size| scale(size, size).everywhere());
     }
+    // Keys and values have scales of their own.
+    for share in [0.5, 2.0] {
+        let prefill = lineup.maybe_prefill;
+        lineup.fault(&sizes[..1], move |size| scale(share * size, size).in_prefill_if(prefill));
+    }
     for format in ["fp8:none", "fp8", "int8:none", "int8", "int8:32", "bfp8"].map(Quant::named) {
         lineup.either_way(&[], move |_| Change::CacheIn(format));
     }

@@ -26,7 +26,8 @@ pub fn planted(injection: Injection) -> MlpFault {
 
 fn suspects(lineup: &mut Lineup) {
     if lineup.maybe_prefill && lineup.config.experts.is_some() {
-        for fault in [MlpFault::RouterNormalisation, MlpFault::EqualExperts] {
+        use MlpFault::*;
+        for fault in [RouterNormalisation, EqualExperts, RawRouterLogits, RouterSigmoid] {
             lineup.add(&[], move |_, _| vec![Hypothesis::Mlp(fault)]);
         }
     }

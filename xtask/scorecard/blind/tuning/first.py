@@ -1,7 +1,4 @@
-"""Faults whose author had not seen the replays, most after public bug reports.
-
-Replays were added for some that went unnamed, so these are no longer a fair measure.
-"""
+"""Faults from public reports."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,7 +7,7 @@ import numpy as np
 import torch
 from logitdiff import Admission, Feed, Output, Sampling, Shape
 
-from .engine import PAD, Healthy, HealthyExperts, HealthyMistral, attention
+from ..engine import PAD, Healthy, HealthyExperts, HealthyMistral, attention
 
 
 # After https://github.com/vllm-project/vllm-gaudi/pull/1395
