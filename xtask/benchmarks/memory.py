@@ -44,7 +44,7 @@ def growth(bench: Bench) -> None:
 
 
 def longest_row(bench: Bench) -> None:
-    """A row's memory does not grow with the layers, so two of SmolLM2-135M's width stand for all."""
+    """A row's memory does not grow with the layers, so two of SmolLM2's width stand for all."""
     model, length = bench.folder / "long-context", 32_768
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}

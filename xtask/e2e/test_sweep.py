@@ -121,7 +121,5 @@ def test_an_ignored_setting_is_named(run, tiny_model, flaw):
     ],
 )
 def test_a_servers_fault_is_named(run, tiny_model, engine, family, config, cause):
-    # Near-ties in a router make the noise high, so a mixture of experts needs more steps.
-    steps = 40 if family == "qwen3_moe" else 10
-    report = run(engine(served.load(tiny_model(family), **config)), "quick", batch=[4], steps=steps)
+    report = run(engine(served.load(tiny_model(family), **config)), "quick", batch=[4], steps=10)
     assert causes(report) == [cause], [finding["evidence"] for finding in report["findings"]]

@@ -78,7 +78,12 @@ def prebuilt(binary, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prebuilt")
     cargo = folder / "cargo"
     script = Path(__file__).with_name("prebuilt_cargo.py")
-    words = [sys.executable, script, shutil.which("cargo"), shutil.copy(binary, folder / "logitdiff")]
+    words = [
+        sys.executable,
+        script,
+        shutil.which("cargo"),
+        shutil.copy(binary, folder / "logitdiff"),
+    ]
     cargo.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
     cargo.chmod(0o755)
     return {"CARGO": str(cargo), "CARGO_TARGET_DIR": str(folder / "target")}
@@ -137,7 +142,8 @@ def assert_pytest_shows_findings(host, model, folder):
     for name, case in failed.items():
         section = re.search(rf"_ {name} _+\n(.*?)\n(__|==)", result.stdout, re.S)[1]
         shown = "INCONCLUSIVE" if name == "test_overlooked" else "Slot 3 "
-        assert section.count(shown) == 1 and f"pytest test_mine.py::{name}" in section, section
+        assert section.partition("Captured stderr")[0].count(shown) == 1, section
+        assert f"pytest test_mine.py::{name}" in section, section
         page = Path(case.find(".//property[@name='logitdiff_report']").get("value"))
         assert page.exists() and name in page.parent.name and f"{name}: {page}" in result.stdout
 

@@ -10,6 +10,7 @@ use super::lanes::Replay;
 use super::replay::Replayer;
 use crate::data::{Alignment, Direction, Flag, Measured, Quant, level};
 use crate::judge::aligned;
+use crate::reference::decoder::MlpFault;
 use crate::reference::fault::{Change, Hypothesis, PadQueries};
 use crate::support::{Result, kernels::dot};
 
@@ -47,7 +48,11 @@ fn candidates(replayer: &Replayer) -> Vec<Candidate> {
         candidates.push((fp8.in_decode(), 0.3));
     }
     let candidate = |(fault, least)| Candidate { hypothesis: Hypothesis::Attention(fault), least };
-    candidates.into_iter().map(candidate).collect()
+    // Near-ties make a router's noise so high that wrong weights can hide in it.
+    let router = [MlpFault::RouterNormalisation, MlpFault::EqualExperts]
+        .map(|fault| Candidate { hypothesis: Hypothesis::Mlp(fault), least: 0.5 });
+    let router = router.into_iter().filter(|_| config.experts.is_some());
+    candidates.into_iter().map(candidate).chain(router).collect()
 }
 
 /// Rows that can be replayed at little cost.

@@ -165,7 +165,7 @@ pub fn batch_note(batch: &BatchSummary) -> String {
         (_, wrong @ 1.., _) => format!("{wrong} of {} wrong", words::count(batch.rows, "row")),
         (_, _, Some(level)) => {
             let limit = batch.limit.unwrap_or(ALLOWANCE);
-            let chance = if level > limit { "; too few steps to tell" } else { "" };
+            let chance = if level > limit { "; too little data to tell" } else { "" };
             format!("{} (limit {}x{chance})", against_noise(level), words::times(limit))
         }
         (_, _, None) => "no wrong token".into(),

@@ -36,7 +36,8 @@ def measure(bench: Bench, engine: type[Healthy]) -> Json:
 
 def jobs(bench: Bench) -> Jobs:
     faults = report.ENGINES if bench.sample is SETS["report"] else tuning.ENGINES
+    controls: list[type[Healthy]] = [Healthy, HealthyMistral, HealthyExperts]
     return {
         f"{engine.cause or 'healthy'}-{engine.__name__}": partial(measure, bench, engine)
-        for engine in [Healthy, HealthyMistral, HealthyExperts, *faults]
+        for engine in controls + faults
     }
