@@ -142,7 +142,8 @@ def assert_pytest_shows_findings(host, model, folder):
     for name, case in failed.items():
         section = re.search(rf"_ {name} _+\n(.*?)\n(__|==)", result.stdout, re.S)[1]
         shown = "INCONCLUSIVE" if name == "test_overlooked" else "Slot 3 "
-        assert section.partition("Captured stderr")[0].count(shown) == 1, section
+        without_progress = re.sub(r"Captured stderr call.*?(\n---|$)", "", section, flags=re.S)
+        assert without_progress.count(shown) == 1, section
         assert f"pytest test_mine.py::{name}" in section, section
         page = Path(case.find(".//property[@name='logitdiff_report']").get("value"))
         assert page.exists() and name in page.parent.name and f"{name}: {page}" in result.stdout
