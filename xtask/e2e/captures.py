@@ -25,7 +25,11 @@ def load(name: str, dtype: str) -> tuple[Any, Any]:
 
 @functools.cache
 def generate(
-    name: str, dtype: str = "bfloat16", fault: tuple[int, int] | None = None, **options: Any
+    name: str,
+    dtype: str = "bfloat16",
+    fault: tuple[int, int] | None = None,
+    strength: float = 0.3,
+    **options: Any,
 ) -> tuple[Any, Any]:
     """The inputs and the output. `fault` is a slot, and the step from which its stream is noisy."""
     model, tokenizer = load(name, dtype)
@@ -35,17 +39,17 @@ def generate(
     settings = {"max_new_tokens": STEPS, "do_sample": False, "pad_token_id": tokenizer.pad_token_id}
     kept = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
     torch.manual_seed(0)
-    with layers[0].register_forward_hook(_noise(fault)):
+    with layers[0].register_forward_hook(_noise(fault, strength)):
         return inputs, model.generate(**inputs, **(settings | kept | options))
 
 
-def _noise(fault: tuple[int, int] | None) -> Callable[..., None]:
+def _noise(fault: tuple[int, int] | None, strength: float) -> Callable[..., None]:
     steps = iter(range(1 << 30))
 
     def hook(_module: Any, _inputs: Any, stream: torch.Tensor) -> None:
         if fault and next(steps) >= fault[1]:
             row = stream[fault[0], -1]
-            row += 0.3 * row.std() * torch.randn_like(row)
+            row += strength * row.std() * torch.randn_like(row)
 
     return hook
 

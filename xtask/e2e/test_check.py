@@ -124,7 +124,8 @@ def test_expected_outputs_of_nxd_inference_are_imported(check, model):
     # Its golden run keeps scores alone, and rules out end-of-text with min_new_tokens.
     options = {"output_logits": False, "min_new_tokens": captures.STEPS}
     check(generate(model, **options)[1], name="expected.pt").expect(0)
-    faulty = generate(model, fault=(SLOT, STEP), **options)[1]
+    # Only the best logits are compared then, in which GPT-2's rounding hides a faint fault.
+    faulty = generate(model, fault=(SLOT, STEP), strength=2, **options)[1]
     assert flagged(check(faulty, name="expected.pt")) == {(SLOT, STEP)}
 
 

@@ -37,6 +37,12 @@ def ours(logitdiff, model):
     return load_file(logitdiff.cwd / "ours")["logits.0"]
 
 
+def assert_sums_over_shards(logitdiff, model):
+    """Three shards begin within blocks of scales."""
+    flags = ["--model", model, "--dtype", "f32", "--batch", 1, "--steps", 2, "--tp", 3]
+    logitdiff("run", "--backend", "sim", "--prompts", "ids.json", *flags).expect(0)
+
+
 def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
@@ -81,6 +87,7 @@ def test_compressed_tensors_are_read_as_their_library_does(logitdiff, tiny_model
     stored = load_file(tmp_path / "model" / "model.safetensors")
     assert stored["model.layers.0.mlp.up_proj.weight"].element_size() == 1
     assert (ours(logitdiff, "model") - expected).abs().max() < 1e-3
+    assert_sums_over_shards(logitdiff, "model")
 
 
 def test_a_lying_checkpoint_and_a_scheme_that_we_lack_are_refused(logitdiff, tiny_model, tmp_path):
@@ -161,6 +168,7 @@ def test_gguf_is_read_as_its_library_does(logitdiff, wide_llama, tmp_path, kind)
             values = values.unflatten(0, (-1, 32, 2)).transpose(1, 2)
         weights.data.copy_(values.reshape(weights.shape))
     assert (ours(logitdiff, path) - theirs(model)).abs().max() < 1e-3
+    assert_sums_over_shards(logitdiff, path)
 
     path.write_bytes(path.read_bytes()[:-2000])
     assert "cut short" in logitdiff("record", "--backend", "sim", "--model", path).expect(2).stderr

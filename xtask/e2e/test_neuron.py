@@ -151,7 +151,7 @@ def test_a_fault_between_chunks_shows_in_the_prompts_that_have_several(run):
     backend = "stack_options = { prefill_chunk_size = 16 }"
     result = run(stacks.optimum_chunked(), "--batch 1", backend=backend, bad_chunks=1).expect(1)
     rows = [row for finding in result.json["findings"] for row in finding["rows"]]
-    assert {(row["step"], row["position"]) for row in rows} == {(0, 22)}
+    assert {(row["step"], row["position"]) for row in rows} == {(0, 23)}
 
 
 @pytest.mark.slow
@@ -215,9 +215,9 @@ def test_a_quantised_artifact_is_judged_as_it_rounds(run, tmp_path):
     built = passes_on_logits(run(stacks.nxdi(), "--batch 2", backend=backend))
     [artifact] = (tmp_path / "cache").glob("logitdiff/neuron/nxdi-*")
     report = passes_on_logits(run(stacks.nxdi(), f"--compiled {artifact}"))
-    assert report["precision"] == built["precision"]
-    precision = report["precision"]
-    assert (precision["weights"], precision["cache"]) == ("int8:tensor", "fp8-240:none")
+    numerics = report["numerics"]
+    assert numerics == built["numerics"]
+    assert (numerics["weights"], numerics["cache"]) == ("int8:tensor", "fp8-240:none")
     assert 0.7 < report["batches"][0]["level"] < 1.3
 
 

@@ -51,6 +51,6 @@ def test_the_model_clears_its_own_loop_and_exposes_a_fluent_row(scan, is_prompt_
 
 @pytest.mark.slow
 def test_sampled_text_passes_unless_it_is_declared_greedy(scan):
-    rows = outputs(do_sample=True, top_k=0)
+    rows = outputs(do_sample=True, top_k=0, min_new_tokens=40)
     assert scan(rows, "--model", MODEL) == {}
     assert set(scan(rows, "--model", MODEL, "--temperature", 0)) == {0, 1, 2, 3}

@@ -59,6 +59,10 @@ def test_a_device_that_torch_lacks_is_an_error(logitdiff, tiny_model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_passes_with_each_kernel(logitdiff, tiny_model, family, attention):
     flags = ["--dtype", "f32", "--batch", "4", "--attention", attention]
+    if family == "phi3":
+        # transformers switches the whole batch's RoPE once its longest row passes 64 tokens.
+        run(logitdiff, tiny_model(family), *flags).expect(1)
+        flags += ["--steps", "4"]
     run(logitdiff, tiny_model(family), *flags).expect(0)
 
 

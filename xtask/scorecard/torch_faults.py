@@ -157,7 +157,7 @@ FAULTS = {
     "wrong-token": Fault("token-feedback", in_decode(neighbours_token), late),
     "wrong-pick": Fault("sampler-pick", second_best, late),
     "late-noise": Fault(None, late_noise, late),
-    "int8-weights": Fault(None, int8_weights, everywhere(0)),
+    "int8-weights": Fault("rounding", int8_weights, everywhere(0)),
     "weak-mlp": Fault(
         None, lambda e: middle_layer(e).mlp.down_proj.weight.mul_(0.5), everywhere(0)
     ),

@@ -80,7 +80,7 @@ pub fn search(replayer: &mut Replayer, flags: &[Flag]) -> Result<Outcome> {
         if let Some(best) = finals.first().filter(is_telling).filter(|it| it.loss() < least_loss) {
             (least_loss, outcome.nearest) = (best.loss(), nearest(best, &suspects[best.suspect]));
         }
-        finals.retain(Trial::is_convincing);
+        finals.retain(|trial| trial.is_convincing(flags[0].scope));
         if !finals.is_empty() {
             return Ok(Outcome { confirmed: winner(&finals, &suspects), ..outcome });
         }

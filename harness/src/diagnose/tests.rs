@@ -1,8 +1,12 @@
-use super::fit::Probe;
+use super::fit::{Fit, Probe};
 use super::pattern;
 use super::suspects::{Round, line_up};
-use crate::data::{Errors, Flag, Gauge, Measured, Padding, Row, Sign, Step, Timeline};
+use super::trial::Trial;
+use crate::data::{
+    Errors, Flag, Gauge, Measured, Padding, Quant, Row, Scope, Sign, Step, Timeline,
+};
 use crate::model::{Model, tiny};
+use crate::reference::fault::{Change, Hypothesis};
 use crate::support::Silent;
 
 /// Four rows of twelve steps, whose error at a step is `ratio(slot, step)` times the noise.
@@ -55,6 +59,18 @@ fn a_replay_explains_an_error_only_in_its_direction_and_at_its_size() {
             && !explains(&|at| -error(at))
             && !explains(&|at| error(at * at))
     );
+}
+
+#[test]
+fn on_top_of_a_uniform_error_a_rounding_must_take_the_error_away() {
+    let rounding = Hypothesis::Attention(Change::CacheIn(Quant::INT8.unscaled()).in_decode());
+    let trial = |fit| Trial { suspect: 0, size: 1.0, best: vec![Some((rounding, vec![], fit)); 3] };
+    let alike =
+        Fit { loss: 0.1, excess: 2.5, cosine: 0.4, closest: 0.6, size: 1.0, ratios: [1.9, 2.0] };
+    let exact = Fit { loss: -2.0, excess: 0.3, cosine: 0.95, ratios: [1.9, 0.6], ..alike };
+    assert!(trial(alike).is_convincing(Scope::Uniform));
+    assert!(!trial(alike).is_convincing(Scope::Local));
+    assert!(trial(exact).is_convincing(Scope::Local));
 }
 
 #[test]

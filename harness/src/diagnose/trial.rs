@@ -6,6 +6,7 @@ use super::fit::{Effect, Fit, Probe};
 use super::lanes::Replay;
 use super::replay::Replayer;
 use super::suspects::Suspect;
+use crate::data::Scope;
 use crate::reference::fault::Hypothesis;
 use crate::support::Result;
 
@@ -53,9 +54,18 @@ impl Trial {
         })
     }
 
+    /// A rounding that resembles the error in direction and size, but leaves much of it in every row.
+    fn is_only_alike(&self) -> bool {
+        self.explained().all(|(hypothesis, fit)| hypothesis.is_rounding() && !fit.explains(false))
+    }
+
     /// A hypothesis that involves other rows fails where those were damaged too, but when it takes
     /// away nearly all of a large error, that is no chance.
-    pub fn is_convincing(&self) -> bool {
+    pub fn is_convincing(&self, scope: Scope) -> bool {
+        // On top of a uniform error, any gross rounding is somewhat alike.
+        if scope == Scope::Local && self.is_only_alike() {
+            return false;
+        }
         let is_striking = |(_, fit): (Hypothesis, Fit)| fit.ratios[0] > 8.0 * fit.ratios[1];
         let is_loose = |(_, fit): (Hypothesis, Fit)| fit.cosine < 0.5;
         let needed = if self.explained().any(is_loose) { 2 } else { 1 };

@@ -20,6 +20,7 @@ struct EncodedRows {
     source: Arc<dyn Encoded>,
     first: usize,
     step: usize,
+    first_column: usize,
 }
 
 #[derive(Clone)]
@@ -49,7 +50,8 @@ impl Matrix {
     }
 
     pub(super) fn encoded(source: impl Encoded + 'static, shape: [usize; 2]) -> Self {
-        let encoded = Some(EncodedRows { source: Arc::new(source), first: 0, step: 1 });
+        let encoded =
+            Some(EncodedRows { source: Arc::new(source), first: 0, step: 1, first_column: 0 });
         Self { encoded, ..Self::view(Arc::new([]), 0, Dtype::F32, shape, [0, 1]) }
     }
 
@@ -60,7 +62,11 @@ impl Matrix {
     }
 
     pub fn columns(&self, columns: Range<usize>) -> Self {
-        self.clone().transposed().slice(columns).transposed()
+        let Some(mut encoded) = self.encoded.clone() else {
+            return self.clone().transposed().slice(columns).transposed();
+        };
+        encoded.first_column += columns.start;
+        Self { encoded: Some(encoded), columns: columns.len(), ..self.clone() }
     }
 
     /// A matrix in memory, whose rows `fill` writes in turn.
@@ -147,7 +153,7 @@ impl Matrix {
     #[inline(always)]
     pub fn widen(&self, row: usize, column: usize, out: &mut [f32]) {
         match &self.encoded {
-            Some(it) => it.source.decode(it.first + row * it.step, column, out),
+            Some(it) => it.source.decode(it.first + row * it.step, it.first_column + column, out),
             None => self.dtype.decode(self.bytes_from(row, column), self.column_stride, out),
         }
     }
@@ -169,5 +175,26 @@ fn prefetch(_address: *const u8) {
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T1>(_address.cast());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Numbered;
+
+    impl Encoded for Numbered {
+        fn decode(&self, row: usize, column: usize, out: &mut [f32]) {
+            out.iter_mut().zip(10 * row + column..).for_each(|(out, value)| *out = value as f32);
+        }
+    }
+
+    #[test]
+    fn stored_and_encoded_matrices_are_cut_alike() {
+        let stored = Matrix::collect(Dtype::F32, [4, 10], |row, out| Numbered.decode(row, 0, out));
+        for matrix in [stored, Matrix::encoded(Numbered, [4, 10])] {
+            assert_eq!(matrix.every(2, 1..4).columns(2..9).columns(3..5).row(1), [35.0, 36.0]);
+        }
     }
 }

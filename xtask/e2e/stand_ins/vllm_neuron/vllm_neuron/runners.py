@@ -2,7 +2,7 @@
 
 They compute each row afresh from the tokens that they have recorded for it. In the graph that
 `STAND_IN_BAD_GRAPH` names, "device" or "host" by where it samples, the decode rows in
-`STAND_IN_BAD_SLOTS` cannot see their first token.
+`STAND_IN_BAD_SLOTS` cannot see their prompt.
 """
 
 import os
@@ -91,7 +91,7 @@ class RunnerV1:
         visible = causal(length)
         graph = "device" if self.device_sampler else "host"
         if graph == os.environ.get("STAND_IN_BAD_GRAPH") and row in BAD_SLOTS:
-            visible[request.num_prompt_tokens :, 0] = False
+            visible[request.num_prompt_tokens :, : request.num_prompt_tokens] = False
         ids, positions = torch.tensor([tokens[:length]]), torch.arange(length)[None]
         hidden = self.decoder.prefill(ids, positions, torch.tensor([0]), visible[None])
         return self.decoder.logits(hidden[0, -1])
