@@ -70,7 +70,7 @@ pub fn explain(rows: &[Measured], case: &Case, report: &Report, finding: &mut Fi
 /// taken off, as multiples of the rounding noise.
 pub fn replay(fault: &str, rows: usize, [before, after]: [f32; 2]) -> String {
     let rows = words::count(rows, "row");
-    let outcome = if after >= 0.7 * before {
+    let outcome = if after >= super::fit::MOST * before {
         format!("errs as the device does in {rows}, by more than chance allows")
     } else if after <= ALLOWANCE {
         format!("repeats the error in {rows} tried, to within rounding noise")

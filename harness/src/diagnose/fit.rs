@@ -10,6 +10,8 @@ const NOISE_LEFT: f32 = 1.6;
 const ERROR_LEFT: f32 = 0.03;
 /// Errors of unrelated origin share less of their direction than this.
 const LEAST_COSINE: f32 = 0.45;
+/// A replay that leaves this share of the error is only like it.
+pub const MOST: f32 = 0.7;
 
 /// A vector for each step: head coordinates, or the logits of the ids that the device listed.
 pub type Effect = Vec<Vec<f32>>;

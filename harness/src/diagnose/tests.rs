@@ -62,14 +62,17 @@ fn a_replay_explains_an_error_only_in_its_direction_and_at_its_size() {
 }
 
 #[test]
-fn on_top_of_a_uniform_error_a_rounding_must_take_the_error_away() {
+fn on_top_of_a_uniform_error_a_replay_must_take_the_error_away() {
     let rounding = Hypothesis::Attention(Change::CacheIn(Quant::INT8.unscaled()).in_decode());
     let trial = |fit| Trial { suspect: 0, size: 1.0, best: vec![Some((rounding, vec![], fit)); 3] };
     let alike =
         Fit { loss: 0.1, excess: 2.5, cosine: 0.4, closest: 0.6, size: 1.0, ratios: [1.9, 2.0] };
     let exact = Fit { loss: -2.0, excess: 0.3, cosine: 0.95, ratios: [1.9, 0.6], ..alike };
     assert!(trial(alike).is_convincing(Scope::Uniform));
-    assert!(!trial(alike).is_convincing(Scope::Local));
+    let within_noise =
+        Fit { loss: -0.4, excess: 0.9, cosine: 0.6, size: 0.7, ratios: [1.5, 1.2], ..alike };
+    assert!(trial(within_noise).is_convincing(Scope::Rows));
+    assert!([alike, within_noise].iter().all(|&fit| !trial(fit).is_convincing(Scope::Local)));
     assert!(trial(exact).is_convincing(Scope::Local));
 }
 

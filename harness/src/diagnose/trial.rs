@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::fit::{Effect, Fit, Probe};
+use super::fit::{Effect, Fit, MOST, Probe};
 use super::lanes::Replay;
 use super::replay::Replayer;
 use super::suspects::Suspect;
 use crate::data::Scope;
 use crate::reference::fault::Hypothesis;
-use crate::support::Result;
+use crate::support::{Result, median};
 
 /// A suspect's index, and a size of its fault.
 pub type Asked = (usize, f32);
@@ -54,16 +54,15 @@ impl Trial {
         })
     }
 
-    /// A rounding that resembles the error in direction and size, but leaves much of it in every row.
-    fn is_only_alike(&self) -> bool {
-        self.explained().all(|(hypothesis, fit)| hypothesis.is_rounding() && !fit.explains(false))
+    fn leaves_most_of_the_error(&self) -> bool {
+        median(self.explained().map(|(_, fit)| fit.ratios[1] / fit.ratios[0])) > Some(MOST)
     }
 
     /// A hypothesis that involves other rows fails where those were damaged too, but when it takes
     /// away nearly all of a large error, that is no chance.
     pub fn is_convincing(&self, scope: Scope) -> bool {
-        // On top of a uniform error, any gross rounding is somewhat alike.
-        if scope == Scope::Local && self.is_only_alike() {
+        // A uniform error is no random noise: any gross damage is somewhat like it.
+        if scope == Scope::Local && self.leaves_most_of_the_error() {
             return false;
         }
         let is_striking = |(_, fit): (Hypothesis, Fit)| fit.ratios[0] > 8.0 * fit.ratios[1];
