@@ -192,5 +192,6 @@ def test_the_logits_file_of_llama_perplexity_is_imported(logitdiff, model, tmp_p
     for flags, code in [([], 0), (["--rope-freq-base", "10000"], 1)]:
         saving = ["--batch-size", "48", "--kl-divergence-base", tmp_path / "base.kld"]
         subprocess.run([*command, *saving, *flags], check=True, capture_output=True)
-        result = logitdiff("check", "base.kld", "--model", model, "--json").expect(code)
+        check = ["check", "base.kld", "--model", model, "--search-budget", "0", "--json"]
+        result = logitdiff(*check).expect(code)
         assert json.loads(result.stdout)["batches"][0]["steps"] == 2 * 23

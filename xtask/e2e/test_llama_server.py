@@ -43,7 +43,7 @@ def test_a_healthy_server_passes_and_its_key_is_not_stored(run_against, tmp_path
     "fault", ["--rope-freq-base 10000", pytest.param("-ctk q4_0 -ctv q4_0", marks=pytest.mark.slow)]
 )
 def test_a_misconfigured_server_fails(run_against, fault):
-    run_against(fault.split(), batch=4, steps=12).expect(1)
+    run_against(fault.split(), "--search-budget", "0", batch=4, steps=12).expect(1)
 
 
 @pytest.mark.slow

@@ -32,7 +32,8 @@ def scan(logitdiff, tmp_path):
 
 @pytest.mark.parametrize("is_prompt_apart", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_the_model_clears_its_own_loop_and_exposes_a_fluent_row(scan, is_prompt_apart):
-    model, tokenizer = captures.load(MODEL, "bfloat16")
+    # In bf16 this loop has ties, which each CPU breaks its own way.
+    model, tokenizer = captures.load(MODEL, "float32")
     start = tokenizer(LOOPS, return_tensors="pt")
     looped = model.generate(**start, max_new_tokens=40, do_sample=False)[
         0, start.input_ids.shape[1] :

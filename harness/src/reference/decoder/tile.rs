@@ -78,9 +78,9 @@ pub fn store<S: Simd, const R: usize>(
     row_stride: usize,
     add: bool,
 ) {
-    for (row, sums) in tile.into_iter().enumerate() {
+    for (row, sums) in tile.iter().enumerate() {
         let line = cast_slice_mut::<f32, S::f32s>(&mut out[row * row_stride..][..width::<S>()]);
-        for (out, sum) in line.iter_mut().zip(sums) {
+        for (out, &sum) in line.iter_mut().zip(sums) {
             *out = if add { simd.add_f32s(*out, sum) } else { sum };
         }
     }
@@ -104,16 +104,17 @@ pub fn dots<S: Simd, const A: usize, const B: usize>(
         *row = &b[index * count..][..count];
     }
     let mut sums = [[S::f32s::zeroed(); A]; B];
+    // Iterating an array by value leaves a call to its drop in the loop, in an incremental build.
     for k in 0..count {
-        for (sums, b_row) in sums.iter_mut().zip(b_rows) {
-            for (sum, a_row) in sums.iter_mut().zip(a_rows) {
+        for (sums, b_row) in sums.iter_mut().zip(&b_rows) {
+            for (sum, a_row) in sums.iter_mut().zip(&a_rows) {
                 *sum = simd.mul_add_e_f32s(a_row[k], b_row[k], *sum);
             }
         }
     }
     let mut totals = [[0.0; A]; B];
-    for (totals, sums) in totals.iter_mut().zip(sums) {
-        for (total, sum) in totals.iter_mut().zip(sums) {
+    for (totals, sums) in totals.iter_mut().zip(&sums) {
+        for (total, &sum) in totals.iter_mut().zip(sums) {
             *total = simd.reduce_sum_f32s(sum);
         }
     }
