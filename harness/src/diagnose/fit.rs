@@ -114,13 +114,16 @@ impl Probe {
         self.seen.last().is_some_and(|seen| seen.step >= self.onset)
     }
 
-    /// The steps before the onset are within the noise, and a later one is plainly not.
+    /// The steps before the onset are within the noise, or next to nothing beside those after it.
     pub fn has_sudden_onset(&self) -> bool {
         let ratios = |is_before: bool| {
             let own = self.seen.iter().filter(move |seen| (seen.step < self.onset) == is_before);
             own.map(|seen| seen.power / seen.noise)
         };
-        self.onset > 2 && median(ratios(true)) < Some(2.0) && median(ratios(false)) > Some(9.0)
+        let (Some(before), Some(after)) = (median(ratios(true)), median(ratios(false))) else {
+            return false;
+        };
+        self.onset > 2 && after > if before < 2.0 { 9.0 } else { 100.0 * before }
     }
 
     /// Whether a replay's first steps rule it out: it is far off where the device is right, or
@@ -194,6 +197,11 @@ impl Probe {
 }
 
 impl Fit {
+    /// The effect takes away nearly all of a large error.
+    pub fn is_striking(&self) -> bool {
+        self.ratios[0] > 8.0 * self.ratios[1]
+    }
+
     /// The effect has nearly the error's direction and size, whatever it leaves.
     pub fn is_close(&self) -> bool {
         self.cosine >= 0.85 && (0.85..1.15).contains(&self.size)

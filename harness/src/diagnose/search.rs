@@ -22,6 +22,8 @@ const TOO_CLOSE: f32 = 0.1;
 /// Suspects that are tried again in one phase or some layers, and the cosine that they need for it.
 const NARROWED: usize = 4;
 const PROMISING: f32 = 0.25;
+/// The cosine that a suspect needs to be fitted once another has explained the rows.
+const RIVALLING: f32 = 0.5;
 /// A replay that takes away less than half of the error's power suggests nothing.
 const SUGGESTIVE_LOSS: f32 = -0.7;
 
@@ -71,8 +73,12 @@ pub fn search(replayer: &mut Replayer, flags: &[Flag]) -> Result<Outcome> {
             asked = not_refuted(replayer, &suspects, asked, &few[0], tally)?;
         }
         let trials = fit_sizes(replayer, &suspects, &asked, few, tally)?;
-        let mut finals =
-            try_out(replayer, &suspects, &finalists(&trials, &suspects), &probes, tally)?;
+        let finalists = finalists(&trials, &suspects);
+        let done = |asked| trials.iter().find(|it| (it.suspect, it.size) == asked).cloned();
+        let mut finals = match few.len() == probes.len() {
+            true => finalists.into_iter().filter_map(done).collect(),
+            false => try_out(replayer, &suspects, &finalists, &probes, tally)?,
+        };
         finals.sort_by(|a, b| a.loss().total_cmp(&b.loss()));
         let is_telling = |trial: &&Trial| {
             trial.hypothesis().is_some_and(|it| !it.is_ambiguous() && !it.is_rounding())
@@ -128,8 +134,10 @@ fn fit_sizes(
 ) -> Result<Vec<Trial>> {
     let mut trials = try_out(replayer, suspects, asked, few, tally)?;
     trials.retain(|trial| trial.best.iter().any(Option::is_some));
-    let sized = |trial: &&Trial| !suspects[trial.suspect].sizes.is_empty();
-    let fitted = leaders(trials.iter().filter(sized), |trial| -trial.cosine());
+    // No size lets a replay that points elsewhere rival one that leaves next to nothing.
+    let least = if trials.iter().any(Trial::is_decisive) { RIVALLING } else { 0.0 };
+    let is_open = |it: &&Trial| !suspects[it.suspect].sizes.is_empty() && it.cosine() >= least;
+    let fitted = leaders(trials.iter().filter(is_open), |trial| -trial.cosine());
     for _ in 0..FITTING_ROUNDS {
         let next =
             |&(suspect, _): &(usize, f32)| Some((suspect, next_size(&trials, suspect, few)?));

@@ -92,3 +92,16 @@ fn the_pattern_of_rows_and_the_model_decide_which_kinds_are_suspects() {
     assert!(is_suspect("pad-leak", &[1, 3]) && !is_suspect("pad-leak", &[0, 2]));
     assert!(!is_suspect("rope-layout", &[0, 1, 2, 3]));
 }
+
+#[test]
+fn an_onset_is_sudden_after_steps_that_are_a_little_noisy() {
+    let is_sudden = |before: f32, after: f32| {
+        let mut rows = rows(|_, _| 1.0);
+        // At a noise of 0.1 in each of 32 logits, these errors are such multiples of it.
+        let error = |(step, _)| half::bf16::from_f32(0.1 * if step < 6 { before } else { after });
+        rows[0].residuals = ndarray::Array2::from_shape_fn((12, 32), error);
+        Probe::new(&rows, 0, 6, 12, 32).has_sudden_onset()
+    };
+    assert!(is_sudden(1.0, 4.0) && is_sudden(2.0, 50.0));
+    assert!(!is_sudden(1.0, 2.0) && !is_sudden(2.0, 8.0));
+}

@@ -22,6 +22,7 @@ pub struct Tally {
 }
 
 /// One suspect at one size: for each probe, its best hypothesis.
+#[derive(Clone)]
 pub struct Trial {
     pub suspect: usize,
     pub size: f32,
@@ -54,6 +55,10 @@ impl Trial {
         })
     }
 
+    pub fn is_decisive(&self) -> bool {
+        self.explained().filter(|(_, fit)| fit.is_striking()).count() == self.best.len()
+    }
+
     fn leaves_most_of_the_error(&self) -> bool {
         median(self.explained().map(|(_, fit)| fit.ratios[1] / fit.ratios[0])) > Some(MOST)
     }
@@ -65,12 +70,11 @@ impl Trial {
         if scope == Scope::Local && self.leaves_most_of_the_error() {
             return false;
         }
-        let is_striking = |(_, fit): (Hypothesis, Fit)| fit.ratios[0] > 8.0 * fit.ratios[1];
         let is_loose = |(_, fit): (Hypothesis, Fit)| fit.cosine < 0.5;
         let needed = if self.explained().any(is_loose) { 2 } else { 1 };
         self.explained().count() >= needed.max(self.best.len() / 2 + 1)
-            || self.explained().any(|explained| {
-                is_striking(explained) && (explained.0.involves_others() || self.best.len() <= 2)
+            || self.explained().any(|(hypothesis, fit)| {
+                fit.is_striking() && (hypothesis.involves_others() || self.best.len() <= 2)
             })
     }
 }
@@ -167,8 +171,9 @@ pub fn not_refuted(
         for replay in replays(&suspects[suspect], size, probe) {
             let (hypothesis, kind) = (replay.hypothesis, suspects[suspect].kind.name);
             let first = hypothesis.first_position(row) - row.prompt_tokens.len() + 1;
-            if hypothesis.needs_padding() && probe.has_sudden_onset() {
-                // Padding would have shown at step 1.
+            let is_steady = hypothesis.needs_padding() || hypothesis.is_rounding();
+            if is_steady && probe.has_sudden_onset() {
+                // It would have shown at step 1.
             } else if hypothesis.changes_prefill()
                 || hypothesis.is_rounding()
                 || first + 1 >= replay.steps

@@ -7,14 +7,15 @@ use ndarray::Array2;
 use rayon::prelude::*;
 
 use super::cells::{KvCache, Overwrite};
-use super::change::{AttentionFault, Change, PadQueries, Site};
+use super::change::{AttentionFault, Change, PadQueries, Site, keep_bits};
+use super::heads::Heads;
 use super::portion::Portion;
 use super::rotary::Rotation;
 use super::softmax;
 use crate::data::{Extent, Padding, Recipe};
 use crate::model::Config;
 use crate::reference::decoder::{Attention, Qkv};
-use crate::support::{Result, kernels::axpy, kernels::dot, kernels::largest};
+use crate::support::{Result, kernels::axpy, kernels::largest};
 
 #[derive(Clone)]
 pub struct Lane<'m> {
@@ -317,29 +318,33 @@ impl<'m> Lane<'m> {
             Some(Change::MaskLeak { weight, .. }) => (masked.count(width), weight),
             _ => (0, 1.0),
         };
-        let (mut scores, mut top) = (Vec::new(), 0f32);
-        let queries = q.chunks_exact(head_dim).zip(out.chunks_exact_mut(head_dim));
-        for (head, (q, out)) in queries.enumerate() {
-            let shared = match change {
-                Some(Change::HeadModulo) => head % kv_heads,
-                _ => head / (heads / kv_heads),
-            };
-            let at = |cell: usize| {
-                cell * width + shared * head_dim..cell * width + (shared + 1) * head_dim
-            };
-            scores.clear();
-            let leak_score = |cell| dot(q, &masked.keys[at(cell)]) * scale + leak_weight.ln();
-            scores.extend((0..leaked).map(leak_score));
-            scores.extend(seen.clone().map(|cell| dot(q, &cells.keys[at(cell)]) * scale));
-            top = top.max(largest(&scores));
+        let shared = |head| match change {
+            Some(Change::HeadModulo) => head % kv_heads,
+            _ => head / (heads / kv_heads),
+        };
+        let (leaked_values, seen_values) =
+            (0..leaked * width, seen.start() * width..(seen.end() + 1) * width);
+        let keys = [&masked.keys[leaked_values.clone()], &cells.keys[seen_values.clone()]];
+        let values = [&masked.values[leaked_values], &cells.values[seen_values]];
+        let offsets: Vec<usize> = (0..heads).map(|head| shared(head) * head_dim).collect();
+        let layout = Heads { offsets: &offsets, head_dim, width };
+        let (mut scores, mut top) = (layout.scores(q, keys, scale), 0f32);
+        for (head, scores) in scores.iter_mut().enumerate() {
+            scores[..leaked].iter_mut().for_each(|score| *score += leak_weight.ln());
+            top = top.max(largest(scores));
             // A sink has no value, so it only takes its share of the softmax.
             scores.extend(self.config.sink(layer, head));
-            let values = (0..leaked).map(|cell| &masked.values[at(cell)]);
-            let values = values.chain(seen.clone().map(|cell| &cells.values[at(cell)]));
-            softmax::mix(&mut scores, values, out, change);
-            if change == Some(Change::MaskedNan) {
-                (0..masked.count(width)).for_each(|cell| axpy(0.0, &masked.values[at(cell)], out));
+            softmax::weigh(scores, change);
+        }
+        match change {
+            Some(Change::CoarseSums { bits }) => {
+                layout.mix(&scores, values, out, |sum| keep_bits(sum, bits));
             }
+            _ => layout.mix(&scores, values, out, |sum| sum),
+        }
+        if change == Some(Change::MaskedNan) {
+            layout
+                .mix(&vec![vec![0.0; masked.count(width)]; heads], [&masked.values], out, |it| it);
         }
         top
     }

@@ -2,6 +2,7 @@
 
 mod cells;
 mod change;
+mod heads;
 mod hypothesis;
 mod kind;
 pub mod kinds;
