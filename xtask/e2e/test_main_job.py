@@ -31,13 +31,10 @@ def test_index_wrap_hits_only_batch_32(logitdiff):
     assert (cause, {row["batch"] for row in rows}) == ("index-wrap", {32})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "field", "onset"),
-    [
-        pytest.param("pad-leak", "step", 1, marks=pytest.mark.slow),
-        ("decode-position", "step", 1),
-        pytest.param("tile-edge", "position", 33, marks=pytest.mark.slow),
-    ],
+    [("pad-leak", "step", 1), ("decode-position", "step", 1), ("tile-edge", "position", 33)],
 )
 def test_a_fault_is_named_and_placed(logitdiff, fault, field, onset):
     cause, rows = flagged(logitdiff(*SIM, "--batch", "4", "--inject", fault))
