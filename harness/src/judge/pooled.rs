@@ -43,6 +43,8 @@ struct Height {
 pub struct Pool<'a> {
     rows: &'a [Measured],
     band: &'a Band,
+    /// Each row's prompt, as its place among the distinct ones.
+    prompts: Vec<usize>,
     groups: BTreeSet<Vec<usize>>,
     windows: Vec<Window>,
     critical: f32,
@@ -60,7 +62,7 @@ impl<'a> Pool<'a> {
         windows.extend(doubling(32, furthest).map(|edge| Window::FromPosition(edge + 1)));
         let groups = groups(rows);
         let critical = critical_value(budget, groups.len() * windows.len());
-        Self { rows, band, groups, windows, critical }
+        Self { rows, band, prompts: prompt_ranks(rows), groups, windows, critical }
     }
 
     fn height(&self, row: usize, window: Window) -> Option<Height> {
@@ -73,20 +75,20 @@ impl<'a> Pool<'a> {
 
     /// The height of rows together. The errors of one prompt's rows are correlated, so they count as one.
     fn together(&self, members: &[usize], heights: &[Option<Height>]) -> Option<Height> {
-        let mut by_prompt: BTreeMap<&[u32], Vec<Height>> = BTreeMap::new();
-        for (&row, height) in members.iter().filter_map(|row| Some((row, heights[*row]?))) {
-            by_prompt.entry(&self.rows[row].row.prompt_tokens).or_default().push(height);
-        }
-        let (mut weights, mut sum) = (0f64, 0f64);
-        for heights in by_prompt.values() {
-            for height in heights {
+        let mut by_prompt: Vec<(usize, Height)> =
+            members.iter().filter_map(|&row| Some((self.prompts[row], heights[row]?))).collect();
+        by_prompt.sort_by_key(|&(prompt, _)| prompt);
+        let (mut prompts, mut weights, mut sum) = (0, 0f64, 0f64);
+        for heights in by_prompt.chunk_by(|a, b| a.0 == b.0) {
+            prompts += 1;
+            for (_, height) in heights {
                 let weight = f64::from(height.deviation).powi(-2) / heights.len() as f64;
                 weights += weight;
                 sum += weight * f64::from(height.mean);
             }
         }
         let height = Height { mean: (sum / weights) as f32, deviation: weights.powf(-0.5) as f32 };
-        (by_prompt.len() >= FEWEST_PROMPTS).then_some(height)
+        (prompts >= FEWEST_PROMPTS).then_some(height)
     }
 
     /// The least height above the ceiling that a fault in every row needs to be seen.
@@ -133,6 +135,12 @@ impl<'a> Pool<'a> {
         }
         found
     }
+}
+
+fn prompt_ranks(rows: &[Measured]) -> Vec<usize> {
+    let prompts = || rows.iter().map(|it| it.row.prompt_tokens.as_slice());
+    let distinct: Vec<&[u32]> = prompts().collect::<BTreeSet<_>>().into_iter().collect();
+    prompts().map(|prompt| distinct.partition_point(|&other| other < prompt)).collect()
 }
 
 /// The sets of rows that faults tend to hit together.
