@@ -59,18 +59,22 @@ def second_night(bench: Bench) -> None:
 
 
 def failing_rows(bench: Bench) -> None:
+    """The first judging also writes a golden for each forced row, at the disk's own pace."""
     model = bench.folder / "tiny"
     bench.logitdiff("tiny-model", model)
 
-    def seconds(count: int) -> float:
+    def seconds(count: int) -> list[float]:
         out, file = bench.folder / f"rows-{count}", bench.folder / "prompts.json"
         prompts = [{"ids": [3 + it % 250 for it in ids]} for ids in speed.prompts(count // 2, 3)]
         file.write_text(json.dumps(prompts))
         flags = ["--model", model, "--prompts", file, "--batch", 32, "--steps", 3, "--out", out]
         bench.logitdiff("record", "--backend", "sim", "--inject", "row-stride", *flags)
-        return bench.logitdiff("judge", out, code=1).seconds
+        runs = (out, shutil.copytree(out, f"{out}-again"))
+        return [bench.logitdiff("judge", it, code=1, cache=f"cache-{count}").seconds for it in runs]
 
-    ratio(bench, "Judging 40,000 failing rows, against 4,000", seconds(40_000), seconds(4000))
+    many, few = seconds(40_000), seconds(4000)
+    ratio(bench, "Judging 40,000 failing rows, against 4,000", many[0], few[0])
+    ratio(bench, "The same, with goldens in place", many[1], few[1])
 
 
 def cores(bench: Bench) -> None:
