@@ -75,6 +75,17 @@ fn chatter_between_messages_goes_to_the_log() {
 }
 
 #[test]
+fn a_worker_that_floods_both_streams_leaves_a_capped_log() {
+    let flood = r"head -c 12000000 /dev/zero | tr '\0' . | fold -w 9000";
+    let script = format!("{PRELUDE} echo first; {flood}; {flood} >&2; echo last >&2; exit 7");
+    let (backend, dir) = start(&script, Options::default());
+    let failure = backend.unwrap().open(&SHAPE, &Silent).err().unwrap();
+    let log = std::fs::read_to_string(dir.path().join(failure.log.unwrap())).unwrap();
+    assert!(log.len() <= 16 << 20 && log.starts_with("first\n"), "{}", log.len());
+    assert!(log.contains("last\n") && log.contains("cut the middle"));
+}
+
+#[test]
 fn a_malformed_reply_is_a_protocol_failure() {
     let logits = |count| format!(r#"{{"logits":{{"dtype":"bf16","count":{count}}}}}"#);
     let four_bytes = r"\001\002\003\004";

@@ -1,14 +1,13 @@
 //! Finds the compiler's own complaint, which a long traceback pushes out of the log's tail.
 
-use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::LazyLock;
 
 use regex::Regex;
 
 use crate::data::{Failure, FailureKind};
+use crate::support::log::{KEPT_BYTES, end_of};
 
-const SEARCHED_BYTES: u64 = 4 << 20;
 const LONGEST_MESSAGE: usize = 500;
 
 /// From the most telling to the least: a labelled message, a coded one, any error of the compiler.
@@ -28,8 +27,8 @@ pub fn explain(mut failure: Failure, run_dir: &Path) -> Failure {
     if failure.kind != FailureKind::Compile {
         return failure;
     }
-    let log = failure.log.as_ref().and_then(|log| end_of(&run_dir.join(log)).ok());
-    if let Some(complaint) = log.as_deref().and_then(complaint) {
+    let log = failure.log.as_ref().and_then(|log| end_of(&run_dir.join(log), 0, KEPT_BYTES).ok());
+    if let Some(complaint) = log.and_then(|end| complaint(&String::from_utf8_lossy(&end))) {
         if complaint.starts_with("[F137]") {
             failure.kind = FailureKind::OutOfMemory;
             failure.remedy = Some("add swap, use a larger instance, or lower --seq-len".into());
@@ -39,14 +38,6 @@ pub fn explain(mut failure: Failure, run_dir: &Path) -> Failure {
         }
     }
     failure
-}
-
-fn end_of(path: &Path) -> std::io::Result<String> {
-    let mut file = std::fs::File::open(path)?;
-    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(SEARCHED_BYTES)))?;
-    let mut bytes = Vec::new();
-    file.take(SEARCHED_BYTES).read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 fn complaint(log: &str) -> Option<String> {
