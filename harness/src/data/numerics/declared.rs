@@ -82,12 +82,12 @@ impl Declared {
                 return Err(Error::input(cause, "`logitdiff numerics` lists the presets"));
             }
         };
-        files::parse_toml(
-            &toml,
-            SCHEMA,
-            source,
-            "`logitdiff numerics vllm-fp8` prints a file to copy",
-        )
+        let remedy = "`logitdiff numerics vllm-fp8` prints a file to copy";
+        let declared: Self = files::parse_toml(&toml, SCHEMA, source, remedy)?;
+        match declared.or(Self::default()) == Self::default().or(Self::default()) {
+            true => Err(Error::input(format!("{source} declares no numerics"), remedy)),
+            false => Ok(declared),
+        }
     }
 
     pub fn or(self, base: Self) -> Self {
@@ -127,5 +127,25 @@ impl From<Recipe> for Declared {
         } = recipe;
         let (dtype, modules) = (Some(dtype), Some(modules));
         Self { schema: 0, dtype, weights, activations, kv_cache, modules, tp, stochastic_rounding }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_declares_nothing_is_refused() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let load = |text: &str| {
+            std::fs::write(file.path(), text).unwrap();
+            Declared::load(file.path().to_str().unwrap())
+        };
+        for empty in ["", "\u{feff}\r\n", "# weights = 'int8'", "schema = 1\n[modules]", "```\n```"]
+        {
+            let error = load(empty).unwrap_err().to_string();
+            assert!(error.contains("declares no numerics"), "{empty}: {error}");
+        }
+        assert_eq!(load("tp = 2").unwrap().tp, Some(2));
     }
 }

@@ -33,13 +33,17 @@ pub fn read(path: &Path) -> Result<Vec<Prompt>> {
 }
 
 fn parse(text: &str, extension: &str) -> Result<Vec<Prompt>> {
+    let text = &input::unfenced(text);
     let named_table = matches!(extension, "csv" | "tsv");
     if matches!(extension, "json" | "jsonl" | "ndjson") || !named_table && looks_like_json(text) {
         return from_json(text);
     }
     // Under any other name, as in Excel's "Unicode Text", a header must not read as a sentence.
-    let is_plainly_table =
-        |table: &Table| table.line == 1 && table.names.len() > 1 && !table.header.contains(", ");
+    let is_plainly_table = |table: &Table| {
+        let is_known = |name: &String| [COLUMNS, ["name", "chat"]].concat().contains(&&**name);
+        let is_sentence = table.header.contains(", ") && !table.names.iter().all(is_known);
+        !table.has_title && table.names.len() > 1 && !is_sentence
+    };
     let mut tables = Table::readings(text).filter(|table| named_table || is_plainly_table(table));
     match tables.find_map(|table| Some((table.column(&COLUMNS)?, table))) {
         Some((column, table)) => from_table(&table, column),
@@ -197,6 +201,12 @@ mod tests {
             ("Night run\nsep=;\n\"Text\";note\none;a, b\n[two];\n", "csv"),
             ("prompt\tlabel\none\t1\n[two]\t2", "txt"),
             ("prompt\none\n\n[two]", "tsv"),
+            ("id, prompt\n1, one\n2, \"[two]\"", "csv"),
+            ("chat, prompt\nno, one\nno, [two]", ""),
+            ("Here:\n```csv\nprompt,id\none,1\n[two],2\n```\nEnjoy", "csv"),
+            ("```csv\nprompt,id\none,1\n[two],2\n```\n", "md"),
+            ("```json\n[\"one\", \"[two]\"]\n```", "json"),
+            ("```\none\n[two]\n```", "txt"),
         ] {
             assert_eq!(parse(text, extension).unwrap(), plain, "{text}");
         }

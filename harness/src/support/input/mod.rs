@@ -12,7 +12,7 @@ use indicatif::HumanBytes;
 use regex::bytes::Regex;
 
 use crate::support::{Error, Result};
-pub use pasted::mend_toml;
+pub use pasted::{mend_toml, unfenced};
 pub use table::Table;
 
 fn is_stdin(path: &Path) -> bool {

@@ -1,11 +1,13 @@
-//! Undoes what copying TOML from a web page or a chat does to it.
+//! Undoes what copying a file from a web page or a chat does to it.
+
+use std::borrow::Cow;
 
 /// Far more than a pasted file has, and few enough that a huge broken one is refused quickly.
 const MOST_BYTES_REPARSED: usize = 16 << 20;
 
 /// Takes off a Markdown fence, and replaces no-break spaces outside strings. Lines keep their numbers.
 pub fn mend_toml(text: &str) -> String {
-    let mut text = unfenced(text).unwrap_or_else(|| text.to_owned());
+    let mut text = unfenced(text).into_owned();
     for _ in 0..=MOST_BYTES_REPARSED / text.len().max(1) {
         let error = text.parse::<toml::Table>().err().and_then(|error| error.span());
         // The parser knows what is a string, so only what it stumbles on is touched.
@@ -26,10 +28,14 @@ fn is_odd_space(c: char) -> bool {
     c.is_whitespace() && !c.is_ascii() || c == '\u{200b}'
 }
 
-fn unfenced(text: &str) -> Option<String> {
-    let (before, rest) = text.split_once("```").filter(|(before, _)| before.trim().is_empty())?;
-    let body = rest[rest.find('\n')?..].trim_end().strip_suffix("```")?;
-    Some(format!("{before}{body}"))
+/// Takes off a Markdown fence that is around the whole text. Lines keep their numbers.
+pub fn unfenced(text: &str) -> Cow<'_, str> {
+    let inside = || {
+        let (before, rest) = text.split_once("```").filter(|(it, _)| it.trim().is_empty())?;
+        let body = rest[rest.find('\n')?..].trim_end().strip_suffix("```")?;
+        (!body.contains("\n```")).then(|| format!("{before}{body}"))
+    };
+    inside().map_or(text.into(), Cow::Owned)
 }
 
 #[cfg(test)]

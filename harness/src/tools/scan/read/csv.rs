@@ -11,8 +11,8 @@ pub fn read(contents: &str) -> Option<Vec<Text>> {
     let is_name = |name: &String| {
         name.len() <= 32 && name.chars().all(|c| c.is_alphanumeric() || "_-./()".contains(c))
     };
-    let (output, table) = Table::readings(contents.trim_end().trim_end_matches("\n```"))
-        .filter(|table| table.line == 1 || !table.header.contains(' '))
+    let (output, table) = Table::readings(contents.trim_end())
+        .filter(|table| !table.has_title || !table.header.contains(' '))
         .filter(|table| table.names.iter().all(is_name))
         .filter(|table| table.names.iter().filter(|name| !name.is_empty()).count() > 1)
         .find_map(|table| Some((table.column(&OUTPUT_KEYS)?, table)))?;
