@@ -1,4 +1,5 @@
-//! Each folder of `harness/src` imports only what the table allows, and no files import in a circle.
+//! Each folder of `harness/src` imports only what the table allows, and no files of the crate or
+//! of the Python package import each other in a circle.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -111,8 +112,41 @@ fn graph() -> Graph {
     files.iter().map(targets).collect()
 }
 
+/// The relative imports of each Python module, those inside functions too. An import under
+/// `if TYPE_CHECKING:` never runs, and so is left out.
+fn read_python(dir: &Path, package: &[String], graph: &mut Graph) {
+    for path in std::fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()) {
+        let own = [package, &[path.file_stem().unwrap().to_str().unwrap().to_owned()]].concat();
+        if path.is_dir() {
+            read_python(&path, &own, graph);
+        } else if path.extension().is_some_and(|it| it == "py") {
+            let source = std::fs::read_to_string(&path).unwrap();
+            let blocks = source.split("\n\n").filter(|it| !it.starts_with("if TYPE_CHECKING:"));
+            let lines = blocks.flat_map(str::lines);
+            graph.insert(own, lines.flat_map(|line| python_imports(package, line)).collect());
+        }
+    }
+}
+
+/// What `from .a import b` may name: the module `a`, the package `a`, or its module `b`.
+fn python_imports(package: &[String], line: &str) -> Vec<Names> {
+    let import = line.trim().strip_prefix("from .").and_then(|it| it.split_once(" import "));
+    let Some((source, names)) = import else { return Vec::new() };
+    let relative = source.trim_start_matches('.');
+    let mut module = package[..package.len() - (source.len() - relative.len())].to_vec();
+    module.extend(relative.split_terminator('.').map(String::from));
+    let names = names.split(", ").filter_map(|name| name.split(' ').next());
+    let children = names.chain((!relative.is_empty()).then_some("__init__"));
+    children.map(|name| [&module[..], &[name.into()]].concat()).chain([module.clone()]).collect()
+}
+
+fn in_circles(graph: &Graph) -> Names {
+    let found = graph.keys().filter(|it| leads_to(graph, it, it, &mut BTreeSet::new()));
+    found.map(|it| it.join("/")).collect()
+}
+
 fn leads_to(graph: &Graph, from: &Names, goal: &Names, seen: &mut BTreeSet<Names>) -> bool {
-    let mut next = graph[from].iter();
+    let mut next = graph.get(from).into_iter().flatten();
     next.any(|it| it == goal || seen.insert(it.clone()) && leads_to(graph, it, goal, seen))
 }
 
@@ -138,7 +172,18 @@ fn folders_import_only_what_the_table_allows() {
 
 #[test]
 fn no_files_import_each_other_in_a_circle() {
-    let graph = graph();
-    let in_circles = graph.keys().filter(|it| leads_to(&graph, it, it, &mut BTreeSet::new()));
-    assert_eq!(in_circles.map(|it| it.join("::")).collect::<Vec<_>>(), Names::new());
+    assert_eq!(in_circles(&graph()), Names::new());
+}
+
+#[test]
+fn no_python_modules_import_each_other_in_a_circle() {
+    let mut graph = Graph::new();
+    let package = Path::new(env!("CARGO_MANIFEST_DIR")).join("../harness/workers/logitdiff");
+    read_python(&package, &[], &mut graph);
+    assert_eq!(in_circles(&graph), Names::new());
+
+    let folder = ["vllm".to_owned()];
+    let job = graph.get_mut(&[&folder[..], &["job".into()]].concat()).unwrap();
+    job.extend(python_imports(&folder, "        from .startup import start"));
+    assert!(in_circles(&graph).contains(&"vllm/platform".into()), "a planted circle is found");
 }

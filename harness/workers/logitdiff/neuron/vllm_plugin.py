@@ -6,6 +6,7 @@ import os
 
 from ..engine import Engine
 from ..vllm.job import Job as VllmJob
+from ..vllm.launch import launch
 from ..vllm.neuron_options import with_neuron_config
 from .job import Job
 
@@ -18,6 +19,7 @@ def start(job: Job) -> Engine:
     if job.buckets:
         own.setdefault("num_batched_tokens_buckets", sorted(job.buckets))
     options = with_neuron_config({**job.engine_options, "tensor_parallel_size": job.tp}, own)
-    return VllmJob(
+    engine_job = VllmJob(
         job.setup, job.shape, job.reporter, options, job.seq_len, job.continuous, on_neuron=True
-    ).start()
+    )
+    return launch(engine_job)

@@ -6,6 +6,7 @@ from ..engine import Description, Engine, Loader, Shape
 from ..versions import require
 from ..worker import serve
 from .job import Job, Lora
+from .launch import launch
 
 
 class VllmLoader(Loader):
@@ -23,7 +24,7 @@ class VllmLoader(Loader):
             continuous=options.get("batching") != "static",
             lora=Lora(**options.get("lora") or {}),
         )
-        return job.start()
+        return launch(job)
 
 
 if __name__ == "__main__":

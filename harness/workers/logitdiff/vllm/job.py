@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field
 from typing import Any, Sequence
 
-from ..engine import Engine, Reporter, Setup, Shape
+from ..engine import Reporter, Setup, Shape
 
 
 @dataclass(frozen=True)
@@ -39,14 +38,3 @@ class Job:
     def rows(self) -> int:
         """The most requests that are live at once."""
         return self.shape.batch + len(self.lora.neighbours)
-
-    def start(self) -> Engine:
-        # The engine must wait for our schedule, which it does only in this process.
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        # The first step of a new shape may compile, and logitdiff has a time limit of its own.
-        os.environ.setdefault("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "86400")
-        with self.reporter.phase("load", "Starting vLLM"):
-            from .startup import start
-
-            return start(self)
