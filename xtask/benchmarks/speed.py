@@ -52,7 +52,9 @@ def scoring(bench: Bench) -> None:
         ("`nightly`'s distinct rows", sorted(nightly)),
     ):
         (bench.folder / "rows.json").write_text(json.dumps(rows))
-        ours = bench.logitdiff("score", "--model", MODEL, bench.folder / "rows.json")
+        ends = bench.folder / "ends.json"
+        ends.write_text(json.dumps([{"prompt": ids, "last": steps} for ids, steps in rows]))
+        ours = bench.logitdiff("logits", "--model", MODEL, "--prompts", ends)
         theirs = torch_side("score", bench.folder / "rows.json")
         compare(bench, f"Scoring {name}", ours, float(theirs.output), theirs.megabytes)
 

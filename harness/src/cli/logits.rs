@@ -1,17 +1,18 @@
 //! `logitdiff logits`: the reference's or the twin's logits at every position, as safetensors.
 
-use std::io::{BufWriter, Write};
+use std::io::Write;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use ndarray::Axis;
+use ndarray::{Axis, concatenate};
 use serde::Deserialize;
 use serde_json::{Map, json};
 
 use super::Exit;
-use super::console::Console;
-use crate::data::{Dtype, Message, Recipe};
+use super::console::{self, Console};
+use crate::data::{Dtype, Message, Recipe, argmax};
 use crate::model::Model;
-use crate::reference::decoder::{Decoder, Scored, Sequence, memory};
+use crate::reference::decoder::{Decoder, Sequence, memory};
 use crate::support::{Error, Progress, Result, files, input, interrupt};
 
 /// Logits that are in memory at one time.
@@ -26,15 +27,17 @@ pub struct Args {
     /// The Hub branch, tag or commit
     #[arg(long)]
     revision: Option<String>,
-    /// A JSON list of prompts, each a text, a list of token ids or a list of chat messages
+    /// A JSON list of prompts, each a text, a list of token ids or a list of chat messages.
+    /// {"prompt": ..., "last": N} keeps only the last N positions
     #[arg(long, value_name = "FILE")]
     prompts: PathBuf,
     /// f32 is exact; the others round as a healthy device of that precision would
     #[arg(long, default_value = "f32")]
     dtype: Dtype,
-    /// Gets `input_ids.N` and `logits.N` [tokens, vocabulary] for prompt N, counted from 0
+    /// Gets `input_ids.N` and `logits.N` [tokens, vocabulary] for prompt N, counted from 0.
+    /// Without it, the best next token at each position is printed
     #[arg(long, value_name = "FILE")]
-    out: PathBuf,
+    out: Option<PathBuf>,
     /// The most memory to use besides mapped files, such as 1500MB or 8GiB
     #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
     max_memory: Option<u64>,
@@ -46,6 +49,13 @@ enum Prompt {
     Text(String),
     Ids(Vec<u32>),
     Chat(Vec<Message>),
+    End { prompt: Box<Prompt>, last: NonZeroUsize },
+}
+
+struct Encoded {
+    ids: Vec<u32>,
+    /// How many of the last positions need logits.
+    kept: usize,
 }
 
 pub fn run(args: &Args) -> Result<Exit> {
@@ -55,31 +65,43 @@ pub fn run(args: &Args) -> Result<Exit> {
     let prompts = prompts.into_iter().map(|prompt| encode(&model, prompt));
     let prompts = prompts.collect::<Result<Vec<_>>>()?;
     let rows: Vec<_> =
-        prompts.iter().map(|tokens| Sequence { tokens, prompt_len: tokens.len() }).collect();
-    let tokens = prompts.iter().map(Vec::len).sum::<usize>();
+        prompts.iter().map(|it| Sequence { tokens: &it.ids, prompt_len: it.ids.len() }).collect();
     let decoder =
         Decoder::new(model.network()?, Recipe::plain(args.dtype)).with_memory(args.max_memory);
-    let mut staged = files::stage(&args.out)?;
-    console.begin("Scoring", tokens as u64);
-    let scored = decoder.score_whole(&rows, &console)?;
-    console.begin("Writing logits", tokens as u64);
-    let mut file = BufWriter::new(&mut staged);
-    let failed = |e| Error::file("write", &args.out, &e);
-    file.write_all(&header_and_ids(&prompts, model.config.vocabulary)).map_err(failed)?;
-    for Scored { hidden, .. } in &scored {
-        for block in
-            hidden.axis_chunks_iter(Axis(0), BLOCK_VALUES.div_ceil(model.config.vocabulary))
-        {
-            interrupt::check()?;
-            let mut bytes = Vec::new();
-            Dtype::F32.encode(decoder.logits(block)?.as_slice().unwrap_or_default(), &mut bytes);
-            file.write_all(&bytes).map_err(failed)?;
-            console.advance(block.nrows() as u64);
+    let staged = args.out.as_deref().map(files::stage).transpose()?;
+    console.begin("Scoring", rows.iter().map(|row| row.prompt_len as u64).sum());
+    let first_kept = |index: usize| prompts[index].ids.len() - prompts[index].kept;
+    let scored = decoder.score_from(&rows, first_kept, &console)?;
+    let states: Vec<_> = scored.iter().map(|row| row.hidden.view()).collect();
+    let states = concatenate(Axis(0), &states).expect("all rows have the model's width");
+    console.begin("Computing logits", states.nrows() as u64);
+    let vocabulary = model.config.vocabulary;
+    let blocks = states.axis_chunks_iter(Axis(0), BLOCK_VALUES.div_ceil(vocabulary)).map(|block| {
+        interrupt::check()?;
+        console.advance(block.nrows() as u64);
+        decoder.logits(block).map(|logits| logits.into_raw_vec_and_offset().0)
+    });
+    match args.out.as_deref().zip(staged) {
+        Some((out, mut staged)) => {
+            let failed = |e| Error::file("write", out, &e);
+            staged.write_all(&header_and_ids(&prompts, vocabulary)).map_err(failed)?;
+            for logits in blocks {
+                let mut bytes = Vec::new();
+                Dtype::F32.encode(&logits?, &mut bytes);
+                staged.write_all(&bytes).map_err(failed)?;
+            }
+            files::commit(staged, out)?;
+        }
+        None => {
+            let mut best = Vec::new();
+            for logits in blocks {
+                best.extend(logits?.chunks(vocabulary).map(argmax));
+            }
+            for prompt in &prompts {
+                console::print(&format!("{:?}\n", best.drain(..prompt.kept).as_slice()));
+            }
         }
     }
-    file.flush().map_err(failed)?;
-    drop(file);
-    files::commit(staged, &args.out)?;
     Ok(Exit::Pass)
 }
 
@@ -96,8 +118,12 @@ fn read_prompts(path: &Path) -> Result<Vec<Prompt>> {
     }
 }
 
-fn encode(model: &Model, prompt: Prompt) -> Result<Vec<u32>> {
-    match (prompt, &model.tokenizer) {
+fn encode(model: &Model, prompt: Prompt) -> Result<Encoded> {
+    let ids = match (prompt, &model.tokenizer) {
+        (Prompt::End { prompt, last }, _) => {
+            return encode(model, *prompt)
+                .map(|all| Encoded { kept: last.get().min(all.kept), ..all });
+        }
         (Prompt::Ids(ids), _) => Ok(ids),
         (Prompt::Text(text), Some(tokenizer)) => tokenizer.encode(&text, true),
         (Prompt::Chat(messages), Some(tokenizer)) => tokenizer.encode_chat(&messages),
@@ -105,11 +131,12 @@ fn encode(model: &Model, prompt: Prompt) -> Result<Vec<u32>> {
             format!("{} has no tokenizer.json", model.name),
             "give the prompts as token ids",
         )),
-    }
+    }?;
+    Ok(Encoded { kept: ids.len(), ids })
 }
 
 /// Written by hand because the safetensors crate wants each tensor whole in memory.
-fn header_and_ids(prompts: &[Vec<u32>], vocabulary: usize) -> Vec<u8> {
+fn header_and_ids(prompts: &[Encoded], vocabulary: usize) -> Vec<u8> {
     let mut header = Map::new();
     header.insert("__metadata__".into(), json!({"schema": "1"}));
     let mut end = 0;
@@ -119,13 +146,13 @@ fn header_and_ids(prompts: &[Vec<u32>], vocabulary: usize) -> Vec<u8> {
         header.insert(name, json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]}));
     };
     for (index, prompt) in prompts.iter().enumerate() {
-        add(format!("input_ids.{index}"), "I64", 8, &[prompt.len()]);
+        add(format!("input_ids.{index}"), "I64", 8, &[prompt.ids.len()]);
     }
     for (index, prompt) in prompts.iter().enumerate() {
-        add(format!("logits.{index}"), "F32", 4, &[prompt.len(), vocabulary]);
+        add(format!("logits.{index}"), "F32", 4, &[prompt.kept, vocabulary]);
     }
     let mut json = serde_json::Value::Object(header).to_string().into_bytes();
     json.resize(json.len().next_multiple_of(8), b' ');
-    let ids = prompts.iter().flatten().flat_map(|&id| i64::from(id).to_le_bytes());
+    let ids = prompts.iter().flat_map(|it| &it.ids).flat_map(|&id| i64::from(id).to_le_bytes());
     (json.len() as u64).to_le_bytes().into_iter().chain(json).chain(ids).collect()
 }

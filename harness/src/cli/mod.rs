@@ -19,7 +19,6 @@ mod rerun;
 mod run;
 mod scan;
 mod scenario;
-mod score;
 mod shrink;
 mod tiny_model;
 
@@ -86,9 +85,6 @@ enum Command {
     Logits(logits::Args),
     /// Check that a worker speaks the protocol and keeps the promises that it declares
     Conformance(Box<conformance::Args>),
-    /// Score rows on the reference, for benchmarks
-    #[command(hide = true)]
-    Score(score::Args),
     /// Write a small seeded random model, to try the tool in seconds and offline
     TinyModel(tiny_model::Args),
     /// Print a completion script for a shell
@@ -143,7 +139,6 @@ fn dispatch(command: Command) -> Result<Exit> {
         Command::Releases(args) => releases::run(&args),
         Command::Logits(args) => logits::run(&args),
         Command::Conformance(args) => conformance::run(*args),
-        Command::Score(args) => score::run(&args),
         Command::TinyModel(args) => tiny_model::run(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -12,6 +12,7 @@ mod help;
 mod host;
 mod known;
 mod layers;
+mod logits;
 mod nightly;
 mod not_bugs;
 mod numerics;

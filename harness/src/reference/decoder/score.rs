@@ -105,12 +105,7 @@ impl<F: FnMut(usize, Block, ArrayViewMut2<f32>)> Attention for Packed<'_, F> {
 impl Decoder<'_> {
     /// Advances `progress` by the rows' total number of tokens.
     pub fn score(&self, rows: &[Sequence], progress: &dyn Progress) -> Result<Vec<Scored>> {
-        self.score_from(rows, |row| row.prompt_len - 1, progress)
-    }
-
-    /// As [`Decoder::score`], but keeps every position of the prompts too.
-    pub fn score_whole(&self, rows: &[Sequence], progress: &dyn Progress) -> Result<Vec<Scored>> {
-        self.score_from(rows, |_| 0, progress)
+        self.score_from(rows, |index| rows[index].prompt_len - 1, progress)
     }
 
     /// The residual stream after each block: [steps, layers, 2, hidden].
@@ -134,10 +129,11 @@ impl Decoder<'_> {
         Ok(states)
     }
 
-    fn score_from(
+    /// Keeps the positions of the row at each index from `first_kept(index)` on.
+    pub fn score_from(
         &self,
         rows: &[Sequence],
-        first_kept: impl Fn(Sequence) -> usize,
+        first_kept: impl Fn(usize) -> usize,
         progress: &dyn Progress,
     ) -> Result<Vec<Scored>> {
         rows.iter().try_for_each(|row| self.admit(*row))?;
@@ -145,11 +141,10 @@ impl Decoder<'_> {
         let mut scored = vec![Scored::default(); rows.len()];
         for pack in self.packs(rows) {
             // Where tokens share a scale, each of them counts.
-            let read = (!self.recipe.spans_tokens())
-                .then(|| pack.read_paths(|index| first_kept(rows[index])));
+            let read = (!self.recipe.spans_tokens()).then(|| pack.read_paths(&first_kept));
             let pass = self.run_pack(&pack, read, progress, |_, _, _| {})?;
             for (path, &index) in pack.paths.iter().zip(&pack.rows) {
-                let kept = &path.keys[first_kept(rows[index])..];
+                let kept = &path.keys[first_kept(index)..];
                 let margins = kept.iter().map(|&token| pass.router_margins[token]);
                 scored[index] = Scored {
                     hidden: pass.hidden.select(Axis(0), kept),
