@@ -24,7 +24,7 @@ def run_against(logitdiff, tmp_path):
         with llama_cpp.server(model, "--api-key", KEY, *server_flags, log=log) as url:
             command = ["run", "--backend", "openai", "--url", url, "--model", MODEL, "--json"]
             shape = ["--dtype", "f16", "--batch", batch, "--steps", steps, "--out", "run"]
-            return logitdiff(*command, *shape, *flags, env={"OPENAI_API_KEY": KEY})
+            return logitdiff(*command, *shape, *flags, env={"LOGITDIFF_API_KEY": KEY})
 
     return run
 

@@ -109,6 +109,7 @@ fn vocabulary(model: &Model) -> Vocabulary<'_> {
     usual_stops.extend([".", "\n"].iter().filter_map(|text| encode(text, false)?.pop()));
     Vocabulary {
         size: model.config.vocabulary,
+        context: model.config.context,
         end_of_text: model.config.eos.clone(),
         padding: model.config.pad,
         start_of_text: encode("", true).and_then(|marks| marks.first().copied()),

@@ -1,6 +1,7 @@
 //! Forced captures, and saved API replies.
 
 use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 
 use crate::bench::Bench;
@@ -44,9 +45,8 @@ fn a_forced_capture_passes_only_as_forced() {
         |ids: &[usize]| Vec::from_iter(ids.iter().flat_map(|&id| (id as i64).to_le_bytes()));
     let (prompt, tokens) = (integers(&PROMPT), integers(&fed));
     let values = Vec::from_iter(values.into_iter().flat_map(f32::to_le_bytes));
-    let view = |dtype, shape: &[usize], bytes| {
-        safetensors::tensor::TensorView::new(dtype, shape.to_vec(), bytes).unwrap()
-    };
+    let view =
+        |dtype, shape: &[usize], bytes| TensorView::new(dtype, shape.to_vec(), bytes).unwrap();
     let tensors = [
         ("input_ids", view(safetensors::Dtype::I64, &[1, 4], &prompt)),
         ("tokens", view(safetensors::Dtype::I64, &[1, 12], &tokens)),
@@ -98,5 +98,44 @@ fn replies_of_each_shape_pass_and_wrong_logprobs_fail() {
         bench.write("replies.jsonl", line.to_string());
         let outcome = bench.run("check replies.jsonl --model model --json").expect(code);
         assert!(outcome.stdout.contains(said), "{}", outcome.stdout);
+    }
+}
+
+#[test]
+fn a_capture_with_an_image_or_other_input_is_refused() {
+    let bench = Bench::new("llama");
+    let integers =
+        |ids: &[usize]| Vec::from_iter(ids.iter().flat_map(|&id| (id as i64).to_le_bytes()));
+    let picks = Vec::from_iter(greedy(&bench, 8).iter().map(|top| top[0].0));
+    let (prompt, tokens) = (integers(&PROMPT), integers(&picks));
+    let media = "pixel_values pixel_values_videos image_grid_thw inputs.input_features input_values \
+        inputs_embeds audios flattened_patches";
+    let harmless = "mm_token_type_ids token_type_ids image_token_id seconds";
+    for (names, code) in [(media, 2), (harmless, 0)] {
+        for name in names.split(' ') {
+            let tensors = [("input_ids", &prompt), ("tokens", &tokens), (name, &prompt)];
+            let tensors = tensors.map(|(name, bytes)| {
+                let shape = vec![1, bytes.len() / 8];
+                (name, TensorView::new(safetensors::Dtype::I64, shape, bytes).unwrap())
+            });
+            bench.write("capture", safetensors::serialize(tensors, None).unwrap());
+            let said = bench.run("check capture --model model").expect(code).stderr;
+            assert_eq!(said.contains(&format!("not text (`{name}`)")), code == 2, "{said}");
+        }
+    }
+}
+
+#[test]
+fn a_reply_of_absurd_length_is_refused() {
+    let bench = Bench::new("llama");
+    let counted = json!({"choices": [{"text": "b"}], "usage": {"completion_tokens": 4e12 as u64}});
+    for (reply, said) in [
+        (counted.to_string(), "4000000000000 tokens"),
+        (format!("{{\"tokens\": [{}1]}}", "1,".repeat(10_000_000)), "past the limit"),
+        (json!({"text": "a ".repeat(10_000_000)}).to_string(), "the model's context"),
+    ] {
+        bench.write("replies.jsonl", format!("{{\"prompt\": \"a\", \"response\": {reply}}}"));
+        let stderr = bench.run("check replies.jsonl --model model").expect(2).stderr;
+        assert!(stderr.contains(said), "{stderr}");
     }
 }

@@ -25,14 +25,15 @@ fn healthy_rows(bench: &Bench) -> Vec<(Value, Vec<u32>)> {
     index["rows"].as_array().unwrap().iter().map(row).collect()
 }
 
-fn request_body(stream: &TcpStream) -> Value {
+/// The lines of a request's head, and its body.
+fn request(stream: &TcpStream) -> (Vec<String>, Value) {
     let mut reader = BufReader::new(stream);
     let lines = reader.by_ref().lines().map(|line| line.unwrap().to_lowercase());
     let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
     let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
     let mut body = vec![0; length.unwrap_or(0)];
     reader.read_exact(&mut body).unwrap();
-    serde_json::from_slice(&body).unwrap_or_default()
+    (head, serde_json::from_slice(&body).unwrap_or_default())
 }
 
 /// Runs against a server whose tokens are the healthy ones after `damage`.
@@ -44,7 +45,7 @@ fn run(damage: fn(&mut [u32], &tokenizers::Tokenizer)) -> crate::bench::Outcome 
     let url = listener.local_addr().unwrap();
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
-            let request = request_body(&stream);
+            let request = request(&stream).1;
             let row = rows.iter().find(|row| row.0 == request["prompt"]).unwrap_or(&rows[0]);
             let mut tokens = row.1.clone();
             damage(&mut tokens, &tokenizer);
@@ -77,4 +78,27 @@ fn a_server_whose_text_turns_to_one_symbol_is_wrong_from_there() {
 #[test]
 fn a_server_whose_tokens_stop_showing_does_not_pass() {
     assert_ne!(run(|tokens, _| tokens[4..].fill(0)).code, 0);
+}
+
+#[test]
+fn only_our_own_variable_is_sent_as_the_key_and_a_401_names_it() {
+    let bench = Bench::new("llama");
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let arguments =
+        format!("run --backend openai --url {} --model model", listener.local_addr().unwrap());
+    let (sender, heads) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            sender.send(request(&stream).0.join("\n")).unwrap();
+            write!(stream, "HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n").unwrap();
+        }
+    });
+    for (variable, is_sent) in [("OPENAI_API_KEY", false), ("LOGITDIFF_API_KEY", true)] {
+        let mut command = bench.command(&arguments);
+        let output =
+            command.env_remove("LOGITDIFF_API_KEY").env(variable, "sk-hunter2").output().unwrap();
+        assert_eq!(output.status.code(), Some(3));
+        assert!(String::from_utf8_lossy(&output.stdout).contains("LOGITDIFF_API_KEY"));
+        assert_eq!(heads.try_iter().collect::<String>().contains("sk-hunter2"), is_sent);
+    }
 }

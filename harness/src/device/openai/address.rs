@@ -6,7 +6,8 @@ use ureq::http::Uri;
 
 use crate::support::{Error, Result, http};
 
-pub const KEY_VARIABLES: [&str; 2] = ["LOGITDIFF_API_KEY", "OPENAI_API_KEY"];
+/// No other variable is read, since a key that was set for another service must not reach `--url`.
+pub const KEY_VARIABLE: &str = "LOGITDIFF_API_KEY";
 
 pub struct Address {
     /// Without credentials, query or `/v1`.
@@ -26,7 +27,7 @@ impl Address {
         if key.is_some_and(|key| !key.chars().all(|c| c.is_ascii_graphic() || c == ' ')) {
             return Err(Error::input(
                 "the API key has a character that an HTTP header cannot carry",
-                format!("check {}", KEY_VARIABLES.join(" and ")),
+                format!("check {KEY_VARIABLE}"),
             ));
         }
         let basic = login.map(|login| {

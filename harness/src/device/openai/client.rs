@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 use ureq::Agent;
 
-use super::address::{Address, KEY_VARIABLES};
+use super::address::{Address, KEY_VARIABLE};
 use crate::data::{Failure, FailureKind};
 use crate::support::{Result, http, interrupt};
 
@@ -218,10 +218,7 @@ fn is_absent(error: &ureq::Error) -> bool {
 fn diagnose(status: u16, said: &str) -> (FailureKind, String) {
     let (kind, remedy) = match status {
         401 | 403 => {
-            return (
-                FailureKind::Missing,
-                format!("set the key in {}", KEY_VARIABLES.join(" or ")),
-            );
+            return (FailureKind::Missing, format!("set this server's key in {KEY_VARIABLE}"));
         }
         300..=399 => (FailureKind::Missing, "give the final address in --url"),
         404 | 405 => (FailureKind::Missing, "check --url and --served-model"),

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use self::address::{Address, KEY_VARIABLES};
+use self::address::{Address, KEY_VARIABLE};
 use self::client::Client;
 use self::dialect::{Api, Dialect};
 use self::reply::Logprobs;
@@ -55,8 +55,7 @@ impl BuiltIn for OpenAiOptions {
     const SHARED: &[&str] = &["timeout"];
 
     fn connect<'m>(self, setup: &Setup, model: &'m Model) -> Result<Box<dyn Backend + 'm>> {
-        let is_set = |key: &String| !key.trim().is_empty();
-        let key = KEY_VARIABLES.iter().find_map(|name| std::env::var(name).ok().filter(is_set));
+        let key = std::env::var(KEY_VARIABLE).ok();
         let spelling = Spelling::new(match &model.tokenizer {
             Some(tokenizer) => tokenizer.inner().clone(),
             // Servers that give ids need none.

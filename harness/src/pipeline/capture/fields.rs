@@ -65,6 +65,19 @@ impl<'a> Fields<'a> {
         Ok(None)
     }
 
+    /// The names of the fields that hold any values.
+    pub fn filled(&self) -> impl Iterator<Item = &'a str> {
+        fn is_filled(node: &Node) -> bool {
+            match node {
+                Node::Tensor(tensor) => !tensor.shape().contains(&0),
+                Node::List(items) => items.iter().any(is_filled),
+                Node::Dict(entries) => entries.iter().any(|(_, node)| is_filled(node)),
+                Node::Int(_) | Node::Other => false,
+            }
+        }
+        self.fields.iter().filter(|field| is_filled(field.node)).map(|field| field.name)
+    }
+
     /// A field that could be logits under a name that we do not know.
     pub fn like_logits(&self, vocabulary: usize) -> Option<&'a str> {
         let is_wide = |tensor: &Tensor| {

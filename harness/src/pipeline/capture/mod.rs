@@ -4,6 +4,7 @@
 mod fields;
 mod layout;
 mod logits;
+mod media;
 mod mistakes;
 mod options;
 mod peers;
@@ -74,6 +75,9 @@ fn interpret(contents: Contents, mut reading: Reading) -> Result<Capture> {
         Contents::Tree(tree) => tree,
     };
     let fields = Fields::new(&tree);
+    if let Some(name) = fields.filled().find(|name| media::is_named(name)) {
+        return Err(media::refusal(format_args!("`{name:.40}`")));
+    }
     let mut draft = match peers::vllm_neuron(&fields, &mut reading)? {
         Some(draft) => draft,
         None => layout::read(&fields, &mut reading)?,

@@ -8,6 +8,8 @@ use crate::support::Error;
 #[derive(Clone, Default)]
 pub struct Vocabulary<'m> {
     pub size: usize,
+    /// The most tokens in a row.
+    pub context: usize,
     pub end_of_text: Vec<u32>,
     pub padding: Option<u32>,
     /// The token that the tokenizer puts before every text.

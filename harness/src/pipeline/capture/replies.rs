@@ -18,6 +18,10 @@ use crate::model::Tokenizer;
 use crate::support::{Error, Result, input, words};
 
 const LARGEST_FILE: u64 = 1 << 30;
+/// In one line. Parsed, each takes about 100 bytes.
+const MOST_VALUES: usize = 1 << 22;
+/// More than any model's tokens average.
+const BYTES_A_TOKEN: usize = 16;
 const HOW_TO_SAVE: &str =
     "save one JSON object on each line, such as {\"request\": ..., \"response\": ...}";
 
@@ -51,6 +55,10 @@ pub fn read(path: &Path, mut reading: Reading) -> Result<Capture> {
         )
     })?;
     let spelling = Spelling::new(tokenizer.inner().clone());
+    if let Some(line) = text.lines().position(|line| line.matches(',').nth(MOST_VALUES).is_some()) {
+        let cause = format!("line {} is past the limit of {MOST_VALUES} values", line + 1);
+        return Err(Error::input(cause, "leave it out"));
+    }
     let (mut rows, mut scores, mut encoded) = (Vec::new(), Vec::new(), 0);
     for (index, line) in serde_json::Deserializer::from_str(&text).into_iter::<Value>().enumerate()
     {
@@ -87,6 +95,12 @@ fn row(
 ) -> Result<(Row, Vec<Scores>)> {
     let reply = completion.as_ref().and_then(Reply::parse);
     let reply = reply.ok_or_else(|| Error::input("it has neither tokens nor text", HOW_TO_SAVE))?;
+    let (made, context) =
+        (reply.made(reply.text.len() / BYTES_A_TOKEN), reading.vocabulary.context);
+    if made > context {
+        let cause = format!("it has {made} tokens, and the model's context only {context}");
+        return Err(Error::input(cause, "leave it out"));
+    }
     let ids: Vec<i64> = match (prompt, &reading.options.prompts) {
         (Some(prompt), _) => prompt_ids(prompt, tokenizer)?,
         (None, Some(given)) if index < given.len() => {
