@@ -66,7 +66,7 @@ def is_placed(report: Json) -> bool:
 def declared_and_not(judge: Callable[[list[str]], Json], flags: str) -> Json:
     """`judge` gives the report under some flags, with the dtype always declared."""
     undeclared = judge([])
-    offers = [it.get("declare") or it.get("guess") for it in undeclared["findings"]]
+    offers = [it.get("declare") for it in undeclared["findings"]]
     offered = next(filter(None, offers), None)
     return {
         "declared": outcome(judge(flags.split())),

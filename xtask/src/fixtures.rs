@@ -31,24 +31,47 @@ pub fn run(args: &Args) -> Result<()> {
     let home = scratch.path().canonicalize()?;
     std::fs::write(home.join("pair.toml"), SCENARIO)?;
     std::fs::write(home.join("suite.toml"), "[[runs]]\nscenarios = ['pair.toml']")?;
-    // A Hub id in an offline cache keeps this machine's paths out of the files.
-    let (repository, commit) = ("hub/models--example--tiny", "0".repeat(40));
-    std::fs::create_dir_all(home.join(repository).join("refs"))?;
-    std::fs::write(home.join(repository).join("refs/main"), &commit)?;
-    let sim = "--backend sim --model example/tiny";
-    for (arguments, code) in [
-        (format!("tiny-model {repository}/snapshots/{commit} --seed 1"), 0),
-        (format!("run pair.toml {sim} --out good"), 0),
-        ("golden accept good --goldens out/goldens".to_owned(), 0),
-        (format!("run pair.toml {sim} --inject row-stride --keep-traces --out out/run"), 1),
-        ("golden build pair.toml --model example/tiny --goldens out/goldens".to_owned(), 0),
-        (format!("record suite.toml {sim} --shard 1/1 --out out/shard"), 0),
-    ] {
+    std::fs::create_dir(home.join("out"))?;
+    // Hub ids in an offline cache keep this machine's paths out of the files.
+    let commit = "0".repeat(40);
+    let snapshot = |name: &str| -> Result<String> {
+        let repository = format!("hub/models--example--{name}");
+        std::fs::create_dir_all(home.join(&repository).join("refs"))?;
+        std::fs::write(home.join(&repository).join("refs/main"), &commit)?;
+        Ok(format!("{repository}/snapshots/{commit}"))
+    };
+    let (tiny, kept) = ("--model example/tiny", "--goldens out/goldens");
+    let sim = format!("--backend sim {tiny}");
+    let run = |arguments: &str, code| {
         let mut command = Command::new(&binary);
         command.args(arguments.split(' ')).current_dir(&home).env("XDG_CACHE_HOME", &home);
         command.env("HF_HUB_CACHE", home.join("hub")).env("HF_HUB_OFFLINE", "1");
         ensure!(command.status()?.code() == Some(code), "`{arguments}` did not exit {code}");
+        Ok(())
+    };
+    for (arguments, code) in [
+        (format!("tiny-model {} --seed 1", snapshot("tiny")?), 0),
+        (format!("tiny-model {} --seed 1 --family mixtral", snapshot("experts")?), 0),
+        (format!("record pair.toml {sim} --out out/recording"), 0),
+        (format!("run suite.toml {sim} --history out/history --out out/suite"), 0),
+        (format!("run pair.toml {sim} --inject row-stride --history out/history --out out/run"), 1),
+        ("layers out/run".to_owned(), 0),
+        (format!("golden accept out/suite {kept}"), 0),
+        (format!("golden build pair.toml {tiny} {kept}"), 0),
+        (
+            format!("run pair.toml --backend sim --model example/experts {kept} --out out/experts"),
+            0,
+        ),
+        (format!("record pair.toml {sim} --weights fp8 --url http://one --out out/server"), 0),
+    ] {
+        run(&arguments, code)?;
     }
+    // The last recording stands in for that of a server which quantises without saying so.
+    let manifest = home.join("out/server/run.json");
+    let text = std::fs::read_to_string(&manifest)?;
+    std::fs::write(manifest, text.replace("\"fp8\"", "null").replace("\"sim\"", "\"openai\""))?;
+    run(&format!("judge out/server {kept}"), 1)?;
+    run(&format!("golden accept out/server --reason fp8 {kept}"), 0)?;
     // `report` makes the renderings again.
     shell::copy(&home.join("out"), &args.out, &["html", "md", "xml"])
 }

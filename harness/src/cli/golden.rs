@@ -80,6 +80,15 @@ enum Action {
         #[arg(long)]
         replace: bool,
     },
+    /// Make an acceptance hold for the label, URL or command of a run
+    Attach {
+        /// The key that the run's notes name
+        key: String,
+        run: PathBuf,
+        /// Take the place of an accepted baseline
+        #[arg(long)]
+        replace: bool,
+    },
 }
 
 pub fn run(args: &Args) -> Result<Exit> {
@@ -102,6 +111,13 @@ pub fn run(args: &Args) -> Result<Exit> {
         Action::Accept { run, reason, replace } => {
             let (accepted, lines) = baselines::accept(run, &dir, reason.as_deref(), *replace)?;
             args.say(&lines.join("\n"), json!({"accepted": accepted}))
+        }
+        Action::Attach { key, run, replace } => {
+            let attached = baselines::attach(&named(&dir, key)?, run, &dir, *replace)?;
+            args.say(
+                &format!("Attached to the set-up of {}", run.display()),
+                json!({"accepted": [attached]}),
+            )
         }
     }
 }
@@ -165,24 +181,23 @@ impl Args {
 }
 
 fn show(dir: &Path, key: &str) -> Result<Exit> {
-    let (goldens, baselines) = (golden::list(dir)?, baseline::list(dir)?);
-    let matching =
-        goldens.iter().chain(&baselines).filter(|path| golden::key(path).starts_with(key));
-    match matching.collect::<Vec<_>>()[..] {
-        [path] if baselines.contains(path) => {
-            console::print(&files::to_json(&baseline::read(path)?)?)
-        }
-        [path] => console::print(&files::to_json(&golden::read(path)?.0)?),
-        ref found => {
-            return Err(Error::input(
-                format!(
-                    "{} in {} start with {key:?}",
-                    words::count(found.len(), "key"),
-                    dir.display()
-                ),
-                "give one key from `logitdiff golden list`",
-            ));
-        }
-    }
+    let path = named(dir, key)?;
+    console::print(&match baseline::list(dir)?.contains(&path) {
+        true => files::to_json(&baseline::read(&path)?)?,
+        false => files::to_json(&golden::read(&path)?.0)?,
+    });
     Ok(Exit::Pass)
+}
+
+/// The one golden or baseline whose key starts with `key`.
+fn named(dir: &Path, key: &str) -> Result<PathBuf> {
+    let mut found = [golden::list(dir)?, baseline::list(dir)?].concat();
+    found.retain(|path| golden::key(path).starts_with(key));
+    if found.len() == 1 {
+        return Ok(found.remove(0));
+    }
+    Err(Error::input(
+        format!("{} in {} start with {key:?}", words::count(found.len(), "key"), dir.display()),
+        "give one key from `logitdiff golden list`",
+    ))
 }

@@ -25,7 +25,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
 
-    /// Go on with the run in --out, or else the newest of this scenario, keeping finished work
+    /// Go on with the run in --out, or else the newest of this scenario, if it is unfinished
     #[arg(long)]
     resume: bool,
 

@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::data::{
     Description, Level, Manifest, Measured, Origin, Pieces, Quality, REFERENCE_VERSION, Recipe,
-    Scores, Statistics, Trace, level, stats_file,
+    Scores, Statistics, Trace, level, stats_file, upgrade,
 };
 use crate::support::{Error, Result, files, vectors};
 
-const SCHEMA: u32 = 1;
+const SCHEMA: u32 = 2;
 const BASELINES: &str = "baselines";
 
 /// What a baseline belongs to. Versions are no part of it, so it outlives upgrades.
@@ -23,9 +23,11 @@ pub struct Owner {
     pub backend: String,
     pub precision: Recipe,
     pub facts: BTreeMap<String, String>,
-    /// Left out where there is none, so that the key is the one that logitdiff 0.1 made.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub label: Option<String>,
+    /// The URL or the command. It ties an acceptance that loosens the limit, where no label does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,18 +40,15 @@ pub struct Baseline {
     pub started: String,
     pub versions: BTreeMap<String, String>,
     /// Why an error above the limit is accepted.
-    #[serde(default)]
     pub reason: Option<String>,
     /// By batch size, where there is a reason.
-    #[serde(default)]
     pub levels: BTreeMap<usize, Level>,
-    /// What the twin followed. Baselines of logitdiff 0.1 have neither this nor outputs.
-    #[serde(default)]
+    /// What the twin followed, where that is known.
     pub numerics: Option<Recipe>,
-    #[serde(default)]
+    /// The run's statistics lie beside this file.
+    pub has_outputs: bool,
     pub quality: Option<Quality>,
     /// The model's commit on the Hub.
-    #[serde(default)]
     pub revision: Option<String>,
 }
 
@@ -94,11 +93,25 @@ impl Owner {
             scenario: if manifest.backend.name == "capture" { "check" } else { &manifest.scenario }
                 .into(),
             backend: manifest.backend.name.clone(),
-            // logitdiff 0.1 had the degree only among the facts.
+            // The degree is among the facts.
             precision: Recipe { tp: None, ..manifest.precision },
             facts: manifest.backend.hardware(),
             label: manifest.label.clone(),
+            // An engine in the caller's process is reached by another command each time.
+            address: (manifest.backend.facts.get("in_process").or(manifest.address.as_ref()))
+                .filter(|_| manifest.label.is_none())
+                .cloned(),
         }
+    }
+
+    /// Tells one device from the others of its backend. Any file can be a capture.
+    pub fn names_one_device(&self) -> bool {
+        let is_open_ended = ["capture", "openai", "exec"].contains(&&*self.backend);
+        !is_open_ended || self.label.is_some() || self.address.is_some()
+    }
+
+    fn anywhere(&self) -> Self {
+        Self { address: None, ..self.clone() }
     }
 
     pub fn path(&self, dir: &Path) -> PathBuf {
@@ -106,8 +119,20 @@ impl Owner {
     }
 
     pub fn find(&self, dir: &Path) -> Result<Option<Baseline>> {
-        let path = self.path(dir);
-        path.exists().then(|| read(&path)).transpose()
+        for path in [self.path(dir), self.anywhere().path(dir)].iter().filter(|it| it.exists()) {
+            let baseline = read(path)?;
+            if baseline.reason.is_none() || baseline.owner.names_one_device() {
+                return Ok(Some(baseline));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The acceptances that would loosen this set-up's limit, if they were tied to its device.
+    pub fn of_other_devices(&self, dir: &Path) -> Vec<Baseline> {
+        let all = list(dir).unwrap_or_default().into_iter().filter_map(|path| read(&path).ok());
+        let unlabelled = Self { label: None, ..self.anywhere() };
+        all.filter(|it| it.reason.is_some() && it.owner.anywhere() == unlabelled).collect()
     }
 }
 
@@ -120,7 +145,11 @@ impl Baseline {
             .for_each(|row| by_batch.entry(row.row.batch).or_default().push(row));
         Some(Self {
             schema: SCHEMA,
-            owner: Owner::of(manifest),
+            owner: if reason.is_some() {
+                Owner::of(manifest)
+            } else {
+                Owner::of(manifest).anywhere()
+            },
             level: level(rows)?,
             started: manifest.started.clone(),
             versions: manifest.backend.versions.clone(),
@@ -130,6 +159,7 @@ impl Baseline {
                 .filter_map(|(&batch, rows)| Some((batch, Level::of(rows, usize::MAX)?)))
                 .collect(),
             numerics: Some(manifest.numerics()),
+            has_outputs: true,
             quality: Quality::of(rows, |step| step.harm),
             revision: manifest.model.revision.clone(),
         })
@@ -148,7 +178,7 @@ impl Baseline {
     }
 
     pub fn save(&self, dir: &Path, rows: Vec<Measured>, measured_by: Description) -> Result<()> {
-        let origin = Origin { run: Some(self.started.clone()), reference: Some(REFERENCE_VERSION) };
+        let origin = Origin { run: self.started.clone(), reference: REFERENCE_VERSION };
         stats_file::write(
             &self.outputs_path(dir),
             &Statistics::new(rows, origin, measured_by, Pieces::new()),
@@ -156,19 +186,35 @@ impl Baseline {
         files::write_json(&self.owner.path(dir), self)
     }
 
+    /// Saves a copy for `owner`.
+    pub fn copy_to(&self, owner: Owner, dir: &Path) -> Result<Self> {
+        let copy = Self { owner, ..self.clone() };
+        if self.has_outputs {
+            files::copy(&self.outputs_path(dir), &copy.outputs_path(dir))?;
+        }
+        files::write_json(&copy.owner.path(dir), &copy).map(|()| copy)
+    }
+
+    pub fn remove(&self, dir: &Path) -> Result<()> {
+        let path = self.owner.path(dir);
+        std::fs::remove_file(&path).map_err(|e| Error::file("remove", &path, &e))?;
+        // Outputs that stay cost only disk.
+        _ = std::fs::remove_file(self.outputs_path(dir));
+        Ok(())
+    }
+
     /// The accepted rows. Errors that another reference, or version of it, took cannot be compared.
     pub fn outputs(&self, dir: &Path, reference: Option<&str>) -> Result<Vec<Measured>> {
-        let Some(stored) =
-            self.numerics.map(|_| stats_file::read(&self.outputs_path(dir))).transpose()?
-        else {
+        if !self.has_outputs {
             return Ok(Vec::new());
-        };
-        if stored.origin.run.as_ref() != Some(&self.started) {
+        }
+        let stored = stats_file::read(&self.outputs_path(dir))?;
+        if stored.origin.run != self.started {
             let cause = format!("{} is not of the accepted run", self.outputs_path(dir).display());
             return Err(Error::input(cause, "accept the run again, with --replace"));
         }
         let is_same = reference.is_none_or(|name| name == stored.measured_by.name);
-        Ok(if is_same && stored.origin.reference == Some(REFERENCE_VERSION) {
+        Ok(if is_same && stored.origin.reference == REFERENCE_VERSION {
             stored.rows
         } else {
             Vec::new()
@@ -177,7 +223,7 @@ impl Baseline {
 }
 
 pub fn read(path: &Path) -> Result<Baseline> {
-    files::read_versioned(path, SCHEMA)
+    files::read_upgraded(path, SCHEMA, upgrade::baseline)
 }
 
 pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {

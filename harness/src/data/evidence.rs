@@ -73,7 +73,6 @@ pub struct Diagnosis {
     pub advice: Option<String>,
     /// As in [`Finding`](super::Finding).
     pub declare: Vec<String>,
-    pub guess: Vec<String>,
     /// How many kinds were replayed in vain.
     pub tried: usize,
     /// The kinds that the budget or the memory did not allow to be replayed in full.

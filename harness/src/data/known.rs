@@ -39,6 +39,9 @@ pub struct Known {
     pub max_level: Option<f32>,
     #[serde(default)]
     pub nan: bool,
+    /// Beside a `max_level`: rows whose tokens are wrong, and which have no level, are covered too.
+    #[serde(default)]
+    pub tokens: bool,
     /// The last day, in UTC, on which a run may start and be covered.
     #[serde(default, deserialize_with = "date")]
     pub expires: Option<Date>,

@@ -1,14 +1,16 @@
 //! `run.json`: what was asked, of what, and which parts could not run.
 
 use std::hash::BuildHasher;
+use std::path::Path;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::{
     CellId, Declared, Description, Failure, Origin, PlannedCell, REFERENCE_VERSION, Recipe, Row,
-    Scenario, Shard, plan,
+    Scenario, Shard, plan, upgrade,
 };
+use crate::support::{Error, Result, files};
 
 /// More than a scenario or a capture can have.
 const MOST_ROWS: usize = 1 << 27;
@@ -18,15 +20,15 @@ const LARGEST_BATCH: usize = 1 << 20;
 pub struct Manifest {
     pub schema: u32,
     pub logitdiff: String,
-    /// Ties traces and statistics to this run. Runs of logitdiff 0.1 have none.
-    #[serde(default)]
-    pub id: Option<String>,
+    /// Ties traces and statistics to this run.
+    pub id: String,
     /// In a merged run: the ids of its shards.
-    #[serde(default)]
-    pub merged_from: Vec<Option<String>>,
+    pub merged_from: Vec<String>,
     /// Tells this set-up from others with the same model, scenario and backend.
     #[serde(default)]
     pub label: Option<String>,
+    /// The URL or the command that reached the device.
+    pub address: Option<String>,
     /// RFC 3339, in UTC.
     pub started: String,
     /// Repeats the run.
@@ -42,7 +44,6 @@ pub struct Manifest {
     /// Every cell that this job was to run.
     pub cells: Vec<CellId>,
     /// The size of every cell of the scenario, whichever shard runs it.
-    #[serde(default)]
     pub plan: Vec<PlannedCell>,
     /// Cells that the backend cannot run, and why.
     pub skipped: Vec<(CellId, String)>,
@@ -77,7 +78,7 @@ pub struct BatchFailure {
 }
 
 impl Manifest {
-    pub const SCHEMA: u32 = 1;
+    pub const SCHEMA: u32 = 2;
     pub const FILE: &str = "run.json";
 
     pub fn new(
@@ -90,9 +91,10 @@ impl Manifest {
         Self {
             schema: Self::SCHEMA,
             logitdiff: env!("CARGO_PKG_VERSION").into(),
-            id: Some(new_id()),
+            id: new_id(),
             merged_from: Vec::new(),
             label: None,
+            address: None,
             started: format!("{:.0}", jiff::Timestamp::now()),
             command,
             scenario,
@@ -119,8 +121,23 @@ impl Manifest {
         let mut manifest =
             Self::new(command, scenario.name.clone(), model, scenario.recipe(), rate);
         (manifest.backend.name, manifest.label) = (backend.to_owned(), scenario.label.clone());
+        manifest.address = scenario.backend.address();
         manifest.set_plan(plan::outline(scenario));
         manifest
+    }
+
+    /// `dir` is the run's folder.
+    pub fn read(dir: &Path) -> Result<Self> {
+        let path = dir.join(Self::FILE);
+        let manifest: Self =
+            files::read_upgraded(&path, Self::SCHEMA, |json| upgrade::manifest(json, dir))?;
+        match manifest.flaw() {
+            None => Ok(manifest),
+            Some(flaw) => Err(Error::input(
+                format!("{} is damaged: it names {flaw}", path.display()),
+                "copy the run's folder again, or repeat the run",
+            )),
+        }
     }
 
     /// What the twin follows: what was declared, over what the backend states.
@@ -141,7 +158,7 @@ impl Manifest {
 
     /// What this run's new files say of themselves.
     pub fn origin(&self) -> Origin {
-        Origin { run: self.id.clone(), reference: Some(REFERENCE_VERSION) }
+        Origin { run: self.id.clone(), reference: REFERENCE_VERSION }
     }
 
     /// Whether a file with these rows is this run's own file of `cell`.
@@ -152,12 +169,12 @@ impl Manifest {
         mut rows: impl ExactSizeIterator<Item = &'r Row>,
     ) -> bool {
         (origin.run == self.id || self.merged_from.contains(&origin.run))
-            && self.planned(cell).is_none_or(|planned| planned.rows == rows.len())
+            && self.planned(cell).is_some_and(|planned| planned.rows == rows.len())
             && rows.all(|row| CellId::of(row) == *cell)
     }
 
     /// What no run could have written, if the file holds any such thing.
-    pub fn flaw(&self) -> Option<String> {
+    fn flaw(&self) -> Option<String> {
         let mut cells = self.cells.iter().chain(self.plan.iter().map(|planned| &planned.id));
         let of_cell = |cell: &CellId| match cell.batch {
             _ if cell.workload.contains(['/', '\\']) => {
@@ -167,7 +184,10 @@ impl Manifest {
             batch => Some(format!("a batch size of {batch}")),
         };
         let rows = self.plan.iter().map(|planned| planned.rows).find(|&rows| rows > MOST_ROWS);
-        cells.find_map(of_cell).or(rows.map(|rows| format!("a cell of {rows} rows")))
+        let unplanned = self.cells.iter().find(|cell| self.planned(cell).is_none());
+        let unplanned =
+            unplanned.map(|cell| format!("{}, which is not in its plan", cell.file_stem()));
+        cells.find_map(of_cell).or(unplanned).or(rows.map(|rows| format!("a cell of {rows} rows")))
     }
 
     pub fn is_skipped(&self, cell: &CellId) -> bool {

@@ -26,6 +26,7 @@ pub mod stats_file;
 pub mod timeline;
 mod trace;
 pub mod trace_file;
+pub mod upgrade;
 mod verdict;
 
 pub use backend::{

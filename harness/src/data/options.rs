@@ -49,6 +49,13 @@ impl Options {
         T::deserialize(self.0.get(key)?).ok()
     }
 
+    /// The URL or the command, as it is stored: without secrets.
+    pub fn address(&self) -> Option<String> {
+        let stored = self.without_secrets();
+        let url = stored.get::<String>("url").map(|url| url.trim_end_matches('/').to_owned());
+        url.or_else(|| stored.get("command"))
+    }
+
     /// A value of `None` or false removes the key.
     pub fn set(&mut self, key: &str, value: impl Serialize) {
         self.0.shift_remove(key);

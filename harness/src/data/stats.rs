@@ -53,6 +53,9 @@ pub struct Step {
     /// Against a recording: the two rows' tokens part here, so no later step can be compared.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub parts: bool,
+    /// Against a recording: the token or some bit of the scores is not the same.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub differs: bool,
     /// The device's own scores rule the token out.
     pub forbidden: bool,
     /// Log-likelihood ratios of a sampled token: each rival explanation against a healthy device.

@@ -9,10 +9,10 @@ use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Description, Measured, Origin};
+use crate::data::{Description, Measured, Origin, upgrade};
 use crate::support::{Error, Result, files};
 
-const SCHEMA: u32 = 1;
+const SCHEMA: u32 = 2;
 /// The JSON is a tensor of bytes, since safetensors caps its header at 100 MB.
 const JSON: &str = "json";
 
@@ -22,15 +22,12 @@ pub type Pieces = BTreeMap<u32, String>;
 #[derive(Serialize, Deserialize)]
 pub struct Statistics {
     schema: u32,
-    #[serde(default)]
     pub origin: Origin,
     /// The reference that they were measured against.
-    #[serde(default = "Description::of_candle")]
     pub measured_by: Description,
     pub rows: Vec<Measured>,
     pub pieces: Pieces,
-    /// Absent from files of logitdiff 0.1.
-    residuals_checksum: Option<String>,
+    residuals_checksum: String,
 }
 
 impl Statistics {
@@ -40,7 +37,7 @@ impl Statistics {
         measured_by: Description,
         pieces: Pieces,
     ) -> Self {
-        let residuals_checksum = Some(checksum(&rows));
+        let residuals_checksum = checksum(rows.iter().map(residual_bytes));
         Self { schema: SCHEMA, origin, measured_by, rows, pieces, residuals_checksum }
     }
 }
@@ -49,9 +46,9 @@ fn residual_bytes(row: &Measured) -> &[u8] {
     bytemuck::cast_slice(row.residuals.as_slice().unwrap_or_default())
 }
 
-fn checksum(rows: &[Measured]) -> String {
+fn checksum<'a>(residuals: impl Iterator<Item = &'a [u8]>) -> String {
     let mut hasher = blake3::Hasher::new();
-    rows.iter().for_each(|row| _ = hasher.update(residual_bytes(row)));
+    residuals.for_each(|bytes| _ = hasher.update(bytes));
     hasher.finalize().to_string()
 }
 
@@ -91,16 +88,20 @@ pub fn read(path: &Path) -> Result<Statistics> {
     if stored != Some(&blake3::hash(json.data()).to_string()) {
         return Err(damaged());
     }
-    let mut statistics: Statistics = files::parse_versioned(json.data(), SCHEMA, path)?;
-    for (index, row) in statistics.rows.iter_mut().enumerate() {
-        let Ok(tensor) = tensors.tensor(&format!("residuals.{index}")) else { continue };
-        let &[steps, width] = tensor.shape() else { return Err(damaged()) };
+    let of_row = |(name, tensor): (&str, _)| {
+        Some((name.strip_prefix("residuals.")?.parse::<usize>().ok()?, tensor))
+    };
+    let residuals: BTreeMap<usize, TensorView> = tensors.iter().filter_map(of_row).collect();
+    let checksum = checksum(residuals.values().map(TensorView::data));
+    let mut statistics: Statistics =
+        files::parse_upgraded(json.data(), SCHEMA, path, |it| upgrade::statistics(it, &checksum))?;
+    for (index, tensor) in residuals {
+        let (Some(row), &[steps, width]) = (statistics.rows.get_mut(index), tensor.shape()) else {
+            return Err(damaged());
+        };
         let values = tensor.data().as_chunks().0.iter().map(|&pair| bf16::from_le_bytes(pair));
         row.residuals =
             Array2::from_shape_vec((steps, width), values.collect()).map_err(|_| damaged())?;
     }
-    match &statistics.residuals_checksum {
-        Some(stored) if *stored != checksum(&statistics.rows) => Err(damaged()),
-        _ => Ok(statistics),
-    }
+    if statistics.residuals_checksum == checksum { Ok(statistics) } else { Err(damaged()) }
 }

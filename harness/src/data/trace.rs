@@ -25,13 +25,13 @@ impl Trace {
     }
 }
 
-/// What made a stored trace or its statistics. Files of logitdiff 0.1 do not say.
+/// What made a stored trace or its statistics.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Origin {
     /// The id in the run's manifest.
-    pub run: Option<String>,
+    pub run: String,
     /// The version of the reference.
-    pub reference: Option<u32>,
+    pub reference: u32,
 }
 
 /// Scores are read one step at a time, so a trace can be larger than memory.

@@ -8,16 +8,15 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use crate::data::{Dtype, Origin, Row, ScoreSource, Scores, Trace};
+use crate::data::{Dtype, Origin, Row, ScoreSource, Scores, Trace, upgrade};
 use crate::support::{Error, Result, files};
 
 const MAGIC: &[u8; 8] = b"LDTRACE\n";
-const SCHEMA: u32 = 1;
+const SCHEMA: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 struct Index {
     schema: u32,
-    #[serde(default)]
     origin: Origin,
     rows: Vec<Row>,
     /// By row, then by step.
@@ -166,7 +165,8 @@ pub fn open(path: &Path) -> Result<(Trace, Origin)> {
         return Err(damaged(path));
     }
     let json = read_at(&file, path, index_offset, (footer - index_offset) as usize)?;
-    let Index { origin, rows, records, .. } = files::parse_versioned(&json, SCHEMA, path)?;
+    let Index { origin, rows, records, .. } =
+        files::parse_upgraded(&json, SCHEMA, path, upgrade::trace)?;
     let in_file = |r: &Record| r.offset.saturating_add(r.bytes as u64) <= index_offset;
     let whole = |(row, records): (&Row, &Vec<Record>)| {
         row.steps() == records.len() && !row.prompt_tokens.is_empty() && records.iter().all(in_file)

@@ -42,9 +42,9 @@ pub struct Finding {
     /// The flags that declare the numerics which were confirmed as the cause.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub declare: Vec<String>,
-    /// Flags whose numerics only match the error's size, as a bug's may.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub guess: Vec<String>,
+    /// Always null. Numerics that only match the error's size could excuse a bug, so none are offered.
+    #[serde(default)]
+    pub guess: Option<Vec<String>>,
     /// The measurements behind the finding and its cause, in sentences.
     #[serde(default)]
     pub evidence: Vec<String>,

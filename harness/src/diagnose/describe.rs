@@ -94,7 +94,7 @@ fn summary(rows: &[Measured], flags: &[Flag], hit: &[FlaggedRow]) -> String {
     let is_sampled = flags.iter().all(|flag| !rows[flag.row].row.sampling.is_greedy());
     let (verb, rest) = match flags[0].sign {
         Sign::Text => (["has", "have"], " broken characters in the text"),
-        Sign::Changed => (["differs", "differ"], " from the accepted run in some bit"),
+        Sign::Changed => (["differs", "differ"], " from the earlier run in some bit"),
         Sign::Picks if is_sampled => {
             (["draws", "draw"], " tokens unfairly from the device's own logits")
         }

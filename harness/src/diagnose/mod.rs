@@ -20,7 +20,6 @@ mod trial;
 pub use describe::explain;
 use pattern::Match;
 pub use replay::Replayer;
-use rounding::Recognised;
 pub use rounding::varying_share;
 
 use crate::data::{Diagnosis, Direction, Evidence, Flag, Measured, Question, Scope, Sign};
@@ -85,19 +84,8 @@ fn diagnosis(found: Option<Match>) -> Diagnosis {
 fn diagnose_uniform(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
     replayer.progress.begin("Replaying coarser numerics on the reference", 0);
     let is_paid = replayer.spend(RECOGNISING);
-    let guess = match is_paid.then(|| rounding::recognise(replayer, flags)).transpose()?.flatten() {
-        Some(
-            Recognised::Confirmed(diagnosis) | Recognised::Guess { diagnosis, has_weights: true },
-        ) => return Ok(diagnosis),
-        Some(Recognised::Guess { diagnosis, .. }) => Some(diagnosis),
-        None => None,
-    };
-    let fault = diagnose(replayer, flags)?;
-    // A replay that points the error's way outweighs a match in size alone.
-    Ok(guess
-        .filter(|_| fault.cause.or(fault.suspected).is_none())
-        .map(|guess| Diagnosis { tried: fault.tried, untried: fault.untried.clone(), ..guess })
-        .unwrap_or(fault))
+    let numerics = is_paid.then(|| rounding::recognise(replayer, flags)).transpose()?.flatten();
+    numerics.map_or_else(|| diagnose(replayer, flags), Ok)
 }
 
 fn diagnose(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {

@@ -1,7 +1,7 @@
 //! Replays coarser numerics, to recognise a uniform error as rounding that was not declared.
 //!
 //! Weights round the same way on any device, so their effect has the error's direction. Other
-//! rounding is chaotic, and among so many candidates one matches any bug in size: that is a guess.
+//! rounding is chaotic, and among so many candidates one matches any bug in size, which shows nothing.
 
 use std::collections::HashSet;
 
@@ -23,6 +23,8 @@ const WEIGHT_BYTES_TO_READ: u64 = 2 << 40;
 /// The cosine at which numerics are the error, and at which their weights are part of it.
 const CONFIRMED: f32 = 0.6;
 const PART: f32 = 0.2;
+/// How far the cosine may fall with more rounding, before that counts as a match in size alone.
+const COSINE_SLACK: f32 = 0.03;
 /// The levels that a device may have under numerics that are named.
 const FITTING: std::ops::Range<f32> = 0.76..1.22;
 
@@ -32,15 +34,6 @@ const WEIGHTS: &str = "int8 int8:tensor fp8 fp8:tensor int4:32 int4:128 uint4:12
 const ACTIVATIONS: &str =
     "int8 fp8 uint8:tensor int8:32 uint8 int8:tensor fp8:128 mxfp8 bfp8 mxfp4 nvfp4 tf32 bf16";
 const CACHES: &str = "int8:32 fp8:none int8 bfp8 fp8-e5m2:none q4_0";
-
-pub enum Recognised {
-    Confirmed(Diagnosis),
-    /// `has_weights` if the direction shows at least the guess's weights.
-    Guess {
-        diagnosis: Diagnosis,
-        has_weights: bool,
-    },
-}
 
 #[derive(Clone, Copy)]
 struct Trial {
@@ -72,7 +65,8 @@ struct Bench<'a> {
     trials: Vec<Trial>,
 }
 
-pub fn recognise(replayer: &Replayer, flags: &[Flag]) -> Result<Option<Recognised>> {
+/// None unless the error has the direction of some numerics. Only confirmed ones come with flags.
+pub fn recognise(replayer: &Replayer, flags: &[Flag]) -> Result<Option<Diagnosis>> {
     let (reference, claimed) = (replayer.reference, replayer.reference.recipe);
     let mut bench = Bench::new(reference, replayer.rows, flags)?;
     let formats = |names: &'static str| names.split_whitespace().map(Quant::named);
@@ -98,8 +92,9 @@ pub fn recognise(replayer: &Replayer, flags: &[Flag]) -> Result<Option<Recognise
     }
     let parts = bench.trials.iter().filter(|trial| trial.is_part());
     let part = parts.max_by(|a, b| a.cosine.total_cmp(&b.cosine)).copied();
-    if part.is_none_or(|it| it.level > 1.1) {
-        let (base, decoder) = (part.map_or(claimed, |it| it.recipe), reference.exact.apart());
+    let Some(part) = part else { return Ok(None) };
+    if part.level > 1.1 {
+        let (base, decoder) = (part.recipe, reference.exact.apart());
         let activations = formats(ACTIVATIONS).map(|it| Recipe { activations: Some(it), ..base });
         let caches = formats(CACHES).map(|it| Recipe { cache: Some(it), ..base });
         let sums = [16, 64].map(|shards| Recipe { tp: Some(shards), ..base });
@@ -113,49 +108,33 @@ pub fn recognise(replayer: &Replayer, flags: &[Flag]) -> Result<Option<Recognise
         }
     }
 
-    let has_part = |it: &&Trial| {
-        part.is_none_or(|part| {
-            (it.recipe.weights, it.recipe.dtype) == (part.recipe.weights, part.recipe.dtype)
-        })
+    // Rounding that the device lacks adds an error of its own, which lowers the cosine.
+    let is_confirmed = |it: &&Trial| {
+        FITTING.contains(&it.level) && it.cosine >= CONFIRMED.max(part.cosine - COSINE_SLACK)
     };
-    let fitting =
-        || bench.trials.iter().filter(|it| FITTING.contains(&it.level) && it.recipe != claimed);
-    let best = |trials: &mut dyn Iterator<Item = &Trial>| {
-        trials.min_by(|a, b| a.misfit().total_cmp(&b.misfit())).copied()
-    };
-    let Some(Trial { recipe, level, cosine, .. }) =
-        best(&mut fitting().filter(has_part)).or(best(&mut fitting()))
+    let confirmed = bench.trials.iter().filter(is_confirmed).filter(|it| it.recipe != claimed);
+    let Some(&Trial { recipe, level, cosine, .. }) =
+        confirmed.min_by(|a, b| a.misfit().total_cmp(&b.misfit()))
     else {
-        return Ok(None);
+        let reason = format!(
+            "Part of the error is that of {} (cosine {:.2}). Nothing that was tried explains the rest.",
+            part.recipe, part.cosine
+        );
+        let is_news = part.recipe.weights != claimed.weights;
+        return Ok(is_news.then(|| Diagnosis { reason: Some(reason), ..Diagnosis::default() }));
     };
     let (flags, level) = (recipe.flags(&claimed), words::level(level));
     let copy = escape::shell_command(&flags);
     // A cache has a cause of its own, and a rule of its own for confirming it.
     let is_cache = Recipe { cache: claimed.cache, ..recipe } == claimed;
-    Ok(Some(match cosine >= CONFIRMED && !is_cache {
-        true => Recognised::Confirmed(Diagnosis {
-            cause: Some(ROUNDING),
-            reason: Some(format!(
-                "The reference in {recipe} errs in the same direction (cosine {cosine:.2}), and the device's error is {level} as large."
-            )),
-            advice: Some(format!("If the device is meant to round so, declare it: {copy}")),
-            declare: flags,
-            ..Diagnosis::default()
-        }),
-        false => Recognised::Guess {
-            has_weights: part.is_some_and(|it| it.recipe.weights != claimed.weights),
-            diagnosis: Diagnosis {
-                reason: Some(format!(
-                    "A guess: {recipe} would cost about as much. A bug of that size would look the same."
-                )),
-                advice: Some(format!(
-                    "Only if you know that the device rounds so, declare it: {copy}. If you have checked it by other means, use \
-                     `logitdiff golden accept --reason`. Otherwise `logitdiff layers` finds the first bad layer."
-                )),
-                guess: flags,
-                ..Diagnosis::default()
-            },
-        },
+    Ok((!is_cache).then(|| Diagnosis {
+        cause: Some(ROUNDING),
+        reason: Some(format!(
+            "The reference in {recipe} errs in the same direction (cosine {cosine:.2}), and the device's error is {level} as large."
+        )),
+        advice: Some(format!("If the device is meant to round so, declare it: {copy}")),
+        declare: flags,
+        ..Diagnosis::default()
     }))
 }
 

@@ -205,7 +205,6 @@ impl Case {
             level: median(self.flags.iter().filter_map(|flag| flag.level)),
             uniform: self.flags[0].scope == Scope::Uniform,
             declare: self.diagnosis.declare.clone(),
-            guess: self.diagnosis.guess.clone(),
             rows: self.flags.iter().map(flagged).collect(),
             ..Finding::default()
         }

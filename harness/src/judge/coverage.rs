@@ -37,11 +37,7 @@ pub fn of(manifest: &Manifest, rows: &[Measured]) -> Coverage {
             too_thin.insert(cell.batch);
             continue;
         };
-        // Only a capture that logitdiff 0.1 checked has no plan.
-        let planned: Vec<usize> = match manifest.planned(cell) {
-            Some(planned) => planned.steps().collect(),
-            None => rows.iter().map(|row| row.row.steps()).collect(),
-        };
+        let planned: Vec<usize> = manifest.planned(cell).iter().flat_map(|it| it.steps()).collect();
         let total = planned.iter().fold(0usize, |sum, &steps| sum.saturating_add(steps));
         let missing = missing_steps(rows, &planned);
         if missing > total / TOLERATED_ONE_IN {

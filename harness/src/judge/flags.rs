@@ -17,6 +17,8 @@ pub struct Policy {
     pub accepted: Option<Accepted>,
     /// Any change in the accepted run's forced pass is a finding.
     pub requires_identical: bool,
+    /// The rows were measured against a recording, and say where they differ from it.
+    pub is_paired: bool,
     pub known: Vec<Known>,
     /// Each of these keeps the run from being a pass.
     pub doubts: Vec<String>,
@@ -63,6 +65,10 @@ pub fn flag(measured: &[Measured], policy: &Policy) -> Judgement {
         flags.extend(local.into_iter().map(|flag| Flag { scope: Scope::Local, ..flag }));
     }
     flags.extend(held.iter().filter(|_| policy.requires_identical).flat_map(|held| &held.changed));
+    for (row, measured) in measured.iter().enumerate().filter(|_| policy.requires_identical) {
+        let onset = measured.steps.iter().position(|step| step.differs);
+        flags.extend(onset.map(|onset| Flag::new(row, Sign::Changed, onset)));
+    }
     flags.sort_by_key(|flag| (flag.row, flag.sign));
     for (limit, row) in limits.iter_mut().zip(measured) {
         let accepted = policy.accepted.as_ref().and_then(|it| it.baseline.level_at(row.row.batch));

@@ -10,11 +10,6 @@ use jiff::civil::Date;
 use crate::data::{BatchSummary, Finding, FlaggedRow, Known, Manifest, NO_CAUSE, Symptom, Verdict};
 use crate::support::words;
 
-/// The causes that logitdiff 0.1 could name. Any other was null there, so it matches [`NO_CAUSE`].
-const FIRST_CAUSES: &str = "pad-leak masked-row-nan last-logit-index row-stride idle-row-bleed \
-    pad-write stale-slot compaction tile-edge window prefix-resume index-wrap kv-scale \
-    decode-position rope-config rope-layout rope-precision rope-switch fp16-overflow attn-precision \
-    weight-mapping token-feedback sampler-pick sampler-row-state detokenize";
 /// To list one of these is to say that there is NaN.
 const NAN_CAUSES: [&str; 2] = ["masked-row-nan", "fp16-overflow"];
 /// Other prompts and seeds move a fault's worst row by less than this factor.
@@ -33,9 +28,7 @@ impl Known {
     }
 
     fn has_cause_of(&self, finding: &Finding) -> bool {
-        let cause = finding.cause.as_deref().unwrap_or(NO_CAUSE);
-        cause == self.cause
-            || self.cause == NO_CAUSE && !FIRST_CAUSES.split(' ').any(|first| first == cause)
+        self.cause == finding.cause.as_deref().unwrap_or(NO_CAUSE)
     }
 
     fn is_about(&self, finding: &Finding, row: &FlaggedRow) -> bool {
@@ -52,6 +45,8 @@ impl Known {
             Some(format!("expired on {last}"))
         } else if row.symptom == Some(Symptom::NonFinite) && !allows_nan {
             Some("does not cover NaN without `nan = true`".into())
+        } else if !row.has_wrong_logits() && self.max_level.is_some() && !self.tokens {
+            Some("has a max_level, so it does not cover wrong tokens, which have no level, without `tokens = true`".into())
         } else {
             let bound = self.max_level.filter(|&bound| row.ratio > Some(bound))?;
             Some(format!("covers an error of at most {bound} times the rounding noise"))
@@ -107,6 +102,8 @@ fn entry_for(finding: &Finding, run: &Manifest) -> String {
         Some(format!("cause = {}", quoted(finding.cause.as_deref().unwrap_or(NO_CAUSE)))),
         bound(finding).map(|bound| format!("max_level = {bound}")),
         finding.has_nan().then(|| "nan = true".to_owned()),
+        (bound(finding).is_some() && !finding.rows.iter().all(FlaggedRow::has_wrong_logits))
+            .then(|| "tokens = true".to_owned()),
         Some("reason = \"Why this may pass, and where it is tracked\"".to_owned()),
         Some("# expires = YYYY-MM-DD".to_owned()),
     ];

@@ -89,7 +89,9 @@ pub fn rule(
     notes.extend(remarks(numerics, level(rows), quality_of_numerics));
     let acceptance = judgement.held.as_ref().map(|held| held.acceptance.clone());
     notes.extend(acceptance.iter().filter(|it| it.is_notable()).map(Acceptance::to_string));
-    if policy.requires_identical && acceptance.as_ref().and_then(|it| it.bit_identical).is_none() {
+    let is_compared =
+        policy.is_paired || acceptance.as_ref().is_some_and(|it| it.bit_identical.is_some());
+    if policy.requires_identical && !is_compared {
         doubts.push(
             "Whether the logits are bit-identical: no accepted run forced the same tokens".into(),
         );

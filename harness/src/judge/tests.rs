@@ -108,7 +108,10 @@ fn alarms(runs: u64, rows: usize, steps: usize) -> [usize; 2] {
 #[test]
 fn healthy_runs_pass_whatever_their_size() {
     for (rows, steps, runs) in [(1, 1, 200), (4, 8, 200), (32, 64, 20), (8, 1024, 8)] {
-        assert!(alarms(runs, rows, steps) <= [1, 1], "{rows} rows of {steps} steps");
+        assert!(
+            alarms(runs, rows, steps).iter().all(|&count| count <= 1),
+            "{rows} rows of {steps} steps"
+        );
     }
 }
 

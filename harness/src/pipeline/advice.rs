@@ -6,8 +6,8 @@ use crate::reference::fault::kinds::sampler_pick;
 
 const CHECK_THE_CLAIM: &str = "First check that --model and --dtype are what the device ran.";
 const DECLARE_SAMPLING: &str = "The tokens were judged as greedy: if they were sampled, give --temperature, --top-k and --top-p.";
-const ACCEPT_IT: &str =
-    "If you have checked the device by other means, use `logitdiff golden accept --reason`.";
+const DECLARE_IT: &str =
+    "A device that is known to quantise can be declared: see `logitdiff numerics`.";
 
 pub fn of(case: &Case, rows: &[Measured], manifest: &Manifest, reference: &str) -> Option<String> {
     let (is_capture, advice) =
@@ -25,7 +25,7 @@ pub fn of(case: &Case, rows: &[Measured], manifest: &Manifest, reference: &str) 
         (is_capture && is_greedy && is_about_picks).then_some(DECLARE_SAMPLING),
         (is_open && is_everywhere).then_some(CHECK_THE_CLAIM),
         advice.or(is_open.then(|| how_to_narrow_down(&manifest.backend, has_layers))),
-        (is_open && case.flags[0].scope == Scope::Uniform).then_some(ACCEPT_IT),
+        (is_open && case.flags[0].scope == Scope::Uniform).then_some(DECLARE_IT),
     ];
     Some(parts.into_iter().flatten().collect::<Vec<_>>().join(" "))
         .filter(|advice| !advice.is_empty())

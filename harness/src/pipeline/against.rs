@@ -50,6 +50,16 @@ impl Run {
         let model = Model::recorded(&new.manifest.model, options.model.as_deref(), progress)?;
         let mut cells = pair(&new, &old, &model, options, progress)?;
 
+        policy.is_paired = true;
+        let is_itself = is_same_folder(old.folder.path(), new.folder.path());
+        policy.doubts.extend(is_itself.then(|| "Anything: --against names this very run".into()));
+        let broken = cells.iter().flat_map(|(_, rows)| rows).filter(|row| row.is_old_broken());
+        policy.doubts.extend(Some(broken.count()).filter(|&rows| rows > 0).map(|rows| {
+            let (rows, old) = (words::count(rows, "row"), old.folder.path().display());
+            format!("The steps of {rows} at which {old} has NaN or infinite logits")
+        }));
+        let lacking = lacking(&new, &old);
+        policy.doubts.extend(lacking.clone().filter(|_| options.bit_identical));
         let (mut batches, mut unsettled) = (Vec::new(), Vec::new());
         for batch in cells.iter().map(|(cell, _)| cell.batch).collect::<BTreeSet<_>>() {
             let own = cells.iter_mut().filter(|(cell, _)| cell.batch == batch);
@@ -84,12 +94,32 @@ impl Run {
         if !manifest.model.has_weights_of(&old.manifest.model) {
             report.notes.push("The two runs do not name the same weights and config".into());
         }
-        let identical = !batches.is_empty() && batches.iter().all(|batch| batch.first.is_none());
+        report.not_checked.extend(lacking.clone().filter(|_| !options.bit_identical));
+        let is_whole = report.verdict != Verdict::Inconclusive && lacking.is_none();
+        let identical =
+            is_whole && !batches.is_empty() && batches.iter().all(|batch| batch.first.is_none());
         let against = old.folder.path().display().to_string();
         explain(&mut report, Comparison { against, identical, batches }, &unsettled);
         progress.end();
         reports::save(folder, report, (rows, pieces))
     }
+}
+
+pub(super) fn is_same_folder(one: &Path, other: &Path) -> bool {
+    one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
+}
+
+/// What the old recording ran and the new one never planned, as an entry of "Not checked".
+fn lacking(new: &Recording, old: &Recording) -> Option<String> {
+    let cells = old.manifest.cells.iter().filter(|cell| new.manifest.planned(cell).is_none());
+    let sizes: BTreeSet<usize> = cells.map(|cell| cell.batch).collect();
+    (!sizes.is_empty()).then(|| {
+        format!(
+            "Rows at batch {}: only {} has them",
+            words::list(sizes),
+            old.folder.path().display()
+        )
+    })
 }
 
 fn pair(
@@ -167,17 +197,21 @@ fn explain(report: &mut Report, comparison: Comparison, unsettled: &[usize]) {
     for batch in report.batches.iter_mut().filter(|it| unsettled.contains(&it.batch)) {
         batch.verdict = batch.verdict.max(Verdict::Inconclusive);
     }
+    let differs = batches.iter().any(|it| it.first.is_some());
     let unchecked = "neither was checked against a reference";
     report.summary = match report.verdict {
         Verdict::Pass if !report.findings.is_empty() => report.summary.clone(),
         Verdict::Pass if *identical => format!("Bit-identical to {against}; {unchecked}"),
-        Verdict::Pass => format!("The same as {against} within noise; {unchecked}"),
+        Verdict::Pass => {
+            let sizes = words::list(batches.iter().map(|it| it.batch));
+            format!("The same as {against} within noise at batch {sizes}; {unchecked}")
+        }
         Verdict::Inconclusive if !unsettled.is_empty() => {
             format!("Differs from {against} throughout batch {}", words::list(unsettled))
         }
         _ => format!("{}, against {against}", report.summary),
     };
-    report.notes.extend(batches.iter().filter(|_| !identical).map(ToString::to_string));
+    report.notes.extend(batches.iter().filter(|_| differs).map(ToString::to_string));
     let parted: usize = batches.iter().map(|batch| batch.parted_rows).sum();
     report.not_checked.extend((parted > 0).then(|| {
         format!(

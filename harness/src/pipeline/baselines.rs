@@ -7,24 +7,33 @@ use super::suite::{self, SuiteManifest};
 use super::{Folder, reports};
 use crate::data::{
     Accepted, Baseline, BatchSummary, Finding, Manifest, Measured, Owner, Pass, ROUNDING, Report,
-    Symptom, Verdict,
+    Symptom, Verdict, baseline,
 };
 use crate::diagnose;
 use crate::judge::{self, Policy};
 use crate::reference::fault::kinds::kv_scale;
 use crate::reference::golden;
 use crate::reference::measure::Reference;
-use crate::support::{Error, Result};
+use crate::support::{Error, Result, escape};
 
-/// Puts the owner's baseline, if it has one, into `policy`.
+const NEEDS_LABEL: &str = "name the device: judge the run with --label NAME, as later runs must be";
+
+/// Puts the owner's baseline, if it has one, into `policy`. Otherwise gives a note on each
+/// acceptance that may have been meant for it.
 pub fn hold(
     policy: &mut Policy,
     owner: &Owner,
     goldens: Option<&Path>,
     reference: Option<&Reference>,
-) -> Result<()> {
+) -> Result<Vec<String>> {
     let dir = goldens.map_or_else(golden::default_dir, Path::to_owned);
-    let Some(mut baseline) = owner.find(&dir)? else { return Ok(()) };
+    let Some(mut baseline) = owner.find(&dir)? else {
+        return Ok(owner
+            .of_other_devices(&dir)
+            .iter()
+            .map(|it| unused(it, owner, goldens))
+            .collect());
+    };
     let (rows, mut varying_share) =
         (baseline.outputs(&dir, reference.map(|it| it.kind.name()))?, 1.0);
     if let Some(reference) = reference {
@@ -39,7 +48,44 @@ pub fn hold(
         }
     }
     policy.accepted = Some(Accepted { baseline, rows, varying_share });
-    Ok(())
+    Ok(Vec::new())
+}
+
+fn unused(baseline: &Baseline, own: &Owner, goldens: Option<&Path>) -> String {
+    let whose = baseline.owner.address.as_deref().unwrap_or("no label, URL or command");
+    let key = golden::key(&baseline.owner.path(Path::new("")));
+    let dir = goldens.map(|dir| escape::shell_command(&["--goldens", &dir.to_string_lossy()]));
+    format!(
+        "An acceptance ({}) was not used, since it is tied to {whose}. If it is of this device, \
+         {}attach it: logitdiff golden attach {key} RUN{}",
+        baseline.reason.as_deref().unwrap_or_default(),
+        if own.names_one_device() { "" } else { "judge with --label NAME, and " },
+        dir.map_or_else(String::new, |dir| format!(" {dir}")),
+    )
+}
+
+/// Makes the baseline in `path` hold for the device of `run` too.
+pub fn attach(path: &Path, run: &Path, dir: &Path, replace: bool) -> Result<Baseline> {
+    let (baseline, folder) = (baseline::read(path)?, Folder::open(run)?);
+    let owner = Owner::of(&labelled(&folder, &reports::read(&folder)?)?);
+    let run = run.display();
+    let (cause, remedy) = if !owner.names_one_device() {
+        (format!("{run} has no label, URL or command"), NEEDS_LABEL)
+    } else if !owner.of_other_devices(dir).contains(&baseline) {
+        let cause =
+            format!("that is no unlabelled acceptance of the model, scenario and backend of {run}");
+        (cause, "give the key that the run's notes name")
+    } else if !replace && owner.find(dir)?.is_some() {
+        (format!("the set-up of {run} has a baseline"), "add --replace if that is intended")
+    } else {
+        return baseline.copy_to(owner, dir);
+    };
+    Err(Error::input(cause, remedy))
+}
+
+/// `judge --label` leaves its label only in the report.
+fn labelled(folder: &Folder, report: &Report) -> Result<Manifest> {
+    Ok(Manifest { label: report.label.clone(), ..folder.manifest()? })
 }
 
 /// Gives the new baselines, and a sentence on each.
@@ -59,8 +105,8 @@ pub fn accept(
     };
     let (mut accepted, mut lines) = (Vec::new(), Vec::new());
     for folder in &folders {
-        let (new, _) = reviewed(&Folder::open(folder)?, reason)?;
-        let old = new.owner.find(dir).or_else(|e| if replace { Ok(None) } else { Err(e) })?;
+        let (new, owner, _) = reviewed(&Folder::open(folder)?, reason)?;
+        let old = owner.find(dir).or_else(|e| if replace { Ok(None) } else { Err(e) })?;
         let was = old.as_ref().map(|old| format!(" (it was {:.2} on {})", old.level, old.started));
         let change = format!("{:.2} times rounding{}", new.level, was.unwrap_or_default());
         if old.is_some_and(|old| old != new) && !replace {
@@ -76,15 +122,19 @@ pub fn accept(
     // Nothing is saved unless all can be, and a suite's rows may not fit in memory together.
     for folder in &folders {
         let folder = Folder::open(folder)?;
-        let (new, rows) = reviewed(&folder, reason)?;
+        let (new, owner, rows) = reviewed(&folder, reason)?;
         new.save(dir, rows, reports::read(&folder)?.reference)?;
+        // An acceptance that is tied to this address would go on outranking the new baseline.
+        let outranking = owner.find(dir).ok().flatten().filter(|it| it.owner != new.owner);
+        outranking.map_or(Ok(()), |it| it.remove(dir))?;
     }
     Ok((accepted, lines))
 }
 
-fn reviewed(folder: &Folder, reason: Option<&str>) -> Result<(Baseline, Vec<Measured>)> {
+/// Gives the baseline, the set-up of the run, and its rows.
+fn reviewed(folder: &Folder, reason: Option<&str>) -> Result<(Baseline, Owner, Vec<Measured>)> {
     let report = reports::read(folder)?;
-    let manifest = Manifest { label: report.label.clone(), ..folder.manifest()? };
+    let manifest = labelled(folder, &report)?;
     let (rows, _) = folder.rows(&manifest)?;
     let refusal = |why: &str, remedy: &str| {
         Error::input(format!("{} cannot be a baseline: {why}", folder.path().display()), remedy)
@@ -113,10 +163,13 @@ fn reviewed(folder: &Folder, reason: Option<&str>) -> Result<(Baseline, Vec<Meas
             "its error is above the limit",
             "if the device is healthy all the same, say why with --reason",
         ));
+    } else if !is_clean && !Owner::of(&manifest).names_one_device() {
+        return Err(refusal("it would loosen the limit for every device of its kind", NEEDS_LABEL));
     }
     let baseline = Baseline::new(&manifest, &rows, reason.filter(|_| !is_clean));
     Ok((
         baseline.ok_or_else(|| refusal("it compared no logits", "accept a run that has them"))?,
+        Owner::of(&manifest),
         rows,
     ))
 }

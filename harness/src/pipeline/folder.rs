@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::data::{
-    CellId, Manifest, Measured, Pieces, Scenario, Statistics, Trace, plan, stats_file, trace_file,
+    CellId, Manifest, Measured, Pieces, Scenario, Statistics, Trace, stats_file, trace_file,
 };
 use crate::report::RUNS;
 use crate::support::{Error, Result, files, input};
@@ -155,21 +155,7 @@ impl Folder {
     }
 
     pub fn manifest(&self) -> Result<Manifest> {
-        let path = self.path.join(MANIFEST);
-        let mut manifest: Manifest = files::read_versioned(&path, Manifest::SCHEMA)?;
-        if let Some(flaw) = manifest.flaw() {
-            return Err(Error::input(
-                format!("{} is damaged: it names {flaw}", path.display()),
-                "copy the run's folder again, or repeat the run",
-            ));
-        }
-        // logitdiff 0.1 kept the plan only as the scenario.
-        if manifest.id.is_none() && manifest.plan.is_empty() && self.scenario().exists() {
-            let scenario = self.saved_scenario()?;
-            scenario.validate().map_err(|error| error.within(self.scenario().display()))?;
-            manifest.plan = plan::outline(&scenario);
-        }
-        Ok(manifest)
+        Manifest::read(&self.path)
     }
 
     pub fn save(&self, manifest: &Manifest) -> Result<()> {

@@ -2,12 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use super::against::is_same_folder;
 use super::members::{Member, Members};
 use super::suite::{self, SuiteManifest};
 use super::{Device, Done, Folder, JudgeOptions, Judged, Run, resume};
 use crate::data::{Manifest, Scenario, Shard, share_of_rate};
 use crate::device::Kind;
 use crate::reference::source::Choice;
+use crate::report::RUNS;
 use crate::support::{Error, Progress, Result};
 
 pub struct Job {
@@ -39,7 +41,7 @@ impl Job {
         if let Some(old) = options.against.as_ref().filter(|old| suite::folder(old).is_none()) {
             Folder::open(old)?;
         }
-        self.each(options.against.is_none().then_some(&options.reference), judge, progress)
+        self.each(Some(&options), judge, progress)
     }
 
     pub fn record(&self, progress: &dyn Progress) -> Result<Done<Run>> {
@@ -48,7 +50,7 @@ impl Job {
 
     fn each<T>(
         &self,
-        reference: Option<&Choice>,
+        judging: Option<&JudgeOptions>,
         then: impl Fn(Run) -> Result<T>,
         progress: &dyn Progress,
     ) -> Result<Done<T>> {
@@ -63,8 +65,15 @@ impl Job {
         }
         let name = suite.as_ref().unwrap_or(&all[0].name);
         let out = self.out.clone().or_else(|| Folder::newest(name).filter(|_| self.resume));
+        let resumes = self.resume
+            && out.as_deref().is_some_and(|it| resume::is_unfinished(it, judging.is_some()));
+        let out = out.filter(|_| resumes || self.out.is_some());
+        let against = judging.and_then(|it| it.against.as_deref());
+        out.as_deref().zip(against).map_or(Ok(()), |(out, old)| refuse_to_replace(out, old))?;
+        let reference = judging.filter(|_| against.is_none()).map(|it| &it.reference);
         if suite.is_none() {
-            let stopped = || Ok(out.as_deref().and_then(|out| Folder::open(out).ok()));
+            let stopped =
+                || Ok(out.as_deref().filter(|_| resumes).and_then(|out| Folder::open(out).ok()));
             return then(self.record_member(
                 own[0],
                 reference,
@@ -78,7 +87,7 @@ impl Job {
         let names = |members: &[&Member]| members.iter().map(|it| it.name.clone()).collect();
         let mut manifest =
             SuiteManifest::new(name, names(&Vec::from_iter(all)), names(&own), self.shard);
-        let folder = self.place_suite(out.as_deref(), &mut manifest)?;
+        let folder = Self::place_suite(out.as_deref(), resumes, &mut manifest)?;
         let (dir, mut members) = (folder.path(), own.into_iter());
         let work = |name: &str| {
             let (id, out) = (manifest.run_id(name), suite::member(dir, name));
@@ -86,7 +95,7 @@ impl Job {
                 self.record_member(
                     member,
                     reference,
-                    id,
+                    Some(id),
                     Some(&out),
                     || manifest.open(dir, name),
                     progress,
@@ -97,8 +106,12 @@ impl Job {
         Done::of_suite(folder.clone(), &manifest.own_members, work, progress)
     }
 
-    fn place_suite(&self, out: Option<&Path>, manifest: &mut SuiteManifest) -> Result<Folder> {
-        let folder = match out.filter(|_| self.resume).and_then(suite::folder) {
+    fn place_suite(
+        out: Option<&Path>,
+        resumes: bool,
+        manifest: &mut SuiteManifest,
+    ) -> Result<Folder> {
+        let folder = match out.filter(|_| resumes).and_then(suite::folder) {
             Some(out) => {
                 let (folder, saved) =
                     (Folder::at(out.to_owned()).locked()?, SuiteManifest::read(out)?);
@@ -130,7 +143,7 @@ impl Job {
         let mut manifest = Manifest::of(scenario, self.backend.name, command.clone());
         manifest.false_alarm_rate =
             share_of_rate(scenario.false_alarm_rate, batches.len(), scenario.batch.len());
-        (manifest.shard, manifest.id) = (self.shard, id.or(manifest.id));
+        (manifest.shard, manifest.id) = (self.shard, id.unwrap_or(manifest.id));
         manifest.cells.retain(|cell| batches.contains(&cell.batch));
         let place = |scenario: &Scenario, manifest: &mut Manifest| {
             let Some(folder) = self.resume.then(stopped).transpose()?.flatten() else {
@@ -149,4 +162,16 @@ impl Job {
             progress,
         )
     }
+}
+
+/// The run in `out` is about to move aside, and the new one would be compared with itself.
+fn refuse_to_replace(out: &Path, old: &Path) -> Result<()> {
+    let old = if old.is_file() { old.with_file_name(".") } else { old.to_owned() };
+    if is_same_folder(out, &old) || is_same_folder(&out.join(RUNS), &old.join("..")) {
+        return Err(Error::input(
+            format!("--against names the run in --out, {}, which this one replaces", out.display()),
+            "give the new run a folder of its own",
+        ));
+    }
+    Ok(())
 }

@@ -70,6 +70,7 @@ impl Run {
             .map(|all| share_of_rate(all, 1, options.suite_size.unwrap_or(1)));
         let mut policy = Policy {
             known: options.known()?,
+            requires_identical: options.bit_identical,
             ..Policy::new(rate.unwrap_or(manifest.false_alarm_rate), None)
         };
         if let Some(old) = &options.against {
@@ -85,18 +86,20 @@ impl Run {
         let settled = reduce::settled_reference(folder, manifest)?;
         let choice = options.reference.or_named(&settled.unwrap_or_default());
         let model = model.map(|it| it.with_weights(None, progress)).transpose()?;
+        let is_capture = manifest.backend.name == "capture";
         let open = |model| {
             Reference::new(model, manifest.numerics(), &choice, options.max_memory)?
                 .with_goldens(options.goldens.as_deref())
+                .map(|it| if is_capture { it.without_tokens_in_cache() } else { it })
         };
         let reference = model.as_ref().map(open).transpose()?;
         let owner = options.owner.clone().unwrap_or_else(|| Owner::of(manifest));
-        policy.requires_identical = options.bit_identical;
         match baselines::hold(&mut policy, &owner, options.goldens.as_deref(), reference.as_ref()) {
             Err(error @ Error::Input { .. }) => {
                 policy.doubts.push(format!("The baseline was not used: {error}"))
             }
-            other => other?,
+            Ok(unused) => notes.extend(unused),
+            Err(error) => return Err(error),
         }
         let mut provenance = reduce::Provenance::default();
         if let Some(reference) = &reference {
@@ -129,10 +132,11 @@ impl Run {
             progress.note(&first_word(&report, folder.path(), !policy.known.is_empty()));
             Ok(())
         };
+        let layers = layers::stored(folder)?;
         let search = Search { budget: options.search_budget, announce: Some(&mut announce) };
         let mut report =
             complete(examine(reference.as_ref(), manifest, &rows, &policy, search, progress)?);
-        report.layers = layers::of_findings(folder, manifest, &report.findings)?;
+        report.layers = layers.of(&report.findings);
         if let Some(reference) = &reference {
             let (model, source) = (reference.model, Some(reference.source()));
             report.examples = match examples::choose(model, source, &rows, &report.findings) {

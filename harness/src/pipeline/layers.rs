@@ -1,9 +1,11 @@
 //! `layers.json`: finding a layer takes the device, so the result outlives a report.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Folder, reports};
-use crate::data::{Finding, Layers, Manifest, Report};
+use crate::data::{Finding, Layers, Report, upgrade};
 use crate::support::{Result, files};
 
 const SCHEMA: u32 = 1;
@@ -12,8 +14,8 @@ const FILE: &str = "layers.json";
 /// The batch size, index and onset of each row.
 type Places = Vec<(usize, Option<usize>, usize)>;
 
-#[derive(Serialize, Deserialize)]
-struct Stored {
+#[derive(Default, Serialize, Deserialize)]
+pub struct Stored {
     schema: u32,
     /// Each with its finding's rows.
     found: Vec<(Places, Layers)>,
@@ -37,24 +39,27 @@ pub fn add_layers(folder: &Folder, mut report: Report, found: Layers) -> Result<
     reports::save(folder, report, folder.rows(&folder.manifest()?)?).map(drop)
 }
 
-/// The stored results whose finding is unchanged.
-pub fn of_findings(
-    folder: &Folder,
-    manifest: &Manifest,
-    findings: &[Finding],
-) -> Result<Vec<Layers>> {
+/// What `layers` found in the run so far. Read it before the report is written again.
+pub fn stored(folder: &Folder) -> Result<Stored> {
     let path = folder.path().join(FILE);
-    // logitdiff 0.1 kept them only in the report.
-    if manifest.id.is_none() && !path.exists() {
-        reports::read(folder)
-            .iter()
-            .filter(|it| !it.layers.is_empty())
-            .try_for_each(|it| store(folder, it))?;
+    if let Some(upgraded) = (!path.exists()).then(|| upgrade::layers(&folder.report())).flatten() {
+        files::write_json(&path, &upgraded)?;
     }
-    let stored =
-        path.exists().then(|| files::read_versioned::<Stored>(&path, SCHEMA)).transpose()?;
-    let placed = |(rows, layers): (Vec<_>, Layers)| {
-        Some(Layers { finding: findings.iter().position(|it| places(it) == rows)?, ..layers })
-    };
-    Ok(stored.into_iter().flat_map(|it| it.found).filter_map(placed).collect())
+    let stored = path.exists().then(|| files::read_versioned(&path, SCHEMA)).transpose()?;
+    Ok(stored.unwrap_or_default())
+}
+
+impl Stored {
+    /// The results whose finding is still there, with most of the same rows.
+    pub fn of(self, findings: &[Finding]) -> Vec<Layers> {
+        let placed = |(rows, layers): (Places, Layers)| {
+            let rows: HashSet<_> = rows.iter().map(|place| place.1).collect();
+            let is_same = |finding: &Finding| {
+                let shared = finding.rows.iter().filter(|it| rows.contains(&it.row)).count();
+                2 * shared > rows.len().max(finding.rows.len())
+            };
+            Some(Layers { finding: findings.iter().position(is_same)?, ..layers })
+        };
+        self.found.into_iter().filter_map(placed).collect()
+    }
 }

@@ -85,8 +85,7 @@ fn merge_suites(
     let work = |name: &str| {
         let Some(parts) = members.next().filter(|parts| !parts.is_empty()) else { return Ok(None) };
         let own = Folder::create(Some(&suite::member(folder.path(), name)), name)?;
-        join(&parts, &missing, (own, whole.run_id(name).unwrap_or_default()), &options, progress)
-            .map(Some)
+        join(&parts, &missing, (own, whole.run_id(name)), &options, progress).map(Some)
     };
     Done::of_suite(folder.clone(), &whole.members, work, progress)
 }

@@ -60,7 +60,7 @@ pub fn reduce(
     progress: &dyn Progress,
 ) -> Result<Provenance> {
     let mut provenance = Provenance::default();
-    let version = |statistics: &Statistics| statistics.origin.reference.unwrap_or(1);
+    let version = |statistics: &Statistics| statistics.origin.reference;
     // Nothing shows whether a worker still computes what it did, so it always measures again.
     let is_current = |it: &Statistics| {
         let is_same = reference.candle().is_some() && it.measured_by == Description::of_candle();

@@ -1,16 +1,46 @@
 //! `--resume`: takes up a run that was stopped, if it is the same job.
 
 use std::path::Path;
+use std::time::Duration;
 
 use super::Folder;
+use super::suite::{self, SuiteManifest};
 use crate::data::{Manifest, Scenario};
 use crate::support::{Error, Result, files, interrupt};
+
+/// How long after a job has ended in an error a resumed one is its retry, and not the next night's.
+const RETRY: Duration = Duration::from_hours(12);
 
 pub fn refusal(folder: &Path, how: impl std::fmt::Display) -> Error {
     Error::input(
         format!("cannot resume {}: {how}", folder.display()),
         "repeat the command that started it, or leave --resume out to start afresh",
     )
+}
+
+/// Whether the job in `dir` has work left. One that has none is last night's, and starts afresh.
+pub fn is_unfinished(dir: &Path, needs_verdict: bool) -> bool {
+    let runs: Vec<Option<Folder>> = match suite::folder(dir).map(SuiteManifest::read) {
+        Some(Ok(suite)) => {
+            suite.own_members.iter().map(|name| suite.open(dir, name).ok().flatten()).collect()
+        }
+        Some(Err(_)) => return true,
+        None => vec![Folder::open(dir).ok()],
+    };
+    let is_recorded = |run: &Folder| {
+        run.manifest().is_ok_and(|it| {
+            it.failures.is_empty()
+                && it.cells.iter().all(|cell| run.has(cell) || it.is_skipped(cell))
+        })
+    };
+    let has_broken = |run: &Folder| run.manifest().is_ok_and(|it| !it.failures.is_empty());
+    let has_verdict = dir.join("report.json").exists();
+    let saved = runs.iter().flatten().map(|run| run.path().join(Manifest::FILE));
+    let age = saved.filter_map(|path| path.metadata().ok()?.modified().ok()?.elapsed().ok()).min();
+    // A batch size that breaks every night must not keep the others from running again.
+    let was_given_up = (has_verdict || runs.iter().flatten().any(has_broken)) && age > Some(RETRY);
+    let is_whole = runs.iter().all(|run| run.as_ref().is_some_and(is_recorded));
+    !was_given_up && (!is_whole || needs_verdict && !has_verdict)
 }
 
 /// The manifest to go on with in `folder`. What failed there is tried again.

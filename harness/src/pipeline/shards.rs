@@ -93,7 +93,7 @@ pub fn join(parts: &[Part], merged: &Folder, id: String) -> Result<Manifest> {
     let mut manifest = Manifest {
         shard: None,
         false_alarm_rate: lead.scenario.false_alarm_rate,
-        id: Some(id),
+        id,
         merged_from: Vec::new(),
         skipped: Vec::new(),
         failures: Vec::new(),

@@ -6,44 +6,38 @@ use serde::{Deserialize, Serialize};
 
 use super::Folder;
 use super::folder::SUITE_MANIFEST;
-use crate::data::{Shard, new_id};
+use crate::data::{Shard, new_id, upgrade};
 use crate::report::RUNS;
 use crate::support::{Result, files};
 
-const SCHEMA: u32 = 1;
+const SCHEMA: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SuiteManifest {
     pub schema: u32,
-    /// Ties the members' runs to this suite. Suites of logitdiff 0.1 have none.
-    #[serde(default)]
-    pub id: Option<String>,
+    /// Ties the members' runs to this suite.
+    pub id: String,
     pub name: String,
     /// Every member, whichever shard runs it.
     pub members: Vec<String>,
     /// The members that this job was to run.
-    #[serde(default)]
     pub own_members: Vec<String>,
     pub shard: Option<Shard>,
 }
 
 impl SuiteManifest {
     pub fn new(name: &str, members: Vec<String>, own: Vec<String>, shard: Option<Shard>) -> Self {
-        let (id, name) = (Some(new_id()), name.to_owned());
+        let (id, name) = (new_id(), name.to_owned());
         Self { schema: SCHEMA, id, name, members, own_members: own, shard }
     }
 
     pub fn read(suite: &Path) -> Result<Self> {
-        let mut manifest: Self = files::read_versioned(&suite.join(SUITE_MANIFEST), SCHEMA)?;
+        let mut manifest: Self = files::read_upgraded(&suite.join(SUITE_MANIFEST), SCHEMA, |it| {
+            upgrade::suite(it, suite)
+        })?;
         // Names become folders, and must stay inside the suite's.
         for name in manifest.members.iter_mut().chain(&mut manifest.own_members) {
             *name = files::safe_name(name);
-        }
-        if manifest.id.is_none() {
-            // A shard of logitdiff 0.1 tells its share only by the folders that it made.
-            let is_part = manifest.shard.is_some_and(|shard| shard.count > 1);
-            manifest.own_members = manifest.members.clone();
-            manifest.own_members.retain(|name| !is_part || member(suite, name).is_dir());
         }
         Ok(manifest)
     }
@@ -53,15 +47,14 @@ impl SuiteManifest {
     }
 
     /// The id that a member's run has.
-    pub fn run_id(&self, name: &str) -> Option<String> {
-        self.id.as_ref().map(|id| format!("{id}/{name}"))
+    pub fn run_id(&self, name: &str) -> String {
+        format!("{}/{name}", self.id)
     }
 
     /// None where the member never started, or its folder holds some other run.
     pub fn open(&self, suite: &Path, name: &str) -> Result<Option<Folder>> {
         let Ok(folder) = Folder::open(&member(suite, name)) else { return Ok(None) };
-        let is_own = self.id.is_none() || folder.manifest()?.id == self.run_id(name);
-        Ok(is_own.then_some(folder))
+        Ok((folder.manifest()?.id == self.run_id(name)).then_some(folder))
     }
 }
 

@@ -56,9 +56,7 @@ impl<'p> Vocabulary<'p> {
     }
 
     fn text(&self, id: u32) -> String {
-        // logitdiff 0.1 did not keep the bytes of a token that is part of a character.
-        let piece = self.pieces.get(&id).filter(|it| !it.contains(char::REPLACEMENT_CHARACTER));
-        piece.map_or_else(|| format!("[{id}]"), |piece| terminal_line(piece))
+        self.pieces.get(&id).map_or_else(|| format!("[{id}]"), |piece| terminal_line(piece))
     }
 
     fn number(&mut self, id: Option<u32>) -> usize {

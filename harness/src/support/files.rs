@@ -1,10 +1,13 @@
 //! Atomic writes and versioned JSON: a file is either whole or absent.
 
+use std::fs::Permissions;
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tempfile::NamedTempFile;
 
 use crate::support::{Error, Result, input, interrupt};
@@ -27,17 +30,28 @@ fn failed(action: &str, path: &Path, source: &std::io::Error) -> Error {
 }
 
 pub fn create_dir(path: &Path) -> Result<()> {
-    std::fs::create_dir_all(path).map_err(|e| failed("create", path, &e))
+    std::fs::create_dir_all(path).map_err(|e| failed("create", path, &e))?;
+    // The cache holds what was computed from the user's prompts, and code that we run.
+    let cache = cache_dir();
+    let is_open = || cache.metadata().is_ok_and(|it| it.permissions().mode() & 0o077 != 0);
+    if path.starts_with(&cache) && is_open() {
+        std::fs::set_permissions(&cache, Permissions::from_mode(0o700))
+            .map_err(|e| failed("keep others out of", &cache, &e))?;
+    }
+    Ok(())
 }
 
 /// A temporary file beside `path`, which [`commit`] moves into place and dropping removes.
 pub fn stage(path: &Path) -> Result<NamedTempFile> {
-    use std::os::unix::fs::PermissionsExt;
     let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
     create_dir(dir)?;
     tempfile::Builder::new()
         .prefix(PARTIAL_PREFIX)
-        .permissions(std::fs::Permissions::from_mode(0o666))
+        .permissions(Permissions::from_mode(if dir.starts_with(cache_dir()) {
+            0o600
+        } else {
+            0o666
+        }))
         .tempfile_in(dir)
         .map_err(|e| failed("write", path, &e))
 }
@@ -145,8 +159,14 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     write(path, to_json(value)?.as_bytes())
 }
 
-/// Parses JSON that we stored, refusing it if its `schema` is newer than `newest`.
-pub fn parse_versioned<T: DeserializeOwned>(json: &[u8], newest: u32, path: &Path) -> Result<T> {
+/// Parses JSON that we stored. One whose `schema` is newer than `newest` is refused, and an older
+/// one goes through `upgrade` first.
+pub fn parse_upgraded<T: DeserializeOwned>(
+    json: &[u8],
+    newest: u32,
+    path: &Path,
+    upgrade: impl FnOnce(&mut Value) -> Result<()>,
+) -> Result<T> {
     #[derive(serde::Deserialize)]
     struct Version {
         schema: u32,
@@ -161,11 +181,25 @@ pub fn parse_versioned<T: DeserializeOwned>(json: &[u8], newest: u32, path: &Pat
     let Version { schema } = serde_json::from_slice(json).map_err(damaged)?;
     if schema > newest {
         return Err(too_new(path.display(), schema.into(), newest));
+    } else if schema == newest {
+        return serde_json::from_slice(json).map_err(damaged);
     }
-    serde_json::from_slice(json).map_err(damaged)
+    let mut value = Value::Object(serde_json::from_slice(json).map_err(damaged)?);
+    upgrade(&mut value)?;
+    value["schema"] = newest.into();
+    serde_json::from_value(value).map_err(damaged)
 }
 
-pub fn read_versioned<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<T> {
+pub fn read_upgraded<T: DeserializeOwned>(
+    path: &Path,
+    newest: u32,
+    upgrade: impl FnOnce(&mut Value) -> Result<()>,
+) -> Result<T> {
     let json = std::fs::read(path).map_err(|e| Error::file("read", path, &e))?;
-    parse_versioned(&json, newest, path)
+    parse_upgraded(&json, newest, path, upgrade)
+}
+
+/// For a format that has had only one schema.
+pub fn read_versioned<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<T> {
+    read_upgraded(path, newest, |_| Ok(()))
 }

@@ -73,3 +73,38 @@ fn bisect_can_hold_each_version_to_its_good_end() {
     let answer = bench.run(&format!("{search} --against-good --setup '{setup}' --json")).expect(0);
     assert_eq!(answer.json()["first_bad"], "c", "{}", answer.stdout);
 }
+
+#[test]
+fn a_run_is_never_passed_by_comparing_it_with_itself() {
+    let bench = Bench::new("llama");
+    record(&bench, "night", "");
+    for old in ["night", "./night/run.json"] {
+        let again =
+            format!("--batch 1,4 --steps 16 --inject row-stride --out night --against {old}");
+        assert!(bench.simulate(&again).expect(2).stdout.contains("folder of its own"));
+    }
+    assert!(!bench.path("night/earlier").exists());
+    assert!(!bench.run("judge night --against night").expect(4).stdout.contains("Bit-identical"));
+}
+
+#[test]
+fn bit_identical_means_every_bit_of_every_row_of_both() {
+    let bench = Bench::new("llama");
+    record(&bench, "old", "");
+    record(&bench, "same", "");
+    record(&bench, "near", "--inject kv-scale:values,strength=0.001");
+    record(&bench, "nan", "--inject masked-row-nan");
+    bench.run("record --backend sim --model model --batch 1 --steps 16 --out one").expect(0);
+    bench.run("judge same --against old --bit-identical").expect(0);
+    for (pair, codes, words) in [
+        ("near --against old", [0, 1], "first differs"),
+        ("same --against nan", [4, 1], "nan has NaN"),
+        ("one --against old", [0, 4], "Rows at batch 4: only old has them"),
+    ] {
+        for (flag, code) in ["", "--bit-identical"].into_iter().zip(codes) {
+            let judged = bench.run(&format!("judge {pair} {flag} --json")).expect(code);
+            assert_eq!(judged.json()["comparison"]["identical"], false);
+            assert!(judged.stdout.contains(words) && !judged.stdout.contains("Bit-identical"));
+        }
+    }
+}

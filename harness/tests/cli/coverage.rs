@@ -127,6 +127,7 @@ fn versions_of_logitdiff_are_not_mixed_and_a_refusal_names_what_differs() {
         |flags: &str| bench.run(&format!("record good.toml --backend sim --model model {flags}"));
     record("--shard 1/2 --out a").expect(0);
     record("--shard 2/2 --out b").expect(0);
+    std::fs::remove_file(&files_in(&bench.path("a/traces"))[0]).unwrap();
     for (flags, named) in [
         ("--shard 2/2", "--shard was 1/2"),
         ("--shard 1/2 --seed 3", "--seed was 0, not 3"),

@@ -1,8 +1,8 @@
-//! Goldens and baselines, and the stored formats that every later release must open.
+//! Goldens and baselines.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use crate::bench::{Bench, copy_folder};
+use crate::bench::Bench;
 
 const SHORT: &str = "--batch 4 --steps 8 --goldens g";
 
@@ -113,32 +113,4 @@ fn a_baseline_holds_its_own_set_up_and_changes_only_on_request() {
     assert!(
         bench.run("golden accept second --goldens g --replace").expect(0).stdout.contains("was")
     );
-}
-
-#[test]
-fn goldens_runs_and_suites_of_format_1_open_whole() {
-    let bench = Bench::new("llama");
-    copy_folder(
-        &Path::new(env!("CARGO_MANIFEST_DIR")).join("../golden/format-1"),
-        &bench.path("old"),
-    );
-    let listed = bench.run("golden list --goldens old/goldens --json").expect(0).json();
-    let kinds: Vec<_> = listed["entries"].as_array().unwrap().iter().map(|e| &e["kind"]).collect();
-    assert_eq!(kinds, ["golden", "golden", "baseline"]);
-    // A later reference outdates these goldens, and must then say just that of them.
-    let verified = bench.run("golden verify --goldens old/goldens --model model --json");
-    let problems = verified.json()["entries"].as_array().unwrap().clone();
-    assert!(problems.iter().all(|it| it["problem"].to_string().contains("an earlier reference")));
-    verified.expect(if problems.is_empty() { 0 } else { 4 });
-
-    let saved: serde_json::Value =
-        serde_json::from_str(&bench.read("old/run/report.json")).unwrap();
-    assert_eq!(saved["findings"][0]["cause"], "row-stride");
-    assert!(bench.run("report old/run").stdout.contains("row-stride"));
-    std::fs::remove_dir_all(bench.path("old/run/stats")).unwrap();
-    let judged = bench.run("judge old/run --model model --goldens old/goldens --json").expect(1);
-    assert_eq!(judged.flagged(["batch", "slot", "step"]), [[2, 1, 1]].into());
-    bench.run("run old/run/scenario.toml --backend sim --model model").expect(1);
-    let merged = bench.run("merge old/shard --model model --json").expect(0).json();
-    assert_eq!(merged["runs"][0]["report"]["batches"][0]["steps"], 16);
 }

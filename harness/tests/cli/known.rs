@@ -133,3 +133,26 @@ fn a_known_failure_leaves_the_test_of_direction_on_for_the_other_rows() {
         outcome.json()["not_checked"].to_string().contains("Faults smaller than a known failure")
     );
 }
+
+#[test]
+fn an_unconfirmed_entry_covers_no_confirmed_cause_and_a_bounded_one_no_salad() {
+    let bench = Bench::new("llama");
+    let named = with(
+        &bench,
+        &entry("unconfirmed", ""),
+        "--batch 4 --inject chunked-prefill:unwritten,at=12",
+    );
+    assert_eq!(named.expect(1).json()["findings"][0]["cause"], "chunked-prefill");
+
+    let reply = |row: u32| {
+        let salad: Vec<u32> = (0..24).map(|step| 20 + (step * 37 + row * 101) % 400).collect();
+        serde_json::json!({"prompt_token_ids": [5, 6, 7 + row], "tokens": salad, "temperature": 0})
+    };
+    bench.write("quick", (0..4).map(|row| format!("{}\n", reply(row))).collect::<String>());
+    let check = |more: &str| {
+        bench.write("known.toml", entry("unconfirmed", more));
+        bench.run("check quick --model model --known-failures known.toml --json")
+    };
+    assert_noted(&check("max_level = 2").expect(1).json(), "wrong tokens");
+    check("max_level = 2\ntokens = true").expect(0);
+}

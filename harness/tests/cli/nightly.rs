@@ -73,6 +73,8 @@ fn killed_at_random_moments_a_run_loses_nothing_and_reaches_the_same_verdict() {
         if kill % 5 == 0 {
             _ = ["run", "g"].map(|dir| std::fs::remove_dir_all(bench.path(dir)));
         }
+        // A run that has its verdict would start afresh.
+        _ = std::fs::remove_file(bench.path("run/report.json"));
         let before = finished(&bench);
         let mut command = bench.command(&resume);
         let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
@@ -86,6 +88,7 @@ fn killed_at_random_moments_a_run_loses_nothing_and_reaches_the_same_verdict() {
             bench.run("golden verify --goldens g").expect(0);
         }
     }
+    std::fs::remove_file(bench.path("run/report.json")).unwrap();
     assert!(bench.run(&format!("{resume} --seed 3")).expect(2).stderr.contains("cannot resume"));
 }
 

@@ -123,12 +123,13 @@ fn an_accepted_device_passes_and_is_then_held_to_its_own_outputs() {
         [&same["acceptance"]["bit_identical"], &same["acceptance"]["rows_held_to_level"]],
         [&json!(true), &json!(0)]
     );
-    assert!(same["batches"][0]["limit"].as_f64() > same["batches"][0]["level"].as_f64());
+    let limit = same["batches"][0]["limit"].as_f64().unwrap();
+    assert!(limit > same["batches"][0]["level"].as_f64().unwrap());
     assert!(bench.run("report o").stdout.contains("int4 weights"));
     assert_ne!(night("--seed 7").expect(0).json()["acceptance"]["rows_held_to_level"], 0);
 
     let faint = night("--inject kv-scale:values,strength=0.15").expect(1).json();
-    assert!(faint["batches"][0]["level"].as_f64() < same["batches"][0]["limit"].as_f64());
+    assert!(faint["batches"][0]["level"].as_f64().unwrap() < limit);
     night("--inject kv-scale:values,strength=0.001").expect(0);
     let changed = bench.run("judge o --bit-identical --json").expect(1).json();
     assert_eq!(changed["acceptance"]["bit_identical"], false);
@@ -162,4 +163,48 @@ fn numerics_that_are_too_coarse_for_the_device_or_the_model_get_a_warning() {
     });
     let notes = bench.run("judge o --json").expect(0).json()["notes"].to_string();
     assert!(notes.contains("finer than declared") && notes.contains("ruins this model"), "{notes}");
+}
+
+#[test]
+fn an_acceptance_that_loosens_the_limit_holds_only_for_its_own_device() {
+    let bench = Bench::new("llama");
+    let night = |backend: &str, flags: &str| {
+        let record = format!("record --backend sim --model model --weights fp8 {SHORT} {flags}");
+        bench.run(&format!("{record} --out o")).expect(0);
+        edit(&bench, "o", |run| {
+            (run["precision"], run["backend"]["name"]) = (json!({"dtype": "bf16"}), backend.into());
+        });
+        bench.run("judge o --search-budget 0 --json")
+    };
+    for (backend, own, other) in [
+        ("openai", "--url http://one/", "--url http://two"),
+        ("exec", "--command one", "--command two"),
+        ("capture", "--label one", ""),
+    ] {
+        night(backend, own).expect(1);
+        bench.run("golden accept o --reason fp8").expect(0);
+        night(backend, own).expect(0);
+        assert!(night(backend, other).expect(1).json()["acceptance"].is_null());
+    }
+    assert!(bench.run("golden accept o --reason fp8").expect(2).stderr.contains("--label"));
+}
+
+#[test]
+fn a_wrong_tensor_or_config_key_is_offered_no_flags() {
+    let bench = Bench::new("llama");
+    let config = bench.read("model/config.json");
+    for (key, value) in [("rms_norm_eps", json!(0.02)), ("hidden_act", json!("gelu"))] {
+        let mut wrong: Value = serde_json::from_str(&config).unwrap();
+        wrong[key] = value;
+        bench.write("model/config.json", wrong.to_string());
+        bench.run(&format!("record --backend sim --model model {SHORT} --out o")).expect(0);
+        bench.write("model/config.json", &config);
+        let right = bench.simulate("--batch 1 --steps 1").expect(0).json()["model"].clone();
+        edit(&bench, "o", |run| run["model"] = right);
+        for finding in bench.run("judge o --json").expect(1).json()["findings"].as_array().unwrap()
+        {
+            assert!(finding["declare"].is_null() && finding.get("guess") == Some(&Value::Null));
+            assert!(!finding["advice"].to_string().contains("declare it"), "{finding}");
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! No secret is stored or shown, and saved runs still work without them.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use crate::bench::Bench;
@@ -83,4 +84,24 @@ fn a_search_hands_its_secrets_to_each_probe_and_keeps_none() {
     // Both versions are bad, which the probes can only find with a worker that starts.
     run(&bench, &arguments, &[], 4);
     assert!(bench.read("out/search.json").contains("\"exit\": 1"));
+}
+
+#[test]
+fn the_cache_is_private_and_holds_no_ids_of_a_capture() {
+    // Large enough for its states to be cached.
+    let bench = Bench::new("llama");
+    let config = r#"{"hidden_size":512,"num_hidden_layers":4}"#;
+    bench.run(&format!("tiny-model model --config '{config}'")).expect(0);
+    let line = r#"{"prompt_token_ids":[401,402,403,404],"tokens":[9,8,7],"temperature":0}"#;
+    bench.write("replies.jsonl", line);
+    for flag in ["", "--forced"] {
+        bench.run(&format!("check replies.jsonl --model model --search-budget 0 {flag}"));
+    }
+    let mode = |path: &Path| path.metadata().unwrap().permissions().mode() & 0o777;
+    assert_eq!(mode(&bench.path("cache/logitdiff")), 0o700);
+    assert!(!bench.path("cache/logitdiff/goldens/states").exists());
+    let states = std::fs::read_dir(bench.path("cache/logitdiff/recent/states")).unwrap();
+    let [state] = &Vec::from_iter(states.map(|it| it.unwrap().path()))[..] else { panic!() };
+    assert_eq!(mode(state), 0o600);
+    assert!(!String::from_utf8_lossy(&std::fs::read(state).unwrap()).contains("401,402"));
 }

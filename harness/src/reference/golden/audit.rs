@@ -63,9 +63,10 @@ pub fn entries(dir: &Path) -> Result<Vec<Entry>> {
     }
     for path in baseline::list(dir)? {
         let about = baseline::read(&path).map(|baseline::Baseline { owner, level, .. }| {
-            let baseline::Owner { model, scenario, backend, precision, .. } = owner;
+            let baseline::Owner { model, scenario, backend, precision, label, address, .. } = owner;
+            let device = label.or(address).map_or_else(String::new, |it| format!(" ({it})"));
             format!(
-                "{model}, {}, {scenario} on {backend}: {level:.2} times rounding",
+                "{model}, {}, {scenario} on {backend}{device}: {level:.2} times rounding",
                 precision.dtype
             )
         });

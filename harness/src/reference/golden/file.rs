@@ -37,7 +37,7 @@ pub struct Header {
     pub fingerprint: String,
     pub precision: Recipe,
     pub prompt_length: usize,
-    /// The prompt, then the forced tokens.
+    /// The prompt, then the forced tokens. Empty in the cache of recent rows, which are private.
     pub tokens: Vec<u32>,
 }
 
@@ -97,7 +97,7 @@ pub fn read(path: &Path) -> Result<(Header, Golden)> {
     let (_, metadata) = SafeTensors::read_metadata(&bytes).map_err(|_| damaged())?;
     let json =
         metadata.metadata().as_ref().and_then(|all| all.get(METADATA)).ok_or_else(damaged)?;
-    let header: Header = files::parse_versioned(json.as_bytes(), SCHEMA, path)?;
+    let header: Header = files::parse_upgraded(json.as_bytes(), SCHEMA, path, |_| Ok(()))?;
     let file = SafeTensors::deserialize(&bytes).map_err(|_| damaged())?;
     let views = TENSORS.map(|name| file.tensor(name).ok());
     let hash = checksum(json, views.iter().flatten().map(TensorView::data));
@@ -105,7 +105,7 @@ pub fn read(path: &Path) -> Result<(Header, Golden)> {
         return Err(damaged());
     }
     let decode = |view: &Option<TensorView>| {
-        view.as_ref().map(|view| values(view, header.steps()).ok_or_else(damaged)).transpose()
+        view.as_ref().map(|view| values(view).ok_or_else(damaged)).transpose()
     };
     let [exact, twin, margins] = &views;
     let router_margin = decode(margins)?.into_iter().flatten().collect();
@@ -114,7 +114,8 @@ pub fn read(path: &Path) -> Result<(Header, Golden)> {
     Ok((header, Golden { exact, twin }))
 }
 
-fn values(view: &TensorView, steps: usize) -> Option<Array2<f32>> {
+fn values(view: &TensorView) -> Option<Array2<f32>> {
+    let &[steps, width] = view.shape() else { return None };
     let halves = || view.data().as_chunks().0.iter();
     let values = match view.dtype() {
         Stored::F32 => view.data().as_chunks().0.iter().map(|&b| f32::from_le_bytes(b)).collect(),
@@ -122,5 +123,5 @@ fn values(view: &TensorView, steps: usize) -> Option<Array2<f32>> {
         Stored::BF16 => halves().map(|&pair| bf16::from_le_bytes(pair).to_f32()).collect(),
         _ => return None,
     };
-    Array2::from_shape_vec((steps, *view.shape().get(1)?), values).ok()
+    Array2::from_shape_vec((steps, width), values).ok()
 }

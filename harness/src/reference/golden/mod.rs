@@ -49,6 +49,8 @@ pub struct Store {
     fingerprint: String,
     recipe: Recipe,
     pub unusable: Unusable,
+    /// The files tell their rows by a hash alone.
+    is_recent: bool,
     /// The folder's files when it was opened, sorted.
     listing: Vec<PathBuf>,
     problems: Mutex<BTreeSet<String>>,
@@ -89,6 +91,7 @@ impl Store {
             fingerprint: owner.fingerprint,
             recipe,
             unusable,
+            is_recent: false,
             listing,
             problems: Mutex::default(),
             dir,
@@ -103,6 +106,7 @@ impl Store {
             fingerprint: self.fingerprint.clone(),
             recipe: self.recipe,
             unusable: Unusable::Replace,
+            is_recent: true,
             listing: Vec::new(),
             problems: Mutex::default(),
         })
@@ -122,7 +126,7 @@ impl Store {
             fingerprint: self.fingerprint.clone(),
             precision: self.recipe,
             prompt_length: row.prompt_len,
-            tokens: row.tokens.to_vec(),
+            tokens: if self.is_recent { Vec::new() } else { row.tokens.to_vec() },
         }
     }
 
@@ -147,7 +151,8 @@ impl Store {
             return match read(&path) {
                 // The same weights may go by another name.
                 Ok((header, golden))
-                    if Header { model: self.model.clone(), ..header.clone() } == wanted =>
+                    if Header { model: self.model.clone(), ..header.clone() } == wanted
+                        && golden.exact.hidden.nrows() + row.prompt_len == row.tokens.len() + 1 =>
                 {
                     Lookup::Found(golden)
                 }

@@ -17,7 +17,7 @@ use std::path::Path;
 use crate::data::{Recipe, Row, Trace};
 use crate::model::Model;
 use crate::reference::decoder::Sequence;
-use crate::reference::golden::{Golden, Owner, Store};
+use crate::reference::golden::{Golden, Owner, Store, Unusable};
 use crate::reference::source::{Candle, Choice, Kind, Source, Workers};
 use crate::support::{Result, Silent};
 
@@ -33,6 +33,8 @@ pub struct Reference<'m> {
     /// Why our decoder cannot run the model, where that chose the reference.
     reason: Option<String>,
     has_adapter: bool,
+    /// Forced rows get goldens, which hold their tokens. Otherwise they are cached as free rows are.
+    keeps_tokens: bool,
     chosen: Chosen<'m>,
     memory: Option<u64>,
 }
@@ -71,7 +73,17 @@ impl<'m> Reference<'m> {
             _ => Chosen::Workers(Workers::new(model, recipe, choice)?.with_head()?.into()),
         };
         let has_adapter = choice.adapter.is_some();
-        Ok(Self { model, recipe, kind, goldens: None, reason, has_adapter, chosen, memory })
+        Ok(Self {
+            model,
+            recipe,
+            kind,
+            goldens: None,
+            reason,
+            has_adapter,
+            keeps_tokens: true,
+            chosen,
+            memory,
+        })
     }
 
     /// Refuses a reference that cannot run, before a device's time or a download is spent.
@@ -91,6 +103,12 @@ impl<'m> Reference<'m> {
         let is_wanted = dir.is_some() || self.candle().is_some();
         let open = || Store::open(dir, self.golden_owner()?, self.recipe);
         Ok(Self { goldens: is_wanted.then(open).transpose()?, ..self })
+    }
+
+    /// For rows that may be private. A folder that the user named still gets their goldens.
+    pub fn without_tokens_in_cache(self) -> Self {
+        let keeps_tokens = self.goldens.as_ref().is_some_and(|it| it.unusable == Unusable::Keep);
+        Self { keeps_tokens, ..self }
     }
 
     /// What a reader should know of how the reference was chosen.

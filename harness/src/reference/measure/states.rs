@@ -51,8 +51,9 @@ impl Reference<'_> {
     pub(super) fn states(&self, group: &[Context], progress: &dyn Progress) -> Result<Vec<Golden>> {
         let candle = self.goldens.as_ref().zip(self.candle());
         let recent = candle.and_then(|(goldens, it)| goldens.recent(&it.model.config));
+        let has_golden = |context: &Context| context.forced && self.keeps_tokens;
         let store =
-            |context: &Context| if context.forced { &self.goldens } else { &recent }.as_ref();
+            |context: &Context| if has_golden(context) { &self.goldens } else { &recent }.as_ref();
         let look_up =
             |c: &Context| store(c).map_or(Lookup::Absent, |store| store.get(c.sequence()));
         let found: Vec<Lookup> = group.iter().map(look_up).collect();
@@ -71,7 +72,7 @@ impl Reference<'_> {
             }
         }
         if let Some(recent) = &recent {
-            recent.keep_recent(group.iter().filter(|it| !it.forced).map(Context::sequence));
+            recent.keep_recent(group.iter().filter(|it| !has_golden(it)).map(Context::sequence));
         }
         Ok(states)
     }

@@ -10,7 +10,7 @@ use super::{changes, chart};
 use crate::data::{Manifest, Verdict};
 use crate::report::diff::has_moved;
 use crate::report::{HTML, page, phrases};
-use crate::support::{files, words};
+use crate::support::words;
 
 const RUNS_SHOWN: usize = 120;
 const MARKS_SHOWN: usize = 5;
@@ -132,7 +132,7 @@ fn series(dir: &Path, number: usize, runs: &[Entry]) -> Value {
 
 /// To the run's report, unless its folder is gone or now holds a later run.
 fn link(dir: &Path, entry: &Entry) -> Option<String> {
-    let manifest = dir.join(entry.run.iter().collect::<PathBuf>()).join(Manifest::FILE);
-    (files::read_versioned::<Manifest>(&manifest, Manifest::SCHEMA).ok()?.started == entry.started)
+    (Manifest::read(&dir.join(entry.run.iter().collect::<PathBuf>())).ok()?.started
+        == entry.started)
         .then(|| page::link(entry.run.iter().map(String::as_str).chain([HTML])))
 }

@@ -80,7 +80,7 @@ impl Failed {
     }
 
     pub fn owner(&self) -> Owner {
-        Owner { label: self.report.label.clone(), ..Owner::of(&self.manifest) }
+        Owner::of(&Manifest { label: self.report.label.clone(), ..self.manifest.clone() })
     }
 
     /// What the run was judged by.

@@ -28,10 +28,17 @@ impl Paired {
         self.differences.iter().any(|difference| !difference.is_identical)
     }
 
+    /// The old scores hold NaN or infinity somewhere, so the new ones have nothing to be held to.
+    pub fn is_old_broken(&self) -> bool {
+        self.differences.iter().any(|difference| difference.is_old_broken)
+    }
+
     /// The two differ at a step that has no scores to say by how much.
     pub fn parts_unscored(&self) -> bool {
         let mut steps = self.measured.steps.iter().zip(&self.differences);
-        steps.any(|(step, it)| step.errors.is_none() && !step.non_finite && !it.has_same_best)
+        steps.any(|(step, it)| {
+            step.errors.is_none() && !step.non_finite && !it.has_same_best && !it.is_old_broken
+        })
     }
 }
 
@@ -39,6 +46,7 @@ struct Difference {
     is_identical: bool,
     kl: Option<f32>,
     has_same_best: bool,
+    is_old_broken: bool,
 }
 
 /// `dtype` is the coarser of those that the two devices claim.
@@ -53,13 +61,14 @@ pub fn pair(new: &Trace, old: &Trace, model: &Model, dtype: Dtype) -> Result<Vec
         for at in 0..length {
             interrupt::check()?;
             let scores = [new.scores.read(index, at)?, old.scores.read(index, at)?];
-            let Some((step, mut difference)) = step([row, other], at, scores, model, dtype) else {
-                break;
-            };
+            let (mut step, mut difference) = step([row, other], at, scores, model, dtype);
+            // A row that one side ended sooner is not the same row.
+            difference.is_identical &= at + 1 < length || row.steps() == other.steps();
             if known == Some(at) {
                 (difference.is_identical, difference.has_same_best) =
                     [row.text == other.text; 2].into();
             }
+            step.differs = !difference.is_identical;
             steps.push(step);
             differences.push(difference);
         }
@@ -76,14 +85,13 @@ pub fn pair(new: &Trace, old: &Trace, model: &Model, dtype: Dtype) -> Result<Vec
     new.rows.par_iter().zip(&old.rows).enumerate().map(of_row).collect()
 }
 
-/// None where the old scores are not numbers, and the new ones are.
 fn step(
     [row, other]: [&Row; 2],
     at: usize,
     [new, old]: [Scores; 2],
     model: &Model,
     dtype: Dtype,
-) -> Option<(Step, Difference)> {
+) -> (Step, Difference) {
     let (token, old_token, config) = (row.tokens[at], other.tokens[at], &model.config);
     let is_identical = token == old_token && new == old;
     let plain = Step {
@@ -92,19 +100,17 @@ fn step(
         non_finite: is_broken(&new),
         ..Step::default()
     };
-    let by_token = Difference { is_identical, kl: None, has_same_best: token == old_token };
-    if plain.non_finite || new == Scores::Absent || old == Scores::Absent {
-        return Some((plain, by_token));
-    }
-    if is_broken(&old) {
-        return None;
+    let (has_same_best, is_old_broken) = (token == old_token, is_broken(&old));
+    let by_token = Difference { is_identical, kl: None, has_same_best, is_old_broken };
+    if plain.non_finite || is_old_broken || new == Scores::Absent || old == Scores::Absent {
+        return (plain, by_token);
     }
     let is_whole = matches!(old, Scores::Full(_));
     let (logits, scores) = comparable(old, new, config.vocabulary);
     let (before, after): (Vec<f32>, Vec<f32>) = match &scores {
         Scores::Full(values) => (logits.clone(), values[..logits.len()].to_vec()),
         Scores::Top(top) => top.iter().map(|&(id, value)| (logits[id as usize], value)).unzip(),
-        Scores::Absent => return Some((plain, by_token)),
+        Scores::Absent => return (plain, by_token),
     };
     let expected = Expected::new(&logits, None, logits.len(), row.prompt_tokens.len() + at);
     let observed = Observed { scores, token, forced: None, sampling: row.sampling, dtype };
@@ -126,7 +132,7 @@ fn step(
     let best = |top: &[(u32, f32)]| top.first().map(|&(id, _)| id);
     let has_same_best = best(&step.reference_top) == best(&step.device_top);
     let kl = Some(divergence(&before, &after)).filter(|kl| kl.is_finite());
-    Some((step, Difference { is_identical, kl, has_same_best }))
+    (step, Difference { kl, has_same_best, ..by_token })
 }
 
 /// Minus infinity is how filters and underflow rule a token out.
