@@ -4,7 +4,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from . import memory, nights, speed
+from . import memory, nights, speed, workers
 from .process import Bench
 
 PARTS = {
@@ -14,6 +14,8 @@ PARTS = {
     "second-night": nights.second_night,
     "failing-rows": nights.failing_rows,
     "cores": nights.cores,
+    "granite": workers.granite,
+    "tiny-run": workers.tiny_run,
     "growth": memory.growth,
     "longest-row": memory.longest_row,
     "limited": memory.limited,

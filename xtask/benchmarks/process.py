@@ -15,10 +15,21 @@ from pathlib import Path
 class Usage:
     seconds: float
     megabytes: float
-    """The most anonymous memory seen, sampled every 10 ms. Mapped weights are not anonymous."""
+    """The most anonymous memory seen, workers included, sampled every 10 ms. Mapped weights are
+    not anonymous."""
+    with_mapped: float
+    """That, and the mapped pages of the process that has most: they all map the same weights."""
     output: str
     until: float
     """Seconds until the awaited file was there."""
+
+
+def statuses(pid: int) -> str:
+    """Of a process and its children."""
+    children = (it.read_text() for it in Path(f"/proc/{pid}/task").glob("*/children"))
+    return "".join(
+        Path(f"/proc/{it}/status").read_text() for it in [pid, *"".join(children).split()]
+    )
 
 
 def measure(
@@ -29,12 +40,13 @@ def measure(
         home = Path(env.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         env = {"HF_HOME": str(home / "huggingface"), **env, "XDG_CACHE_HOME": str(cache)}
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
-        started, peak, until = time.perf_counter(), 0, 0.0
+        started, peak, mapped, until = time.perf_counter(), 0, 0, 0.0
         process = subprocess.Popen(list(map(str, command)), env=env, stdout=out, stderr=errors)
         while process.poll() is None:
             with suppress(OSError):
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                peak = max([peak, *map(int, re.findall(r"RssAnon:\s+(\d+)", status))])
+                status = statuses(process.pid)
+                peak = max(peak, sum(map(int, re.findall(r"RssAnon:\s+(\d+)", status))))
+                mapped = max([mapped, *map(int, re.findall(r"RssFile:\s+(\d+)", status))])
             if awaited and not awaited.exists():
                 until = time.perf_counter() - started
             time.sleep(0.01)
@@ -42,7 +54,7 @@ def measure(
         out.seek(0), errors.seek(0)
         if process.returncode != code:
             raise RuntimeError(f"{command}: {process.returncode}\n{errors.read()}\n{out.read()}")
-        return Usage(seconds, peak * 1024 / 1e6, out.read(), until)
+        return Usage(seconds, peak * 1024 / 1e6, (peak + mapped) * 1024 / 1e6, out.read(), until)
 
 
 @dataclass

@@ -50,15 +50,16 @@ def generate_rows(model: str, path: str) -> float:
     return seconds
 
 
-def generate(model: str, path: str) -> float:
+def generate(model: str, path: str, steps: str = "64") -> float:
     """Both dtypes, step by step. The bf16 run is saved as a capture beside the prompts."""
     ids, seconds = torch.tensor(json.loads(Path(path).read_text())), 0.0
-    options = {"max_new_tokens": 64, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    options = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
     for dtype in (torch.float32, torch.bfloat16):
         loaded, started = load(model, dtype), time.perf_counter()
         out = loaded.generate(
             ids,
             attention_mask=ids >= 0,
+            max_new_tokens=int(steps),
             output_logits=True,
             return_dict_in_generate=True,
             **options,
@@ -83,4 +84,5 @@ if __name__ == "__main__":
     with torch.inference_mode():
         tasks: dict[str, Any] = {"score": score, "generate": generate, "rescore": rescore}
         tasks |= {"score-twice": score_twice, "generate-rows": generate_rows}
+        tasks["load"] = lambda model: load(model, torch.bfloat16).dtype
         print(tasks[sys.argv[1]](*sys.argv[2:]))

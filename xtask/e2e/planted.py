@@ -143,7 +143,7 @@ def main(path: str) -> None:
     import torch
     import transformers
     from logitdiff import serve
-    from logitdiff.hf import engine as hf
+    from logitdiff.hf import loading as hf
     from logitdiff.hf.__main__ import TransformersLoader
 
     torch.set_num_threads(1)

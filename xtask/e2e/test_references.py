@@ -8,8 +8,12 @@ import sys
 import families
 import logitdiff as ld
 import pytest
+import torch
+import transformers
 from logitdiff.engine import Setup
-from logitdiff.hf.engine import load
+from logitdiff.hf.loading import load
+from logitdiff.hf.scoring import ScoringEngine
+from safetensors.torch import load_file, save_file
 
 ONSET = 5
 SERVES_TRANSFORMERS = """
@@ -133,3 +137,62 @@ def test_an_adapter_is_applied_only_when_it_is_named(tiny_model, tmp_path):
     merged = model.merge_and_unload()
     assert ld.run(merged, **flags, adapter=folder).verdict == "pass"
     assert ld.run(merged, **flags, reference="transformers").verdict == "fail"
+
+
+class Quiet:
+    def heartbeat(self):
+        pass
+
+
+def scorer(folder, **options):
+    return ScoringEngine(Setup(str(folder), None, str(folder), 0, 0, "f32", options), Quiet())
+
+
+def score(scoring, rows, dtype="f32"):
+    rows = [{"tokens": tokens, "prompt_length": length} for tokens, length in rows]
+    query = {"dtype": dtype, "generate": 0, "hidden_states": False, "router_tie": None}
+    return scoring.score({**query, "rows": rows})[0][0]
+
+
+ROWS = [([*range(3, 73)], 60), ([*range(3, 40)], 30), ([9, 0, 7, 7], 2), ([*range(90, 150)], 55)]
+
+
+def each_step_anew(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    prefixes = [tokens[:end] for tokens, first in ROWS for end in range(first, len(tokens) + 1)]
+    with torch.no_grad():
+        return torch.stack([model(torch.tensor([it])).logits[0, -1] for it in prefixes])
+
+
+@pytest.mark.parametrize("family", ["mistral", "phi3"])
+def test_rows_scored_together_are_each_steps_own_pass(tiny_model, family):
+    scoring = scorer(tiny_model(family))
+    assert (score(scoring, ROWS) - each_step_anew(tiny_model(family))).abs().max() < 1e-3
+    assert scoring.sound_counts
+
+
+def test_a_model_that_mixes_up_a_batch_is_scored_a_row_at_a_time(tiny_model):
+    scoring = scorer(tiny_model())
+    scoring.sides["f32"].model.norm.register_forward_hook(lambda _, __, states: states.flip(0))
+    assert (score(scoring, ROWS) - each_step_anew(tiny_model())).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gpt2", "mixtral"])
+def test_converting_a_layer_at_a_time_changes_no_bit(tiny_model, tmp_path, monkeypatch, family):
+    folder = shutil.copytree(tiny_model(family), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    # Published checkpoints keep some small tensors in f32.
+    tensors |= {name: it.float() * 1.001 for name, it in tensors.items() if "norm" in name}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    whole = scorer(folder)
+    monkeypatch.setattr("logitdiff.hf.memory.CONVERTED_SHARE", 0)
+    by_layer = scorer(folder)
+    for dtype in ("f32", "bf16", "f16"):
+        assert torch.equal(score(by_layer, ROWS, dtype), score(whole, ROWS, dtype)), dtype
+    assert (len(whole.sides.converting), len(by_layer.sides.converting)) == (0, 2)
+
+
+def test_too_little_memory_is_refused_before_the_device_runs(logitdiff, tiny_model, tmp_path):
+    flags = ["--backend", "sim", "--model", tiny_model(), "--reference", "transformers"]
+    refused = logitdiff("run", *flags, "--max-memory", "300MB", "--out", "run").expect(2)
+    assert "raise --max-memory" in refused.stderr and not (tmp_path / "run").exists()

@@ -80,3 +80,14 @@ def test_older_releases_work(logitdiff, tiny_model, venv, release, family):
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
 def test_real_models_pass_in_each_dtype(logitdiff, model, dtype):
     run(logitdiff, model, "--dtype", dtype, "--steps", "12").expect(0)
+
+
+def test_a_suite_starts_python_once_for_the_device_and_once_for_the_reference(
+    logitdiff, tiny_model, tmp_path
+):
+    (tmp_path / "sitecustomize.py").write_text("print('started', file=open('starts', 'a'))")
+    models = [str(tiny_model(family)) for family in ("llama", "gpt2")]
+    (tmp_path / "suite.toml").write_text(f"[[runs]]\nscenarios = ['quick']\nmodels = {models}")
+    flags = ["--backend", "transformers", "--reference", "transformers", "--steps", "4"]
+    logitdiff("run", "suite.toml", *flags, env={"PYTHONPATH": tmp_path}).expect(0)
+    assert (tmp_path / "starts").read_text().count("started") == 2

@@ -104,6 +104,7 @@ pub fn main() -> ExitCode {
     interrupt::install();
     // From here on, a secret in any argument is hidden wherever a child prints it.
     std::env::args_os().for_each(|word| _ = secrets::redact_given(&word.to_string_lossy()));
+    let _idle_workers = crate::worker::KeepIdle::begin();
     let exit = dispatch(cli.command).unwrap_or_else(|error| {
         console::print_error(&error);
         console::print_error_as_json(&error);

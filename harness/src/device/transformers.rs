@@ -38,6 +38,9 @@ impl BuiltIn for Transformers {
 
     fn connect<'m>(self, setup: &Setup, _: &'m Model) -> Result<Box<dyn Backend + 'm>> {
         let mut launch = Launch::python(Self::NAME, "logitdiff.hf", &setup.options)?;
+        // Other accelerators belong to one process until it exits.
+        let kind = self.device.as_deref().and_then(|name| name.split(':').next());
+        launch.is_reusable = matches!(kind, None | Some("cpu" | "cuda" | "mps" | "xpu"));
         launch.options.extend([
             ("device".into(), json!(self.device)),
             ("attention".into(), json!(self.attention)),

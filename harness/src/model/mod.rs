@@ -11,6 +11,7 @@ mod gguf;
 mod hub;
 mod matrix;
 mod prompts;
+mod purpose;
 mod quantised;
 mod rope;
 #[cfg(test)]
@@ -90,6 +91,7 @@ impl Model {
         let (fields, checkpoint, tokenizer) =
             if dir.is_file() { gguf::read(&dir)? } else { read_folder(&dir, revision.is_some())? };
         let generation = Fields::read_if_present(&dir.join("generation_config.json"))?;
+        purpose::require_generator(&fields, source)?;
         Ok(Self {
             name: source.to_owned(),
             revision,
@@ -244,6 +246,11 @@ impl Model {
             _ => None,
         });
         Edges::of_model(config.context, config.any_window(), switch)
+    }
+
+    /// The parts of the model that no text reaches, in a sentence each.
+    pub fn unused_parts(&self) -> Vec<String> {
+        purpose::unused_parts(&self.fields)
     }
 
     pub fn weight_bytes(&self) -> u64 {

@@ -119,6 +119,7 @@ impl Run {
         let complete = |mut report: Report| {
             report.covered.clone_from(&covered);
             report.notes.extend(notes.iter().cloned());
+            report.not_checked.extend(model.iter().flat_map(Model::unused_parts));
             if let Some(measured_by) = provenance.reference() {
                 report.reference = measured_by.clone();
                 report.not_checked.extend(blind_spots(measured_by, &manifest.backend));

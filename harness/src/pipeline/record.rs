@@ -58,7 +58,7 @@ impl Run {
             let model = Model::open(&scenario.model, revision, progress)?;
             let check = |model: &Model| {
                 reference.map_or(Ok(()), |it| {
-                    Reference::precheck(model, model.recipe(scenario.recipe()), it)
+                    Reference::precheck(model, model.recipe(scenario.recipe()), it, memory)
                 })
             };
             check(&model)?;

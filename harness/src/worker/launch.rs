@@ -22,6 +22,8 @@ pub struct Launch {
     pub options: Map<String, Value>,
     /// What to do when `program` cannot be run.
     pub remedy: String,
+    /// The process takes another `start` after a session, and `unload` frees its device.
+    pub is_reusable: bool,
 }
 
 impl Launch {
@@ -34,6 +36,7 @@ impl Launch {
             env: vec![("PYTHONUNBUFFERED".into(), "1".into())],
             options: Map::new(),
             remedy: "install Python 3.8 or newer, or name its executable with --python".into(),
+            is_reusable: false,
         })
     }
 
@@ -51,7 +54,13 @@ impl Launch {
             env: Vec::new(),
             options: Map::new(),
             remedy: format!("check {flag}; it runs without a shell, so use `env` to set variables"),
+            is_reusable: false,
         })
+    }
+
+    pub fn is_same_program(&self, other: &Self) -> bool {
+        (&self.program, &self.arguments, &self.env)
+            == (&other.program, &other.arguments, &other.env)
     }
 
     pub fn command(&self) -> Command {

@@ -1,16 +1,18 @@
 //! A child process that speaks the worker protocol.
 
 mod bundle;
+mod idle;
 mod launch;
 mod process;
 mod scorer;
 mod wire;
 
+pub use idle::KeepIdle;
 pub use launch::Launch;
 pub use scorer::{RowScores, Scorer};
-pub use wire::Query;
+pub use wire::{Query, QueryRow};
 
-use self::process::Process;
+use self::idle::Lease;
 use self::wire::{Described, Message, Request};
 use crate::data::{
     Admission, Backend, Capabilities, Description, Failure, FailureKind, Feed, Outcome, Output,
@@ -18,7 +20,8 @@ use crate::data::{
 };
 use crate::support::{Error, Progress, Result, Silent};
 
-/// Each session is a new process, so that a crash or a held device ends with it.
+/// Unless the launch is reusable, each session is a new process, so that a crash or a held device
+/// ends with it.
 pub struct Worker {
     /// A change applies from the next session on.
     pub launch: Launch,
@@ -33,7 +36,7 @@ impl Worker {
         let mut setup = setup.clone();
         setup.model_dir = std::path::absolute(&setup.model_dir).unwrap_or(setup.model_dir);
         let mut worker = Self { launch, described: Described::default(), setup };
-        let process = Process::start(&worker.launch, &worker.setup, "start")
+        let process = Lease::start(&worker.launch, &worker.setup, "start")
             .map_err(|failure| worker.unusable(failure))?;
         worker.described = process.described.clone();
         Ok(worker)
@@ -54,6 +57,12 @@ impl Worker {
     }
 }
 
+impl Drop for Worker {
+    fn drop(&mut self) {
+        idle::unload(&self.launch);
+    }
+}
+
 impl Backend for Worker {
     fn describe(&self) -> Description {
         let Described { versions, facts, numerics, not_checked, .. } = self.described.clone();
@@ -62,7 +71,7 @@ impl Backend for Worker {
 
     fn open(&mut self, shape: &Shape, progress: &dyn Progress) -> Outcome<Box<dyn Session + '_>> {
         let mut process =
-            Process::start(&self.launch, &self.setup, &format!("batch-{}", shape.batch))?;
+            Lease::start(&self.launch, &self.setup, &format!("batch-{}", shape.batch))?;
         let reply = process.call(&Request::Open(shape), progress);
         self.described.extend(std::mem::take(&mut process.described));
         let Message::Opened { capabilities } = reply?.message else {
@@ -77,7 +86,7 @@ impl Backend for Worker {
 }
 
 struct WorkerSession<'w> {
-    process: Process,
+    process: Lease,
     described: &'w mut Described,
     capabilities: Capabilities,
     vocabulary: usize,

@@ -1,10 +1,11 @@
 //! One worker process: requests, time limits, and what its end means.
 
-use std::io::{BufReader, Write};
+use std::io::{self, BufReader, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use super::Launch;
@@ -21,9 +22,13 @@ const TIME_TO_DRAIN: Duration = Duration::from_secs(1);
 pub struct Process {
     /// The versions and facts that the worker has sent so far.
     pub described: Described,
+    /// A session was opened since the model was last unloaded.
+    pub is_loaded: bool,
     name: String,
     group: Group,
     log: Log,
+    /// Where standard error and stray output go. Each is dropped when its stream ends.
+    outlets: [Weak<Outlet>; 2],
     /// Relative to `run_dir`.
     log_name: String,
     run_dir: PathBuf,
@@ -35,11 +40,37 @@ pub struct Process {
     failure: Option<Failure>,
 }
 
+/// A writer that can be exchanged while a thread writes to it.
+struct Outlet(Mutex<Box<dyn Write + Send>>);
+
+impl Outlet {
+    fn new(writer: impl Write + Send + 'static) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(Box::new(writer))))
+    }
+
+    fn redirect(&self, writer: impl Write + Send + 'static) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Box::new(writer);
+    }
+}
+
+impl Write for &Outlet {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 impl Process {
-    /// Runs the worker, and takes it through `start`. `log` is part of its log's name.
-    pub fn start(launch: &Launch, setup: &Setup, log: &str) -> Outcome<Self> {
+    /// Takes `idle`, or else a new process, through `start`. `log` is part of its log's name.
+    pub fn start(launch: &Launch, setup: &Setup, log: &str, idle: Option<Self>) -> Outcome<Self> {
         let log = format!("logs/{}-{log}.log", launch.name);
-        let mut process = Self::spawn(launch, setup, log)?;
+        let mut process = match idle {
+            Some(process) => process.reassigned(setup, log)?,
+            None => Self::spawn(launch, setup, log)?,
+        };
         let start = Request::Start {
             protocol: PROTOCOL,
             model: &setup.model,
@@ -62,7 +93,11 @@ impl Process {
     fn spawn(launch: &Launch, setup: &Setup, log_name: String) -> Outcome<Self> {
         let log = Log::new(&setup.run_dir.join(&log_name));
         let mut command = launch.command();
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.pipe()?);
+        let (errors, chatter) = (Outlet::new(log.writer()?), Outlet::new(log.writer()?));
+        let outlets = [&errors, &chatter].map(Arc::downgrade);
+        let (mut from, to) = io::pipe().map_err(|e| Failure::new(FailureKind::Crash, e))?;
+        std::thread::spawn(move || io::copy(&mut from, &mut &*errors));
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(to);
         let mut group = Group::spawn(&mut command).map_err(|error| {
             let message = format!("cannot run {}: {error}", launch.program.display());
             Failure::with_remedy(FailureKind::Missing, message, &launch.remedy)
@@ -76,17 +111,18 @@ impl Process {
             pending.iter().try_for_each(|line| input.write_all(line.as_bytes()))
         });
         let (sender, frames) = mpsc::sync_channel(1);
-        let mut chatter = log.writer()?;
         std::thread::spawn(move || {
             let mut output = BufReader::with_capacity(1 << 16, output);
-            std::iter::from_fn(|| wire::read(&mut output, &mut chatter).transpose())
+            std::iter::from_fn(|| wire::read(&mut output, &mut &*chatter).transpose())
                 .try_for_each(|frame| sender.send(frame).map_err(drop))
         });
         Ok(Self {
             described: Described::default(),
+            is_loaded: false,
             name: launch.name.clone(),
             group,
             log,
+            outlets,
             log_name,
             run_dir: setup.run_dir.clone(),
             requests,
@@ -98,12 +134,42 @@ impl Process {
         })
     }
 
+    fn reassigned(mut self, setup: &Setup, log_name: String) -> Outcome<Self> {
+        self.log = Log::new(&setup.run_dir.join(&log_name));
+        for outlet in self.outlets.iter().filter_map(Weak::upgrade) {
+            outlet.redirect(self.log.writer()?);
+        }
+        (self.log_name, self.run_dir) = (log_name, setup.run_dir.clone());
+        (self.described, self.options) = (Described::default(), setup.options.clone());
+        // It may still be importing its libraries.
+        self.phase = Phase::Load;
+        Ok(self)
+    }
+
+    pub fn is_sound(&mut self) -> bool {
+        self.failure.is_none() && self.group.status().is_none()
+    }
+
+    /// Later output is lost. A log that stayed empty is removed.
+    pub fn end_log(&mut self) {
+        self.outlets.iter().filter_map(Weak::upgrade).for_each(|it| it.redirect(io::sink()));
+        let path = self.run_dir.join(std::mem::take(&mut self.log_name));
+        if path.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.len() == 0) {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+
+    pub fn kill(mut self) {
+        self.group.stop();
+    }
+
     /// Sends a request and waits for its reply. After a failure, every call repeats it.
     pub fn call(&mut self, request: &Request, progress: &dyn Progress) -> Outcome<Frame> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
         self.send(request)?;
+        self.is_loaded |= matches!(request, Request::Open(_));
         let mut heard = Instant::now();
         loop {
             let frame = self.receive(request.name(), heard)?;
@@ -267,10 +333,7 @@ impl Drop for Process {
         self.close();
         self.group.stop();
         self.log_tail();
-        let path = self.run_dir.join(&self.log_name);
-        if path.metadata().is_ok_and(|metadata| metadata.len() == 0) {
-            let _ = std::fs::remove_file(path);
-        }
+        self.end_log();
     }
 }
 

@@ -1,15 +1,15 @@
-//! A worker that serves as a reference: it gives the logits of one row at a time.
+//! A worker that serves as a reference: it gives the logits of whole rows.
 
 use super::Launch;
-use super::process::Process;
-use super::wire::{self, Message, Query, Request};
+use super::idle::{self, Lease};
+use super::wire::{self, Message, Query, QueryRow, Request};
 use crate::data::{
     Admission, Description, Failure, FailureKind, Feed, Outcome, Output, Sampling, Scores, Setup,
     Shape, argmax,
 };
 use crate::support::Silent;
 
-/// Each holds one step after another, and is empty unless it was asked for and the worker has it.
+/// Each holds the steps of one row after another, and is empty unless it was asked for and the worker has it.
 #[derive(Default)]
 pub struct RowScores {
     pub logits: Vec<f32>,
@@ -23,14 +23,23 @@ pub struct RowScores {
 pub struct Scorer {
     /// What the worker said of itself when it started.
     pub description: Description,
-    launch: Launch,
     setup: Setup,
-    process: Process,
-    /// It answers `score`, which takes a whole row in one pass, in any dtype. Others decode step
+    process: Lease,
+    /// Dropped after `process`, which is idle by then.
+    launch: Unloading,
+    /// It answers `score`, which takes whole rows in one pass, in any dtype. Others decode step
     /// by step, in the dtype that they were started with.
     pub scores_rows: bool,
     /// What its session is open for.
     shape: Option<Shape>,
+}
+
+struct Unloading(Launch);
+
+impl Drop for Unloading {
+    fn drop(&mut self) {
+        idle::unload(&self.0);
+    }
 }
 
 impl Scorer {
@@ -38,12 +47,19 @@ impl Scorer {
     pub fn start(launch: Launch, setup: &Setup) -> Outcome<Self> {
         let mut setup = setup.clone();
         setup.model_dir = std::path::absolute(&setup.model_dir).unwrap_or(setup.model_dir);
-        let process = Process::start(&launch, &setup, &setup.recipe.dtype.to_string())?;
+        let process = Lease::start(&launch, &setup, &setup.recipe.dtype.to_string())?;
         let said = process.described.clone();
         let description =
             Description { versions: said.versions, facts: said.facts, ..Description::default() };
         let scores_rows = said.details.get("scores_rows").is_some_and(|it| it == true);
-        Ok(Self { description, launch, setup, process, scores_rows, shape: None })
+        Ok(Self {
+            description,
+            launch: Unloading(launch),
+            setup,
+            process,
+            scores_rows,
+            shape: None,
+        })
     }
 
     pub fn is_loaded(&self) -> bool {
@@ -53,7 +69,9 @@ impl Scorer {
     pub fn score(&mut self, query: Query) -> Outcome<RowScores> {
         self.open_for(query)?;
         if !self.scores_rows {
-            return self.decode(query);
+            let mut scores = RowScores::default();
+            query.rows.iter().try_for_each(|&row| self.decode(row, query.generate, &mut scores))?;
+            return Ok(scores);
         }
         let frame = self.process.call(&Request::Score(query), &Silent)?;
         let Message::Scored { arrays, tokens } = frame.message else {
@@ -67,12 +85,14 @@ impl Scorer {
 
     /// The greedy continuation of `prefix`.
     pub fn generate(&mut self, prefix: &[u32], length: usize) -> Outcome<Vec<u32>> {
-        Ok(self.score(Query { generate: length, ..Query::new(prefix, prefix.len()) })?.tokens)
+        let row = QueryRow { tokens: prefix, prompt_length: prefix.len() };
+        Ok(self.score(Query { generate: length, ..Query::new(&[row]) })?.tokens)
     }
 
-    /// A session that is too small for the row is replaced by one with room to spare.
+    /// A session that is too small for the rows is replaced by one with room to spare.
     fn open_for(&mut self, query: Query) -> Outcome<()> {
-        let length = query.tokens.len() + query.generate.max(1);
+        let longest = query.rows.iter().map(|row| row.tokens.len()).max().unwrap_or(0);
+        let length = longest + query.generate.max(1);
         let serves = |shape: &Shape| {
             self.scores_rows
                 || length <= shape.longest_row && query.hidden_states <= shape.hidden_states
@@ -83,7 +103,7 @@ impl Scorer {
         if self.shape.take().is_some() {
             self.process.close();
             self.process =
-                Process::start(&self.launch, &self.setup, &self.setup.recipe.dtype.to_string())?;
+                Lease::start(&self.launch.0, &self.setup, &self.setup.recipe.dtype.to_string())?;
         }
         let longest = (2 * length).max(1024).min(self.setup.context).max(length);
         let shape = Shape {
@@ -101,9 +121,10 @@ impl Scorer {
         Ok(())
     }
 
-    fn decode(&mut self, query: Query) -> Outcome<RowScores> {
-        let (prompt, given) = query.tokens.split_at(query.prompt_length);
-        let (steps, forced) = (query.generate.max(given.len() + 1), query.generate == 0);
+    /// Adds one row to `scores`.
+    fn decode(&mut self, row: QueryRow, generate: usize, scores: &mut RowScores) -> Outcome<()> {
+        let (prompt, given) = row.tokens.split_at(row.prompt_length);
+        let (steps, forced) = (generate.max(given.len() + 1), generate == 0);
         let row = Admission {
             slot: 0,
             prompt: prompt.to_vec(),
@@ -112,10 +133,11 @@ impl Scorer {
             forced,
             forced_tokens: if forced { [given, &[0]].concat() } else { Vec::new() },
         };
-        let (rows, vocabulary, mut scores) = ([row], self.setup.vocabulary, RowScores::default());
+        let (rows, vocabulary, first) = ([row], self.setup.vocabulary, scores.tokens.len());
         for step in 0..steps {
-            let token =
-                step.checked_sub(1).map(|last| *given.get(last).unwrap_or(&scores.tokens[last]));
+            let token = step
+                .checked_sub(1)
+                .map(|last| *given.get(last).unwrap_or(&scores.tokens[first + last]));
             let feeds = token.map(|token| [Feed { slot: 0, token }]);
             let request = feeds
                 .as_ref()
@@ -129,7 +151,7 @@ impl Scorer {
             scores.logits.extend(&logits[..vocabulary]);
             scores.hidden_states.extend(hidden_states.into_iter().flatten());
         }
-        self.process.call(&Request::Release { slots: &[0] }, &Silent).map(|_| scores)
+        self.process.call(&Request::Release { slots: &[0] }, &Silent).map(drop)
     }
 }
 

@@ -43,29 +43,36 @@ pub enum Request<'a> {
         slots: &'a [usize],
     },
     Score(Query<'a>),
+    /// For a reusable worker alone. `released` answers it.
+    Unload,
     Close,
 }
 
-/// A whole row, for the embedded reference alone.
 #[derive(Clone, Copy, Serialize)]
-pub struct Query<'a> {
+pub struct QueryRow<'a> {
     pub tokens: &'a [u32],
     pub prompt_length: usize,
+}
+
+/// Whole rows, for the embedded reference alone.
+#[derive(Clone, Copy, Serialize)]
+pub struct Query<'a> {
+    pub rows: &'a [QueryRow<'a>],
     pub dtype: Dtype,
     /// Asks for this many greedy tokens instead of logits.
     pub generate: usize,
     /// Asks for routers' margins, and for contrary logits if any is below this.
     pub router_tie: Option<f32>,
+    /// Asks for these instead of logits, of a single row.
     pub hidden_states: bool,
     /// A file of f32 hidden states, which each block starts from.
     pub given: Option<&'a Path>,
 }
 
 impl<'a> Query<'a> {
-    pub fn new(tokens: &'a [u32], prompt_length: usize) -> Self {
+    pub fn new(rows: &'a [QueryRow<'a>]) -> Self {
         Self {
-            tokens,
-            prompt_length,
+            rows,
             dtype: Dtype::F32,
             generate: 0,
             router_tie: None,
@@ -84,6 +91,7 @@ impl Request<'_> {
             Self::Step { .. } => "step",
             Self::Release { .. } => "release",
             Self::Score(_) => "score",
+            Self::Unload => "unload",
             Self::Close => "close",
         }
     }

@@ -36,3 +36,40 @@ fn an_unused_adapter_gets_a_note() {
     assert!(report["notes"].to_string().contains("--adapter"));
     assert_eq!(report["reference"]["name"], "candle");
 }
+
+#[test]
+fn a_vision_tower_is_listed_as_not_checked() {
+    let bench = Bench::new("mistral");
+    let gaps = || bench.simulate(SHORT).expect(0).json()["not_checked"].to_string();
+    assert!(!gaps().contains("tower"));
+    let text = bench.read("model/config.json");
+    let whole = format!(
+        r#"{{"model_type": "mistral3", "text_config": {text}, "audio_config": null,
+            "vision_config": {{"model_type": "pixtral"}}}}"#
+    );
+    bench.write("model/config.json", whole);
+    assert!(gaps().contains("vision tower") && !gaps().contains("audio"), "{}", gaps());
+}
+
+#[test]
+fn an_embedding_model_is_told_that_it_is_no_text_generator() {
+    let bench = Bench::new("llama");
+    let original = bench.read("model/config.json");
+    let name = |kind: &str, class: &str| {
+        let keys = format!(r#""{kind}", "architectures": ["{class}"]"#);
+        bench.write("model/config.json", original.replace(r#""llama""#, &keys));
+    };
+    for (kind, class) in [
+        ("bert", "BertModel"),
+        ("xlm-roberta", "XLMRobertaForMaskedLM"),
+        ("llama", "LlamaForSequenceClassification"),
+    ] {
+        name(kind, class);
+        for command in ["run", "record", "conformance"] {
+            let refused = bench.run(&format!("{command} --backend transformers --model model"));
+            assert!(refused.expect(2).stderr.contains("is no text generator"));
+        }
+    }
+    name("llama", "LlamaForCausalLM");
+    bench.simulate(SHORT).expect(0);
+}

@@ -205,3 +205,9 @@ class Loader(ABC):
     @abstractmethod
     def load(self, shape: Shape) -> Engine:
         """Compiles and loads for one shape."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Work that `load` will need, done while the harness is busy with other things."""
+
+    def unload(self) -> None:  # noqa: B027
+        """Frees the model, in a built-in worker whose process serves many sessions."""

@@ -33,7 +33,7 @@ OUT_OF_MEMORY = re.compile(
 
 
 class Server:
-    """One session, from `start` to `close`. It is also its loader's `Reporter`."""
+    """Sessions, each from a `start` on. It is also its loader's `Reporter`."""
 
     loader: Loader
     engine: Engine
@@ -83,9 +83,11 @@ class Server:
         self.current_phase, self.phase_message = "run", ""
         if kind == "start":
             self._enter("run", "")
+            self.lengths.clear()
             self.loader = self.make_loader(_build(Setup, request), self)
             self.describe(self.loader.describe())
             self.channel.send("started", protocol=PROTOCOL)
+            self.loader.warm_up()
         elif kind == "open":
             self._open(_build(Shape, request))
         elif kind == "admit":
@@ -96,6 +98,10 @@ class Server:
             self.channel.send_scores(*self.engine.score(request))
         elif kind == "release":
             self.channel.send("released", texts=self.release(request["slots"]))
+        elif kind == "unload":
+            vars(self).pop("engine", None)
+            self.loader.unload()
+            self.channel.send("released")
         elif kind != "close":
             raise Failure("protocol", f"unknown request {kind!r}")
         return kind != "close"

@@ -60,7 +60,7 @@ struct Position {
 }
 
 impl<'m> Reference<'m> {
-    /// A worker is not started until it is needed.
+    /// A worker loads no model until it is needed.
     pub fn new(
         model: &'m Model,
         recipe: Recipe,
@@ -70,7 +70,7 @@ impl<'m> Reference<'m> {
         let (kind, reason) = choice.resolve(model)?;
         let chosen = match kind {
             Kind::Candle => Chosen::Candle(Candle::new(model, recipe, memory)?.into()),
-            _ => Chosen::Workers(Workers::new(model, recipe, choice)?.with_head()?.into()),
+            _ => Chosen::Workers(Workers::new(model, recipe, choice, memory)?.with_head()?.into()),
         };
         let has_adapter = choice.adapter.is_some();
         Ok(Self {
@@ -87,13 +87,18 @@ impl<'m> Reference<'m> {
     }
 
     /// Refuses a reference that cannot run, before a device's time or a download is spent.
-    pub fn precheck(model: &Model, recipe: Recipe, choice: &Choice) -> Result<()> {
+    pub fn precheck(
+        model: &Model,
+        recipe: Recipe,
+        choice: &Choice,
+        memory: Option<u64>,
+    ) -> Result<()> {
         match choice.resolve(model)?.0 {
             Kind::Candle if model.revision.is_some() && !model.has_weights() => {
                 model.architecture().map(drop)
             }
             Kind::Candle => model.network().map(drop),
-            _ => Workers::new(model, recipe, choice)?.describe().map(drop),
+            _ => Workers::new(model, recipe, choice, memory)?.describe().map(drop),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use ndarray::{Array2, Array4, ArrayView2};
+use ndarray::{Array2, Array4, ArrayView2, s};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -14,10 +14,12 @@ use crate::model::Model;
 use crate::reference::decoder::{HeadSpace, Scored, Sequence};
 use crate::reference::golden::Golden;
 use crate::support::{Error, Progress, Result, files};
-use crate::worker::{Launch, Query, RowScores, Scorer};
+use crate::worker::{Launch, Query, QueryRow, RowScores, Scorer};
 
 /// A large model on a CPU can be silent for long.
 const TIMEOUT_SECONDS: u64 = 3600;
+/// The logits that one request asks for. Both processes hold a few copies of them.
+const REPLY_BYTES: u64 = 128 << 20;
 
 pub struct Workers<'m> {
     model: &'m Model,
@@ -27,13 +29,19 @@ pub struct Workers<'m> {
     /// Why our decoder cannot run the model, where that is why these do.
     reason: Option<String>,
     head: Option<HeadSpace>,
+    memory: Option<u64>,
     /// The reference and the twin, each once it has started. The embedded worker is both.
     scorers: [Mutex<Option<Scorer>>; 2],
     logs: TempDir,
 }
 
 impl<'m> Workers<'m> {
-    pub fn new(model: &'m Model, recipe: Recipe, choice: &Choice) -> Result<Self> {
+    pub fn new(
+        model: &'m Model,
+        recipe: Recipe,
+        choice: &Choice,
+        memory: Option<u64>,
+    ) -> Result<Self> {
         let (kind, reason) = choice.resolve(model)?;
         let (tp, stochastic_rounding) = (recipe.tp, recipe.stochastic_rounding);
         let plain = Recipe::plain(recipe.dtype);
@@ -52,11 +60,15 @@ impl<'m> Workers<'m> {
         let logs =
             tempfile::tempdir().map_err(|e| Error::file("write in", &std::env::temp_dir(), &e))?;
         let (choice, scorers) = (choice.clone(), Default::default());
-        Ok(Self { model, recipe, choice, kind, reason, head: None, scorers, logs })
+        Ok(Self { model, recipe, choice, kind, reason, head: None, memory, scorers, logs })
     }
 
     /// Errors are then also measured in the head's column space, if the weights here show it.
     pub fn with_head(self) -> Result<Self> {
+        if self.kind == Kind::Transformers && self.model.head().is_some() {
+            // The worker imports its libraries meanwhile. Any failure shows when it is needed.
+            let _ = self.describe();
+        }
         let head = self.model.head().map(|(head, scale)| HeadSpace::new(self.model, head, scale));
         Ok(Self { head: head.transpose()?, ..self })
     }
@@ -86,7 +98,9 @@ impl<'m> Workers<'m> {
         launch.remedy = "install Python with `pip install torch transformers`, and name it with \
             --reference-python if it is not python3"
             .into();
+        launch.is_reusable = true;
         launch.options.extend([
+            ("max_memory".into(), json!(self.memory)),
             ("device".into(), json!(self.choice.reference_device)),
             ("trust_remote_code".into(), json!(self.choice.trust_remote_code)),
             ("adapter".into(), json!(adapter)),
@@ -137,8 +151,8 @@ impl<'m> Workers<'m> {
         Error::input(format!("{reason}the {name} reference cannot run: {message}{tail}"), remedy)
     }
 
-    fn matrix(&self, row: Sequence, logits: Vec<f32>) -> Result<Array2<f32>> {
-        let shape = (row.tokens.len() + 1 - row.prompt_len, self.width());
+    fn matrix(&self, rows: &[Sequence], logits: Vec<f32>) -> Result<Array2<f32>> {
+        let shape = (rows.iter().map(steps).sum(), self.width());
         Array2::from_shape_vec(shape, logits).map_err(|_| self.misfit("logits"))
     }
 
@@ -152,14 +166,15 @@ impl<'m> Workers<'m> {
         )
     }
 
-    fn golden(&self, row: Sequence) -> Result<Golden> {
-        let (dtype, query) = (self.recipe.dtype, Query::new(row.tokens, row.prompt_len));
+    fn goldens(&self, rows: &[Sequence]) -> Result<Vec<Golden>> {
+        let asked: Vec<QueryRow> = rows.iter().map(query_row).collect();
+        let (dtype, query) = (self.recipe.dtype, Query::new(&asked));
         let with_ties = Query { router_tie: Some(router_tie(self.recipe)), ..query };
         let scores = self.score(with_ties, false)?;
-        let exact = self.matrix(row, scores.logits)?;
+        let exact = self.matrix(rows, scores.logits)?;
         let mut twin = None;
         if dtype != Dtype::F32 {
-            let rounded = self.matrix(row, self.score(query, true)?.logits)?;
+            let rounded = self.matrix(rows, self.score(query, true)?.logits)?;
             // Its noise would be nil, and every healthy device would fail.
             if rounded == exact {
                 return Err(Error::input(
@@ -171,14 +186,30 @@ impl<'m> Workers<'m> {
         }
         // As in our decoder, what settling a router's near-ties the other way changes is noise too.
         if !scores.contrary.is_empty() {
-            let change = self.matrix(row, scores.contrary)? - &exact;
+            let change = self.matrix(rows, scores.contrary)? - &exact;
             twin = Some(change + twin.as_ref().unwrap_or(&exact));
         }
-        Ok(Golden {
-            exact: Scored { hidden: exact, router_margin: scores.router_margins },
-            twin: twin.map(|hidden| Scored { hidden, router_margin: Vec::new() }),
-        })
+        let mut end = 0;
+        let golden = |row: &Sequence| {
+            let own = end..end + steps(row);
+            end = own.end;
+            let scored = |all: &Array2<f32>, margins: &[f32]| Scored {
+                hidden: all.slice(s![own.clone(), ..]).to_owned(),
+                router_margin: margins.get(own.clone()).unwrap_or_default().to_vec(),
+            };
+            let twin = twin.as_ref().map(|twin| scored(twin, &[]));
+            Golden { exact: scored(&exact, &scores.router_margins), twin }
+        };
+        Ok(rows.iter().map(golden).collect())
     }
+}
+
+fn steps(row: &Sequence) -> usize {
+    row.tokens.len() + 1 - row.prompt_len
+}
+
+fn query_row<'a>(row: &Sequence<'a>) -> QueryRow<'a> {
+    QueryRow { tokens: row.tokens, prompt_length: row.prompt_len }
 }
 
 impl Source for Workers<'_> {
@@ -200,10 +231,20 @@ impl Source for Workers<'_> {
     }
 
     fn states(&self, rows: &[Sequence], progress: &dyn Progress) -> Result<Vec<Golden>> {
-        let golden = |row: &Sequence| {
-            self.golden(*row).inspect(|_| progress.advance(2 * row.tokens.len() as u64))
-        };
-        rows.iter().map(golden).collect()
+        let bytes = self.memory.map_or(REPLY_BYTES, |limit| REPLY_BYTES.min(limit / 64));
+        let (most_steps, mut rest) = (bytes as usize / (4 * self.width()), rows);
+        let mut goldens = Vec::with_capacity(rows.len());
+        while !rest.is_empty() {
+            let totals = rest.iter().scan(0, |total, row| {
+                *total += steps(row);
+                Some(*total)
+            });
+            let some;
+            (some, rest) = rest.split_at(totals.take_while(|&n| n <= most_steps).count().max(1));
+            goldens.extend(self.goldens(some)?);
+            progress.advance(some.iter().map(|row| 2 * row.tokens.len() as u64).sum());
+        }
+        Ok(goldens)
     }
 
     fn write_logits(&self, states: ArrayView2<f32>, _: bool, logits: &mut [f32]) -> Result<()> {
@@ -222,7 +263,8 @@ impl Source for Workers<'_> {
             files::write(&path, &Vec::from_iter(given.iter().flat_map(|it| it.to_le_bytes())))?;
         }
         let given = given.map(|_| path.as_path());
-        let query = Query { hidden_states: true, given, ..Query::new(row.tokens, row.prompt_len) };
+        let rows = [query_row(&row)];
+        let query = Query { hidden_states: true, given, ..Query::new(&rows) };
         let states = self.score(query, of_twin)?.hidden_states;
         if states.is_empty() {
             return Err(Error::input(
@@ -231,7 +273,7 @@ impl Source for Workers<'_> {
             ));
         }
         let config = &self.model.config;
-        let shape = (row.tokens.len() + 1 - row.prompt_len, config.layers, 2, config.hidden);
+        let shape = (steps(&row), config.layers, 2, config.hidden);
         Array4::from_shape_vec(shape, states).map_err(|_| self.misfit("hidden states"))
     }
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator
+from typing import Any
 
 import torch
 import transformers
@@ -20,89 +19,13 @@ from ..engine import (
     Padding,
     Reporter,
     Sampling,
-    Setup,
     Shape,
 )
+from .blocks import Blocks
 from .cache import SlotCache
 
-DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 PAD = 0
 OTHER_CACHES = ("cache", "cache_params")
-# The first of these that a block has takes the residual stream just after attention.
-NORMS_BEFORE_MLP = ("pre_feedforward_layernorm", "post_attention_layernorm", "ln_2")
-
-
-def load(setup: Setup) -> Any:
-    names = (setup.options.get("device") or "cpu").split(",")
-    flag = setup.options.get("device_flag", "--device")
-    devices = [_device(name.strip(), flag) for name in names]
-    release = tuple(int(part) for part in transformers.__version__.split(".")[:2])
-    arguments: dict[str, Any] = {
-        "dtype" if release >= (4, 56) else "torch_dtype": DTYPES[setup.dtype]
-    }
-    if setup.options.get("attention"):
-        arguments["attn_implementation"] = setup.options["attention"]
-    if len(devices) > 1:
-        arguments.update(device_map="auto", max_memory=dict(map(_room, devices)))
-    origin: dict[str, Any] = {"trust_remote_code": bool(setup.options.get("trust_remote_code"))}
-    source = setup.model_dir
-    # logitdiff downloads no code, so transformers must.
-    if origin["trust_remote_code"] and setup.revision:
-        source, origin["revision"] = setup.model, setup.revision
-    transformers.logging.disable_progress_bar()
-    model, found = _auto_class(source, origin).from_pretrained(
-        source, output_loading_info=True, **origin, **arguments
-    )
-    # transformers fills these in at random.
-    if found["missing_keys"]:
-        raise Failure(
-            "missing",
-            f"the weights in {source} lack {min(found['missing_keys'])}, which config.json implies",
-            "use the config.json and the weights of one and the same model",
-        )
-    return (model if len(devices) > 1 else model.to(devices[0])).eval()
-
-
-def _auto_class(source: str, origin: dict[str, Any]) -> Any:
-    """Some multimodal models have no class for text alone."""
-    try:
-        config = transformers.AutoConfig.from_pretrained(source, **origin)
-    except ValueError as error:
-        needs_code = "trust_remote_code" in str(error)
-        raise Failure(
-            "missing",
-            f"transformers {transformers.__version__} does not know this model"
-            + (", which comes with code of its own" if needs_code else ""),
-            "if you trust that code, give the reference --trust-remote-code"
-            if needs_code
-            else "check model_type in config.json, or install a newer transformers",
-        ) from error
-    has_own_class = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if has_own_class or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForCausalLM
-    return transformers.AutoModelForImageTextToText
-
-
-def _room(device: torch.device) -> tuple[int | str, int]:
-    """The device as accelerate names it, and its free bytes."""
-    from accelerate.utils import get_max_memory
-
-    name = "cpu" if device.type == "cpu" else device.index or 0
-    return name, get_max_memory()[name]
-
-
-def _device(name: str, flag: str) -> torch.device:
-    try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).item()
-    except Exception as error:
-        reason = str(error).partition("\n")[0]
-        raise Failure(
-            "missing",
-            f"torch cannot use the device {name!r}: {reason}",
-            f"choose another {flag}, or install a build of torch that supports it",
-        ) from error
-    return device
 
 
 def _is_recurrent(model: Any) -> bool:
@@ -153,35 +76,10 @@ class TransformersEngine(Engine):
         )
         self.last_only = {k: 1 for k in ("logits_to_keep", "num_logits_to_keep") if k in accepted}
 
-        base = getattr(model.base_model, "language_model", model.base_model)
-        self.blocks = getattr(base, "layers", None) or getattr(base, "h", [])
-        self.norms: list[Any] = [
-            next((getattr(block, name) for name in NORMS_BEFORE_MLP if hasattr(block, name)), None)
-            for block in self.blocks
-        ]
-        self.has_hidden_states = bool(self.norms) and None not in self.norms
-        self.keeps_hidden_states = shape.hidden_states and self.has_hidden_states
-        self.in_training = [module for module in model.modules() if module.training]
+        self.blocks = Blocks(model, reporter)
+        self.keeps_hidden_states = shape.hidden_states
 
-    @contextmanager
-    def _observed(self) -> Iterator[None]:
-        """Adds hooks and turns dropout off for one call, since the model may be the caller's."""
-        with ExitStack() as undo:
-            for module in self.in_training:
-                module.training = False
-                undo.callback(setattr, module, "training", True)
-            for block, norm in zip(self.blocks, self.norms):
-                # A long prefill that keeps finishing layers is slow, not hung.
-                hooks = [block.register_forward_hook(lambda *_: self.reporter.heartbeat())]
-                if self.keeps_hidden_states:
-                    hooks.append(norm.register_forward_pre_hook(lambda _, x: self._keep(x)))
-                    hooks.append(block.register_forward_hook(lambda _, __, y: self._keep(y)))
-                for hook in hooks:
-                    undo.callback(hook.remove)
-            yield
-
-    def _keep(self, values: Any) -> None:
-        stream = values if isinstance(values, torch.Tensor) else values[0]
+    def _keep(self, stream: torch.Tensor) -> None:
         self.residuals.append(stream[:, -1].to("cpu", copy=True))
 
     def describe(self) -> Description:
@@ -199,7 +97,7 @@ class TransformersEngine(Engine):
             partial_batch=not self.is_recurrent,
             known_slots=True,
             sampler=True,
-            hidden_states=self.has_hidden_states,
+            hidden_states=self.blocks.show_streams,
         )
 
     @torch.no_grad()
@@ -244,7 +142,7 @@ class TransformersEngine(Engine):
         positions = torch.arange(width) - (width - torch.tensor(lengths))[:, None]
         device = self.model.device
         self.residuals.clear()
-        with self._observed():
+        with self.blocks.observed(self._keep if self.keeps_hidden_states else None):
             result = self.model(
                 input_ids=torch.tensor(tokens, device=device),
                 attention_mask=(positions >= 0).long().to(device),

@@ -1,24 +1,34 @@
-"""The transformers reference's worker. Heavy imports wait until the model loads."""
+"""The transformers reference's worker."""
 
 from __future__ import annotations
 
-from ..engine import Description, Engine, Shape
+from typing import Any
+
+from ..engine import Description, Shape
 from ..worker import serve
-from .__main__ import TransformersLoader
+from .__main__ import TransformersLoader, import_libraries
+from .memory import Memory
 
 
 class ReferenceLoader(TransformersLoader):
     python_flag = "--reference-python"
 
     def describe(self) -> Description:
+        versions = super().describe().versions
+        Memory(self.setup).check_weights()
         facts = {"device": self.setup.options.get("device") or "cpu"}
-        return Description(super().describe().versions, facts, {"scores_rows": True})
+        return Description(versions, facts, {"scores_rows": True})
 
-    def load(self, shape: Shape) -> Engine:
-        with self.reporter.phase("load", "Loading the reference"):
-            from .scoring import ScoringEngine
+    def warm_up(self) -> None:
+        import_libraries()
 
-            return ScoringEngine(self.setup, shape, self.reporter)
+    def load(self, shape: Shape) -> Any:
+        return self.load_once("Loading the reference")
+
+    def load_anew(self) -> Any:
+        from .scoring import ScoringEngine
+
+        return ScoringEngine(self.setup, self.reporter)
 
 
 if __name__ == "__main__":

@@ -2,131 +2,212 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
-from typing import Any, Iterator
+import inspect
+from contextlib import ExitStack, nullcontext
+from typing import Any, Callable
 
 import numpy
 import torch
 import transformers
 
-from ..engine import Failure, Reporter, Setup, Shape
-from . import rounding
-from .engine import TransformersEngine, load
+from ..engine import Capabilities, Description, Reporter, Setup, Shape
+from .blocks import Blocks
+from .packing import Pack, Span, alone, packs
 from .routers import Routers
+from .sides import Sides
 
-# These change their frequencies as a row grows, while the cache keeps the earlier keys.
-GROWING_ROPES = ("longrope", "dynamic")
-
-
-def load_reference(setup: Setup) -> Any:
-    """With the plainest kernels, which a device is the least likely to share."""
-    torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cudnn.allow_tf32 = False
-    options = {**setup.options, "attention": "eager", "device_flag": "--reference-device"}
-    model = load(replace(setup, options=options))
-    # It loads the codes of a scheme that it lacks as if they were weights.
-    if getattr(model.config, "quantization_config", None) and not hasattr(model, "hf_quantizer"):
-        raise Failure(
-            "missing",
-            f"transformers {transformers.__version__} lacks this quantization_config",
-            "give the unquantised model, or --reference-command with a worker that reads it",
-        )
-    # transformers applies an adapter that lies beside the weights unasked.
-    if getattr(model, "_hf_peft_config_loaded", False):
-        model.disable_adapters()
-    if options.get("adapter"):
-        model.load_adapter(options["adapter"], adapter_name="reference")
-        model.enable_adapters()
-        model.set_adapter("reference")
-    if setup.dtype != "f32":
-        rounding.declare(model, options.get("tp") or 1, bool(options.get("stochastic_rounding")))
-    # The model's own settings may hold penalties, or stop at end-of-text.
-    model.generation_config = transformers.GenerationConfig()
-    return model.eval()
+# As a share of the logits' spread. Sums in another order differ by a tenth of this.
+PACKING_TOLERANCE = 1e-4
+NOTHING = torch.empty(0)
 
 
-class ScoringEngine(TransformersEngine):
-    def __init__(self, setup: Setup, shape: Shape, reporter: Reporter) -> None:
-        model = load_reference(setup)
-        super().__init__(model, replace(shape, hidden_states=False), reporter, continuous=False)
-        self.setup, self.shape = setup, shape
-        self.twin: ScoringEngine | None = None
-        config = model.config.get_text_config()
-        rope = str(getattr(config, "rope_scaling", None))
-        self.has_growing_rope = any(name in rope for name in GROWING_ROPES)
-        trained = getattr(config, "original_max_position_embeddings", None)
-        self.trained_length = trained or getattr(config, "max_position_embeddings", 0)
+class ScoringEngine:
+    def __init__(self, setup: Setup, reporter: Reporter) -> None:
+        self.sides, self.reporter = Sides(setup), reporter
+        config = self.sides["f32"].config
+        self.config = getattr(config, "text_config", None) or config
+        rope = str(getattr(self.config, "rope_scaling", None))
+        self.switches_rope = any(f"'{name}'" in rope for name in ("longrope", "su"))
+        self.stretches_rope = "dynamic" in rope
+        self.trained_length = _trained_length(self.config)
+        self.sound_counts: set[int] | None = set()
+        """The numbers of rows that were seen to score together as they do alone. None once some
+        number was not, as in a model with a bug of its own."""
+
+    def prepare(self, shape: Shape) -> None:
+        pass
+
+    def describe(self) -> Description:
+        return Description()
+
+    def capabilities(self) -> Capabilities:
+        return Capabilities()
 
     @torch.no_grad()
     def score(self, query: dict[str, Any]) -> tuple[list[Any], list[int]]:
-        """Logits, contrary logits, router margins and hidden states, and then any new tokens."""
-        if query["dtype"] != self.setup.dtype:
-            if self.twin is None:
-                rounded = replace(self.setup, dtype=query["dtype"])
-                self.twin = ScoringEngine(rounded, self.shape, self.reporter)
-            return self.twin.score(query)
-        tokens, prompt_length = query["tokens"], query["prompt_length"]
-        steps = len(tokens) + 1 - prompt_length
-        nothing = torch.empty(0)
-        if query["generate"]:
-            return [nothing] * 4, self._generate(tokens, query["generate"])
-        if query["hidden_states"]:
-            with self._residuals(steps, query["given"]) as states:
-                self._in_one_pass(tokens, 1)
-            return [nothing] * 3 + [torch.stack(states, dim=1) if states else nothing], []
-        routers = Routers(query["router_tie"]) if query["router_tie"] else None
-        with routers or nullcontext():
-            logits = self._logits(tokens, steps)
-        contrary = margins = nothing
-        if routers and routers.has_ties():
-            with routers.contrary():
-                contrary = self._logits(tokens, steps)
-            each = [it.flatten().cpu() for it in routers.margins if it.numel() == len(tokens)]
-            margins = torch.stack(each).amin(0)[-steps:] if each else nothing
-        return [logits, contrary, margins, nothing], []
+        """Logits, contrary logits, router margins and hidden states, and then any new tokens.
 
-    def _logits(self, tokens: list[int], steps: int) -> torch.Tensor:
-        if not self.has_growing_rope or len(tokens) <= self.trained_length:
-            return self._in_one_pass(tokens, steps)
-        prompt_length = len(tokens) + 1 - steps
-        result = self._call(tokens[:prompt_length], 1, use_cache=True)
-        logits = [result.logits[0, -1]]
-        for token in tokens[prompt_length:]:
-            result = self._call([token], 1, use_cache=True, past_key_values=result.past_key_values)
-            logits.append(result.logits[0, -1])
+        Each holds one row after another.
+        """
+        dtype = query["dtype"]
+        spans: list[Span] = []
+        for row in query["rows"]:
+            first = spans[-1].first + spans[-1].steps if spans else 0
+            steps = len(row["tokens"]) + 1 - row["prompt_length"]
+            spans.append(Span(tuple(row["tokens"]), steps, first))
+        if query["generate"]:
+            # Converting every layer for each token would take minutes, and this text is only shown.
+            dtype = self.sides.stored_dtype or dtype
+            made = [self._generate(dtype, span.tokens, query["generate"]) for span in spans]
+            return [NOTHING] * 4, [token for tokens in made for token in tokens]
+        if query["hidden_states"]:
+            return [NOTHING] * 3 + [self._hidden_states(dtype, spans[0], query["given"])], []
+        return [*self._score(dtype, spans, query["router_tie"]), NOTHING], []
+
+    def _score(self, dtype: str, spans: list[Span], tie: float | None) -> list[torch.Tensor]:
+        count = sum(span.steps for span in spans)
+        logits = contrary = NOTHING
+        margins = torch.full((count,), torch.inf)
+        pending = self._packs(spans)
+        while pending:
+            pack = pending.pop()
+            places, steps = pack.places()
+            routers = Routers(tie) if tie else None
+            with routers or nullcontext():
+                own = self._logits(dtype, pack)
+            if dtype in self.sides.converting and not own.isfinite().all():
+                self.sides.load_whole(dtype)
+                pending.append(pack)
+                continue
+            if dtype == "f32" and not self._is_sound(pack, own):
+                pending += [alone(span) for _, span in pack.spans]
+                continue
+            if logits is NOTHING:
+                logits = own.new_zeros(count, own.shape[-1])
+            logits[steps] = own
+            if routers and routers.has_ties():
+                contrary = logits.clone() if contrary is NOTHING else contrary
+                with routers.contrary():
+                    own = self._logits(dtype, pack)
+                size = len(pack.rows) * pack.width
+                each = [it.flatten().cpu() for it in routers.margins if it.numel() == size]
+                margins[steps] = torch.stack(each).amin(0)[places] if each else torch.inf
+            if contrary is not NOTHING:
+                contrary[steps] = own
+        return [logits, contrary, NOTHING if contrary is NOTHING else margins]
+
+    def _packs(self, spans: list[Span]) -> list[Pack]:
+        """Past its trained length, a model may choose RoPE's frequencies by the pass's length."""
+        grows, trained = self.switches_rope or self.stretches_rope, self.trained_length
+        short = [span for span in spans if not grows or len(span.tokens) <= trained]
+        long = [span for span in spans if grows and len(span.tokens) > trained]
+        if self.switches_rope:
+            # A row that crosses is computed anew from there, as `generate` does for Phi-3.
+            for index, (tokens, steps, first) in enumerate(long):
+                before = max(steps - (len(tokens) - trained), 0)
+                short += [Span(tokens[:trained], before, first)] if before else []
+                long[index] = Span(tokens, steps - before, first + before)
+        if self.sound_counts is None:
+            return [alone(span) for span in short + long]
+        spare = self.sides.memory.spare_bytes()
+
+        def fits(rows: int, width: int) -> bool:
+            return self._bytes(rows, width) <= spare
+
+        past = [alone(span) for span in long] if self.stretches_rope else packs(long, fits)
+        return packs(short, fits) + past
+
+    def _bytes(self, rows: int, width: int) -> float:
+        """A pass's widest moment: the scores, their masked copy and their softmax, or the MLP."""
+        heads = getattr(self.config, "num_attention_heads", 0)
+        scores = 3 * width * (max(heads) if isinstance(heads, list) else heads)
+        return 4 * rows * width * (scores + 24 * getattr(self.config, "hidden_size", 0))
+
+    def _is_sound(self, pack: Pack, logits: torch.Tensor) -> bool:
+        """Scores the pack's last row alone too, once for each number of rows."""
+        if self.sound_counts is None or len(pack.spans) == 1:
+            return len(pack.spans) == 1
+        if len(pack.rows) not in self.sound_counts:
+            span = pack.spans[-1][1]
+            own = self._logits("f32", alone(span))
+            error = (own - logits[-span.steps :]).std(-1) / own.std(-1)
+            if not error.max() <= PACKING_TOLERANCE:
+                self.sound_counts = None
+                return False
+            self.sound_counts.add(len(pack.rows))
+        return True
+
+    def _logits(self, dtype: str, pack: Pack, keep: Any = None) -> torch.Tensor:
+        model, places = self.sides[dtype], pack.places()[0]
+        self.sides.memory.check_more(self._bytes(len(pack.rows), pack.width))
+        if self.stretches_rope and pack.width > self.trained_length and not keep:
+            return self._step_by_step(dtype, pack.spans[0][1])
+        rows = [row + row[-1:] * (pack.width - len(row)) for row in pack.rows]
+        ids, narrowed = torch.tensor(rows, device=model.device), []
+
+        def narrow(_: Any, inputs: tuple[Any, ...]) -> Any:
+            """The head sees only the steps that were asked for."""
+            if len(inputs) == 1 and inputs[0].shape[:-1] == ids.shape:
+                narrowed.append(True)
+                return inputs[0].flatten(0, 1)[places][None]
+
+        # Some models take their pad id for padding unless a mask says otherwise.
+        takes_mask = "attention_mask" in inspect.signature(model.forward).parameters
+        mask = {"attention_mask": torch.ones_like(ids)} if takes_mask else {}
+        with Blocks(model, self.reporter).observed(keep), ExitStack() as undo:
+            if (head := model.get_output_embeddings()) is not None:
+                undo.callback(head.register_forward_pre_hook(narrow).remove)
+            logits = model(input_ids=ids, use_cache=False, return_dict=True, **mask).logits
+        return (logits[0] if narrowed else logits.flatten(0, 1)[places]).cpu()
+
+    def _step_by_step(self, dtype: str, span: Span) -> torch.Tensor:
+        """Dynamic scaling has other frequencies at each step, while the cache keeps its keys."""
+        start, logits = len(span.tokens) + 1 - span.steps, []
+
+        def force(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            logits.append(scores[0].to("cpu", copy=True))
+            token = span.tokens[min(ids.shape[1], len(span.tokens) - 1)]
+            return torch.nn.functional.one_hot(ids.new_tensor([token]), scores.shape[-1]).float()
+
+        # Only a short row makes the model forget the longest that it has seen.
+        self._generate(dtype, span.tokens[:1], 1)
+        self._generate(dtype, span.tokens[:start], span.steps, force)
         return torch.stack(logits)
 
-    def _in_one_pass(self, tokens: list[int], steps: int) -> torch.Tensor:
-        return self._call(tokens, steps, use_cache=False).logits[0, -steps:]
-
-    def _call(self, tokens: list[int], kept: int, **arguments: Any) -> Any:
-        ids = torch.tensor([tokens], device=self.model.device)
-        with self._observed():
-            return self.model(input_ids=ids, **dict.fromkeys(self.last_only, kept), **arguments)
-
-    def _generate(self, tokens: list[int], steps: int) -> list[int]:
-        ids = torch.tensor([tokens], device=self.model.device)
-        with self._observed():
-            whole = self.model.generate(
-                input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=steps
+    def _generate(
+        self, dtype: str, tokens: tuple[int, ...], steps: int, *processors: Callable[..., Any]
+    ) -> list[int]:
+        model = self.sides[dtype]
+        # The model's own settings may hold penalties, or stop at end-of-text.
+        model.generation_config = transformers.GenerationConfig()
+        ids = torch.tensor([tokens], device=model.device)
+        with Blocks(model, self.reporter).observed():
+            whole = model.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=steps,
+                logits_processor=transformers.LogitsProcessorList(processors),
             )
         return whole[0, len(tokens) :].tolist()
 
-    @contextmanager
-    def _residuals(self, steps: int, given: str | None) -> Iterator[list[torch.Tensor]]:
-        """Collects the stream after each block, and there puts the `given` states in its place."""
+    def _hidden_states(self, dtype: str, span: Span, given: str | None) -> torch.Tensor:
+        """The stream after each block. There, the `given` states then take its place."""
         states: list[torch.Tensor] = []
         theirs = torch.from_numpy(numpy.fromfile(given, "<f4")) if given else None
 
-        def keep(values: Any) -> None:
-            stream = (values if isinstance(values, torch.Tensor) else values[0])[0, -steps:]
+        def keep(whole: torch.Tensor) -> None:
+            stream = whole[0, -span.steps :]
             states.append(stream.to("cpu", copy=True))
             if theirs is not None:
-                stream.copy_(theirs.view(steps, -1, stream.shape[-1])[:, len(states) - 1])
+                stream.copy_(theirs.view(span.steps, -1, stream.shape[-1])[:, len(states) - 1])
 
-        with ExitStack() as undo:
-            for block, norm in zip(self.blocks, self.norms) if self.has_hidden_states else ():
-                undo.enter_context(norm.register_forward_pre_hook(lambda _, x: keep(x)))
-                undo.enter_context(block.register_forward_hook(lambda _, __, y: keep(y)))
-            yield states
+        self._logits(dtype, alone(span), keep)
+        return torch.stack(states, dim=1) if states else NOTHING
+
+
+def _trained_length(config: Any) -> int:
+    key, rope = "original_max_position_embeddings", getattr(config, "rope_scaling", None) or {}
+    longest = getattr(config, "max_position_embeddings", 0)
+    return (
+        longest if "dynamic" in str(rope) else getattr(config, key, None) or rope.get(key, longest)
+    )
