@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
@@ -35,4 +36,13 @@ pub fn requested() -> bool {
 /// Every long loop and every wait calls this.
 pub fn check() -> Result<()> {
     if requested() { Err(Error::Interrupted) } else { Ok(()) }
+}
+
+/// Sleeps, unless Ctrl-C comes first.
+pub fn sleep(length: Duration) -> Result<()> {
+    let start = Instant::now();
+    while start.elapsed() < length && !requested() {
+        std::thread::sleep(length.min(Duration::from_millis(50)));
+    }
+    check()
 }

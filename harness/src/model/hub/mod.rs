@@ -21,17 +21,25 @@ use super::fields::Fields;
 use crate::support::{Error, Progress, Result, files, http, interrupt, secrets};
 
 const CONFIG: &str = "config.json";
-const OPTIONAL_FILES: [&str; 5] = [
+const OPTIONAL_FILES: [&str; 9] = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "hf_quant_config.json",
+    // vLLM builds a multimodal model's processor even to serve text.
+    "preprocessor_config.json",
+    "processor_config.json",
 ];
 /// In a row, with no new bytes.
 const ATTEMPTS: u32 = 3;
+/// For the Hub's rate limit to lift, in all. Its window is five minutes.
+const LONGEST_WAIT: Duration = SECOND.saturating_mul(330);
 const MOST_REDIRECTS: usize = 5;
 const PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 300 });
+const SECOND: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 1000 });
 
 pub struct Hub {
     endpoint: String,
@@ -62,6 +70,8 @@ struct Remote {
 enum Failure {
     /// Worth another try, or a look in the cache.
     Unreachable(String),
+    /// HTTP 429, with how long the Hub asks us to wait.
+    RateLimited(Duration),
     /// Worth only a look in the cache.
     Refused(Error),
     Final(Error),
@@ -102,6 +112,17 @@ fn path_variable(names: &[&str]) -> Option<PathBuf> {
 
 fn header<'r>(response: &'r Response<Body>, names: &[&str]) -> Option<&'r str> {
     names.iter().find_map(|name| response.headers().get(*name)?.to_str().ok())
+}
+
+/// The wait is in `RateLimit: "resolvers";r=0;t=55`, or else in `Retry-After`.
+fn failure(response: &Response<Body>, context: &str) -> Failure {
+    let reset = header(response, &["ratelimit"])
+        .and_then(|limit| limit.split([';', ',']).find_map(|it| it.trim().strip_prefix("t=")));
+    let seconds = reset.or(header(response, &["retry-after"])).and_then(|it| it.parse().ok());
+    match response.status().as_u16() {
+        429 => Failure::RateLimited(SECOND.saturating_mul(seconds.unwrap_or(30u32).max(1))),
+        status => Failure::Unreachable(format!("{context}HTTP status {status}")),
+    }
 }
 
 fn agent(patience: Duration) -> ConfigBuilder<AgentScope> {
@@ -161,7 +182,7 @@ impl Hub {
                 )
             });
         }
-        let mut failures = 0;
+        let (mut failures, mut waited) = (0, Duration::ZERO);
         loop {
             let before = repo.furthest.get();
             let why = match repo.download() {
@@ -171,6 +192,20 @@ impl Hub {
                     let note = format!("The Hub refused access ({error}); using the cached {id}");
                     return repo.cached().inspect(|_| progress.note(&note)).ok_or(error);
                 }
+                Err(Failure::RateLimited(wait)) if repo.cached().is_none() => {
+                    waited += wait;
+                    if waited > LONGEST_WAIT {
+                        return Err(Error::input(
+                            format!("the Hub limits this machine's requests, and withholds {id}"),
+                            "try later, set HF_TOKEN for a higher limit, or give a model folder",
+                        ));
+                    }
+                    let seconds = wait.as_secs();
+                    progress.note(&format!("The Hub limits requests; waiting {seconds} s"));
+                    interrupt::sleep(wait)?;
+                    continue;
+                }
+                Err(Failure::RateLimited(_)) => "it limits this machine's requests".into(),
                 Err(Failure::Unreachable(why)) => why,
             };
             failures = if repo.furthest.get() > before { 0 } else { failures + 1 };
@@ -284,17 +319,10 @@ impl Repo<'_> {
     /// Puts a file in the snapshot; false if the repository does not have it.
     fn ensure(&self, snapshot: &Snapshot, name: &str) -> Result<bool, Failure> {
         let path = snapshot.dir.join(name);
-        let absence = self.dir.join(".no_exist").join(&snapshot.commit).join(name);
-        if path.exists() || absence.exists() {
+        if path.exists() || self.absence(&snapshot.commit, name).exists() {
             return Ok(path.exists());
         }
-        let Some(remote) = self.describe(&snapshot.commit, name)? else {
-            if name != CONFIG {
-                // Without the marker, as in a read-only cache, we only ask again next time.
-                let _ = files::write(&absence, b"");
-            }
-            return Ok(false);
-        };
+        let Some(remote) = self.describe(&snapshot.commit, name)? else { return Ok(false) };
         let url = self.url(&snapshot.commit, name);
         let Some(etag) = &remote.etag else {
             return self.transfer(&url, name, &remote, &path).map(|()| true);
@@ -310,6 +338,11 @@ impl Repo<'_> {
             std::fs::rename(&blob, &path).map_err(|e| Error::file("write", &path, &e))?;
         }
         Ok(true)
+    }
+
+    /// The marker that a commit has no such file, which lasts, and which transformers obeys too.
+    fn absence(&self, commit: &str, name: &str) -> PathBuf {
+        self.dir.join(".no_exist").join(commit).join(name)
     }
 
     fn url(&self, revision: &str, name: &str) -> String {
@@ -335,9 +368,17 @@ impl Repo<'_> {
             }
             match response.status().as_u16() {
                 200..=399 => {}
-                404 => return Ok(None),
+                404 => {
+                    // A proxy's passing 404 has neither the Hub's code nor a commit.
+                    let is_certain = text(&["x-error-code"]) == Some("EntryNotFound");
+                    if let Some(commit) = commit.filter(|_| is_certain && name != CONFIG) {
+                        // Without the marker, as in a read-only cache, we only ask again next time.
+                        let _ = files::write(&self.absence(&commit, name), b"");
+                    }
+                    return Ok(None);
+                }
                 401 | 403 => return Err(Failure::Refused(self.refused(text(&["x-error-code"])))),
-                status => return Err(Failure::Unreachable(format!("HTTP status {status}"))),
+                _ => return Err(failure(&response, "")),
             }
             let etag = text(&["x-linked-etag", "etag"]);
             let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));

@@ -50,7 +50,9 @@ impl Reply {
     fn to(request: &Request, model: &Path) -> Self {
         let name = request.path.rsplit('/').next().unwrap();
         let Ok(file) = std::fs::read(model.join(name)) else {
-            return Self::bare(404, "x-error-code", "EntryNotFound");
+            let mut absent = Self::bare(404, "x-error-code", "EntryNotFound");
+            absent.headers.push(("x-repo-commit", COMMIT.into()));
+            return absent;
         };
         let object = [format!("blob {}\0", file.len()).as_bytes(), &file].concat();
         let hash = match name {
@@ -254,4 +256,40 @@ fn a_gated_model_needs_a_token_until_it_is_cached() {
     mock.fetch().unwrap();
     mock.hub.token = None;
     mock.fetch().unwrap();
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_unless_it_is_long() {
+    let limited = |name, value: &'static str| {
+        let mock = Mock::new(move |seen, reply| {
+            if seen.len() <= 4 || download(seen) == Some(1) {
+                *reply = Reply::bare(429, name, value);
+            }
+        });
+        mock.fetch()
+    };
+    limited("ratelimit", r#""resolvers";r=0;t=55"#).unwrap();
+    limited("retry-after", "2").unwrap();
+    for (name, value) in [("ratelimit", r#""api";r=0;t=100"#), ("retry-after", "4000000000")] {
+        assert!(limited(name, value).unwrap_err().contains("limits this machine's requests"));
+    }
+}
+
+#[test]
+fn only_the_hubs_own_404_is_remembered() {
+    let mock = Mock::new(|seen, reply| {
+        let is_tokenizer = |request: &&Request| request.path.ends_with("/tokenizer.json");
+        if seen.iter().find(is_tokenizer).is_some_and(|it| std::ptr::eq(it, &seen[seen.len() - 1])) {
+            *reply = Reply::bare(404, "server", "proxy");
+        }
+    });
+    mock.fetch().unwrap();
+    mock.fetch().unwrap();
+    let repo = mock.hub.cache.join("models--org--model");
+    assert!(repo.join("snapshots").join(COMMIT).join("tokenizer.json").exists());
+    let requests = mock.requests.lock().unwrap();
+    for name in ["hf_quant_config", "chat_template", "preprocessor_config", "processor_config"] {
+        let asked = requests.iter().filter(|it| it.path.ends_with(&format!("/{name}.json")));
+        assert_eq!(asked.count(), 1, "{name}");
+    }
 }

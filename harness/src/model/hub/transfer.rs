@@ -6,7 +6,7 @@ use std::path::Path;
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
-use super::{Failure, Remote, Repo, header, unreachable};
+use super::{Failure, Remote, Repo, failure, header, unreachable};
 use crate::support::{Error, Result, files, interrupt};
 
 /// Smaller files come too quickly to deserve a progress bar.
@@ -46,7 +46,7 @@ impl Repo<'_> {
             match response.status().as_u16() {
                 206 if header(&response, &["content-range"]).is_some() => {}
                 200 => length = file.set_len(0).map(|()| 0).map_err(failed)?,
-                status => return Err(unreachable(format!("{name}: HTTP status {status}"))),
+                _ => return Err(failure(&response, &format!("{name}: "))),
             }
             let shown = remote.size.filter(|&size| size >= SHOWN_SIZE);
             if let Some(size) = shown {
