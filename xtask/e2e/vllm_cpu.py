@@ -55,8 +55,7 @@ def vllm(version: str = CURRENT) -> Stack:
 
 def vllm_neuron() -> Stack:
     """The real vLLM, under a stand-in for AWS's plugin."""
-    # The versions of SDK 2.33's other packages are not known.
-    sdk = dict.fromkeys(SDK_2_26, "9.9")
+    sdk = dict.fromkeys(SDK_2_26, "9.9") | {"neuronx-cc": "2.28.7631.0"}
     python, env = stack([_packages(OLDER), STAND_INS / "vllm_neuron"], sdk)
     return Stack(python, LOCAL | env)
 

@@ -184,13 +184,13 @@ mod tests {
     #[test]
     fn the_current_sdk_is_named_and_ready_on_trainium2_alone() {
         let packages =
-            [("neuronx-cc", "2.28"), ("vllm-neuron", "0.29.0.1.2.0"), ("vllm", "0.29.0")];
+            [("neuronx-cc", "2.28.7631.0"), ("vllm-neuron", "0.29.0.1.2.0"), ("vllm", "0.29.0")];
         let on = |instance| {
             let host = test_host(instance, 1, &[], &[]);
             diagnose(Ok(Python::with(&packages)), BTreeMap::new(), host, BTreeMap::new())
         };
         let found = on("trn2.3xlarge");
-        assert_eq!((found.sdk.as_deref(), found.warnings.len()), (Some("2.33.0"), 0));
+        assert_eq!((found.sdk.as_deref(), found.warnings.len()), (Some("2.33.0 or 2.33.1"), 0));
         assert_eq!(found.backends[1].detail, "with vllm-neuron");
         assert_eq!(on("inf2.xlarge").warnings, ["vllm-neuron from 0.21 does not support inf2"]);
     }

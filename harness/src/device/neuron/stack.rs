@@ -69,9 +69,9 @@ impl Stack {
         let keeps_older_devices = self == Self::Nxdi && !host.is_trn2_or_newer();
         let pins = releases::built_in().into_iter().rev().find_map(|release| {
             let newest = |name| release.builds(name).last().map(|build| &build.version);
-            let compiler = newest(COMPILER).map_or(">=2".into(), |version| format!("=={version}"));
+            let compiler = newest(COMPILER)?;
             let pins =
-                format!("'{COMPILER}{compiler}' '{}'", self.requirement(newest(self.package())?));
+                format!("'{COMPILER}=={compiler}' '{}'", self.requirement(newest(self.package())?));
             (!keeps_older_devices || is_older(&release.name, "2.29")).then_some(pins)
         });
         format!("{PIP} install {INDEX} {}", pins.unwrap_or_else(|| self.package().into()))
@@ -301,7 +301,8 @@ mod tests {
         }
         assert!(advice("trn2.3xlarge").ends_with("neuronx-distributed-inference==0.10.18399'"));
         let none = installed(None, &Python::with(&[]), &host("trn2.3xlarge", 1, &[], &[]));
-        assert!(none.unwrap_err().remedy().unwrap().contains("vllm-neuron@release-0.29.0.1.2.0"));
+        let remedy = none.unwrap_err().remedy().unwrap().to_owned();
+        assert!(remedy.contains("==2.28.7631.0'") && remedy.contains("@release-0.29.0.1.2.0"));
     }
 
     #[test]

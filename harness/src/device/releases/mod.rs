@@ -116,9 +116,11 @@ mod tests {
     }
 
     #[test]
-    fn a_release_after_the_manifest_is_known_by_its_plugin() {
-        let found = identity(&[("neuronx-cc", "9.9"), ("vllm_neuron", "0.29.0.1.2.0")]);
-        assert_eq!(found, Identity { releases: vec!["2.33.0".into()], strays: vec![] });
+    fn a_release_after_the_manifest_is_known_without_its_plugin() {
+        let compiler = ("neuronx-cc", "2.28.7631.0+8f7b0cf5");
+        assert_eq!(identity(&[compiler]).releases, ["2.33.0", "2.33.1"]);
+        let found = identity(&[compiler, ("aws-neuronx-runtime-lib", "2.35.33.0-d2725ccb8")]);
+        assert_eq!(found, Identity { releases: vec!["2.33.1".into()], strays: vec![] });
     }
 
     #[test]

@@ -11,13 +11,18 @@ const HEADER: &str = "\
 # Made from AWS's release manifest by `cargo xtask releases MANIFEST`.
 ";
 
-/// Releases that the manifest lacked, by the version that vllm-neuron's README gives them.
-const BY_PLUGIN: &str = "2.33.0 vllm-neuron=0.29.0.1.2.0";
+/// Releases that the manifest lacked. 2.33.0 is from AWS's component release notes. What 2.33.1
+/// changed, and libtorch-neuronx-lite, are from public projects that pin them.
+const LATER: &str = "\
+2.33.0 aws-neuronx-collectives=2.35.43.0 aws-neuronx-dkms=2.31.7.0 aws-neuronx-runtime-lib=2.35.30.0 \
+    libtorch-neuronx-lite=2.13.0.1.0.3112 neuronx-cc=2.28.7631.0 nki=0.7.0 vllm-neuron=0.29.0.1.2.0
+2.33.1 aws-neuronx-collectives=2.35.49.0 aws-neuronx-dkms=2.31.7.0 aws-neuronx-runtime-lib=2.35.33.0 \
+    libtorch-neuronx-lite=2.13.0.1.0.4089 neuronx-cc=2.28.7631.0 nki=0.7.0 vllm-neuron=0.29.0.1.2.0";
 
 /// The releases known when this binary was built, oldest first.
 pub fn built_in() -> Vec<Release> {
     let mut releases = parse(TABLE);
-    let mut later = parse(BY_PLUGIN);
+    let mut later = parse(LATER);
     later.retain(|release| releases.iter().all(|listed| listed.name != release.name));
     releases.extend(later);
     releases

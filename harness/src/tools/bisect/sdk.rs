@@ -96,13 +96,6 @@ pub fn candidates(releases: &[Release], stacks: &[Stack]) -> Vec<Candidate> {
         let mut candidate = Candidate { system, ..Candidate::plain(&release.name) };
         match pins {
             Ok(Pins { requirements, pythons }) => {
-                if release.builds(COMPILER).is_empty() {
-                    candidate.notes.push(format!(
-                        "Only the plugin of {} is known, so it runs with the newest compiler. To \
-                         pin the rest, pass AWS's current --manifest.",
-                        release.name
-                    ));
-                }
                 // One Python for all the releases keeps it out of the suspects.
                 let (low, high) = if shared.0 <= shared.1 { shared } else { pythons };
                 let python = format!(">=3.{low},<3.{}", u16::from(high) + 1);
@@ -155,10 +148,7 @@ fn plugin_pins(release: &Release) -> Option<Pins> {
     let starts = |whole: &str, line| version::numbers(whole).starts_with(&version::numbers(line));
     let mut pins = Pins { requirements: Vec::new(), pythons: (11, ANY_PYTHON.1) };
     for package in [COMPILER, "nki"] {
-        match release.builds(package).last() {
-            Some(build) => pins.add(package, build),
-            None => pins.requirements.push(package.into()),
-        }
+        pins.add(package, release.builds(package).last()?);
     }
     let torch = PLUGIN_TORCH.iter().find(|(vllm, _)| starts(plugin, vllm));
     let on_line = |build: &&Build| torch.is_some_and(|(_, torch)| starts(&build.version, torch));
@@ -288,7 +278,8 @@ mod tests {
             "neuronx-cc==2.27.5334.0 nki==0.6.0 libtorch-neuronx-lite==2.11.0.1.0.1284 vllm-neuron \
              @ git+https://github.com/vllm-project/vllm-neuron@release-0.24.0.1.1.0"
         );
-        assert!(unlisted.notes[0].contains("newest compiler"));
+        let pins = unlisted.environment.as_ref().unwrap().requirements.join(" ");
+        assert!(pins.starts_with("neuronx-cc==2.28.7631.0 nki==0.7.0 libtorch-neuronx-lite==2.13."));
     }
 
     #[test]
