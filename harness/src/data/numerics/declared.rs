@@ -57,7 +57,7 @@ pub struct Declared {
     #[arg(long, value_name = "FORMAT[:SCALE]")]
     pub kv_cache: Option<Quant>,
 
-    /// Declare modules with weights of another format, such as head=int8,down=none
+    /// Declare modules with another format, such as head=int8,up=none,down_input=bfp8
     #[arg(long, value_name = "NAME=FORMAT,...")]
     #[schemars(with = "Option<std::collections::BTreeMap<String, String>>")]
     pub modules: Option<Modules>,

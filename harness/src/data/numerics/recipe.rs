@@ -26,7 +26,7 @@ pub struct Recipe {
     pub tp: Option<usize>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stochastic_rounding: bool,
-    /// Modules whose weights have a format of their own, or `none`.
+    /// Modules whose weights, or as `NAME_input` whose inputs, have a format of their own, or `none`.
     #[serde(default, skip_serializing_if = "Modules::is_empty")]
     #[schemars(with = "BTreeMap<String, String>")]
     pub modules: Modules,
@@ -46,18 +46,21 @@ pub enum Module {
 }
 
 const MODULES: [&str; 9] = ["q", "k", "v", "o", "gate", "up", "down", "head", "embedding"];
+/// After a module's name, for what enters it.
+const INPUT: &str = "_input";
 
-/// By [`Module`]. The inner `None` leaves a module unquantised, its input too.
+/// By [`Module`], the weights and then the inputs. The inner `None` leaves them unquantised, and
+/// among the weights, that module's input too.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "BTreeMap<String, String>", into = "BTreeMap<String, String>")]
-pub struct Modules([Option<Option<Quant>>; MODULES.len()]);
+pub struct Modules([Option<Option<Quant>>; 2 * MODULES.len()]);
 
 impl Recipe {
     /// The reference.
     pub const EXACT: Self = Self::plain(Dtype::F32);
 
     pub const fn plain(dtype: Dtype) -> Self {
-        let modules = Modules([None; MODULES.len()]);
+        let modules = Modules([None; 2 * MODULES.len()]);
         Self {
             dtype,
             weights: None,
@@ -76,13 +79,14 @@ impl Recipe {
         (layer, layers): (usize, usize),
         width: usize,
     ) -> [Option<Quant>; 2] {
-        let formats = match self.modules.0[module as usize] {
+        let mut formats = match self.modules.0[module as usize] {
             Some(Some(own)) => [Some(own), self.activations],
             None if !matches!(module, Module::Head | Module::Embedding) => {
                 [self.weights, self.activations]
             }
             _ => [None; 2],
         };
+        formats[1] = self.modules.0[MODULES.len() + module as usize].unwrap_or(formats[1]);
         // llama.cpp's mixture: the first and last eighth of the layers, and every third between.
         let is_favoured =
             layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
@@ -115,7 +119,8 @@ impl Recipe {
 
     /// Whether a token's rounding depends on which others go through the layers with it.
     pub fn spans_tokens(&self) -> bool {
-        [self.activations, self.cache].into_iter().flatten().any(Quant::spans_tokens)
+        let inputs = self.modules.0[MODULES.len()..].iter().map(|it| it.flatten());
+        inputs.chain([self.activations, self.cache]).flatten().any(Quant::spans_tokens)
     }
 
     /// Rounds the results of an operation.
@@ -166,6 +171,10 @@ impl std::fmt::Display for Recipe {
 }
 
 impl Modules {
+    fn names() -> impl Iterator<Item = String> {
+        ["", INPUT].into_iter().flat_map(|part| MODULES.map(|module| format!("{module}{part}")))
+    }
+
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
@@ -181,10 +190,10 @@ impl TryFrom<BTreeMap<String, String>> for Modules {
     fn try_from(table: BTreeMap<String, String>) -> Result<Self, String> {
         let mut modules = Self::default();
         for (name, format) in table {
-            let unknown =
-                || format!("there is no module named {name:?}; use {}", MODULES.join(", "));
-            let index =
-                MODULES.iter().position(|known| *known == name.trim()).ok_or_else(unknown)?;
+            let index = Self::names().position(|known| known == name.trim()).ok_or_else(|| {
+                let known = MODULES.join(", ");
+                format!("there is no module named {name:?}; use {known}, or one with {INPUT}")
+            })?;
             modules.0[index] = Some((format.trim() != "none").then(|| format.parse()).transpose()?);
         }
         Ok(modules)
@@ -194,11 +203,7 @@ impl TryFrom<BTreeMap<String, String>> for Modules {
 impl From<Modules> for BTreeMap<String, String> {
     fn from(modules: Modules) -> Self {
         let name = |format: Option<Quant>| format.map_or("none".into(), String::from);
-        MODULES
-            .iter()
-            .zip(modules.0)
-            .filter_map(|(key, it)| Some((key.to_string(), name(it?))))
-            .collect()
+        Modules::names().zip(modules.0).filter_map(|(key, it)| Some((key, name(it?)))).collect()
     }
 }
 
@@ -242,5 +247,13 @@ mod tests {
         assert_eq!([of(base, Module::Head), of(recipe, Module::Down)], [[None; 2]; 2]);
         assert_eq!(of(recipe, Module::Head), [Some(Quant::named("int4")), Some(Quant::FP8)]);
         assert_eq!(recipe.flags(&base), ["--modules", "down=none,head=int4"]);
+    }
+
+    #[test]
+    fn one_module_can_round_its_input() {
+        let tenstorrent = crate::data::Declared::load("tenstorrent-accuracy").unwrap();
+        let of = |module| tenstorrent.over(Recipe::EXACT).of(module, (0, 4), 64);
+        let bfp8 = Some(Quant::named("bfp8"));
+        assert_eq!([of(Module::Down), of(Module::Up)], [[bfp8, bfp8], [bfp8, None]]);
     }
 }
