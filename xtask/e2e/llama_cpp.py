@@ -32,7 +32,8 @@ def quantised(model: str, kind: str) -> Path:
     return tools.cached(f"gguf-{model.replace('/', '--')}-{kind}", kind, make) / "model.gguf"
 
 
-def convert(source: Path, target: Path, dtype: str) -> None:
+def convert(source: Path, target: Path, dtype: str, **metadata: float | str) -> None:
+    """`metadata` is by GGUF's keys, and adds to or replaces what would be written."""
     import gguf
     from safetensors.torch import load_file
 
@@ -61,7 +62,9 @@ def convert(source: Path, target: Path, dtype: str) -> None:
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
-    writer.add_add_bos_token(False)
+    for key, value in metadata.items():
+        writer.kv_data[0].pop(key, None)
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in load_file(source / "model.safetensors").items():

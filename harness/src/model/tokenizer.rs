@@ -12,6 +12,8 @@ pub const LOSE_THEIR_SPACE: [&str; 10] = [".", ",", "?", "!", "'", "n't", "'m", 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     template: Option<Template>,
+    /// A GGUF file's name for a way to split text that we lack. Ids can then only be decoded.
+    unknown_splitting: Option<String>,
 }
 
 impl Tokenizer {
@@ -30,11 +32,24 @@ impl Tokenizer {
         let json = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes);
         let mut inner = tokenizers::Tokenizer::from_bytes(json).map_err(damaged)?;
         inner.with_padding(None).with_truncation(None).map_err(damaged)?;
-        Ok(Some(Self { inner, template: Template::read(dir)? }))
+        Ok(Some(Self::new(inner, Template::read(dir)?, None)))
     }
 
-    pub(super) fn new(inner: tokenizers::Tokenizer, template: Option<Template>) -> Self {
-        Self { inner, template }
+    pub(super) fn new(inner: tokenizers::Tokenizer, template: Option<Template>, unknown_splitting: Option<String>) -> Self {
+        Self { inner, template, unknown_splitting }
+    }
+
+    /// Keeps its own if there is no other.
+    pub(super) fn with_template(self, template: Option<Template>) -> Self {
+        Self { template: template.or(self.template), ..self }
+    }
+
+    fn encoder(&self) -> Result<&tokenizers::Tokenizer> {
+        let Some(name) = &self.unknown_splitting else { return Ok(&self.inner) };
+        Err(Error::input(
+            format!("the GGUF file splits text by the rules {name:?}, which logitdiff lacks"),
+            "put the model's tokenizer.json beside the file, or give token ids",
+        ))
     }
 
     pub fn inner(&self) -> &tokenizers::Tokenizer {
@@ -42,7 +57,7 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
-        let encoding = self.inner.encode_fast(text, add_special).map_err(|e| {
+        let encoding = self.encoder()?.encode_fast(text, add_special).map_err(|e| {
             Error::input(format!("cannot tokenise a prompt: {e}"), "give it as token ids")
         })?;
         Ok(encoding.get_ids().to_vec())
@@ -54,7 +69,7 @@ impl Tokenizer {
 
     /// Each token's id, and the character at which it starts. Adds no special tokens.
     pub fn encode_with_starts(&self, text: &str) -> Result<Vec<(u32, usize)>> {
-        let encoding = self.inner.encode_char_offsets(text, false).map_err(|e| {
+        let encoding = self.encoder()?.encode_char_offsets(text, false).map_err(|e| {
             Error::input(format!("cannot tokenise a text: {e}"), "scan it without --model")
         })?;
         let starts = encoding.get_offsets().iter().map(|offsets| offsets.0);

@@ -1,14 +1,11 @@
-//! A GGUF file's settings and tokenizer, in transformers' terms.
+//! A GGUF file's settings, in transformers' terms.
 
 use std::path::Path;
 
 use candle_core::quantized::gguf_file::{Content, Value as Stored};
-use candle_core::quantized::tokenizer::TokenizerFromGguf;
 use serde_json::{Map, Value, json};
 
-use crate::model::chat::Template;
 use crate::model::fields::Fields;
-use crate::model::tokenizer::Tokenizer;
 use crate::support::Result;
 
 fn scalar(value: &Stored) -> Option<Value> {
@@ -40,9 +37,15 @@ pub fn config(content: &Content, path: &Path) -> Result<Fields> {
         return Err(all.unimplemented(&key("rope.dimension_count"), remedy));
     }
     let own = |name: &str| all.values.get(&key(name));
-    let scaling = own("rope.scaling.type").filter(|it| *it != "none").map(|kind| {
+    if all.or(&key("rope.scaling.attn_factor"), 1.0)? != 1.0 {
+        return Err(all.unimplemented(&key("rope.scaling.attn_factor"), remedy));
+    }
+    // As in llama.cpp, scaling is linear unless a type is named, and a factor of 0 means none.
+    let kind = all.or(&key("rope.scaling.type"), "linear".to_owned())?;
+    let factor = own("rope.scaling.factor").or(own("rope.scale_linear"));
+    let scaling = factor.filter(|&it| kind != "none" && it.as_f64() != Some(0.0)).map(|factor| {
         json!({
-            "rope_type": kind, "factor": own("rope.scaling.factor"),
+            "rope_type": kind, "factor": factor,
             "original_max_position_embeddings": own("rope.scaling.original_context_length"),
         })
     });
@@ -79,19 +82,4 @@ fn numerics(content: &Content) -> Value {
     // A head's input is rounded only if the head has a format, and this one changes it least.
     let head = block("output.weight").or(block("token_embd.weight")).filter(|&size| size > 1);
     json!({"activations": activations, "modules": head.map(|_| json!({"head": "int8:32"}))})
-}
-
-/// candle builds byte-level BPE. Any other kind must lie beside the file, as `tokenizer.json`.
-pub fn tokenizer(content: &Content, path: &Path) -> Result<Option<Tokenizer>> {
-    let Ok(inner) = tokenizers::Tokenizer::from_gguf(content) else {
-        return Tokenizer::read(&path.with_file_name(""));
-    };
-    let special = |name: &str| {
-        let id = content.metadata.get(&format!("tokenizer.ggml.{name}_token_id"))?.to_u32().ok()?;
-        Some((format!("{name}_token"), json!(inner.id_to_token(id)?)))
-    };
-    let source = content.metadata.get("tokenizer.chat_template").and_then(|it| it.to_string().ok());
-    let template = source
-        .map(|it| Template::new(it, ["bos", "eos"].into_iter().filter_map(special).collect()));
-    Ok(Some(Tokenizer::new(inner, template)))
 }

@@ -2,6 +2,7 @@
 
 mod metadata;
 mod tensors;
+mod vocabulary;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -30,7 +31,7 @@ pub fn read(path: &Path) -> Result<(Fields, Checkpoint, Option<Tokenizer>)> {
     })?;
     let config = metadata::config(&content, path)?;
     let (config, matrices) = tensors::read(&content, &file, config, path)?;
-    let tokenizer = metadata::tokenizer(&content, path)?;
+    let tokenizer = vocabulary::tokenizer(content, path)?;
     Ok((config, Checkpoint::of_matrices(path, file, matrices), tokenizer))
 }
 
