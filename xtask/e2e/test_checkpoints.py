@@ -1,7 +1,6 @@
 """Quantised and wrapped checkpoints, beside what their makers' libraries read from them."""
 
 import json
-import shutil
 
 import families
 import gguf
@@ -17,6 +16,7 @@ from compressed_tensors.quantization import (
     apply_quantization_config,
 )
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+from quantised import edit_config, mxfp4_experts
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -50,11 +50,6 @@ def load(folder):
 @torch.no_grad()
 def theirs(model):
     return model(input_ids=torch.tensor([IDS])).logits[0]
-
-
-def edit_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps({**config, **changes}))
 
 
 @torch.no_grad()
@@ -113,20 +108,11 @@ def test_a_lying_checkpoint_and_a_scheme_that_we_lack_are_refused(logitdiff, tin
 
 
 def test_mxfp4_experts_are_read_as_transformers_does(logitdiff, tiny_model, tmp_path):
-    """Its quantiser needs a GPU, so the codes are random."""
-    folder = shutil.copytree(tiny_model("gpt_oss"), tmp_path / "model")
-    model, tensors = load(folder), load_file(folder / "model.safetensors")
-    torch.manual_seed(0)
-    for name in [name for name in tensors if name.endswith("_proj")]:
-        experts, inputs, outputs = tensors.pop(name).shape
-        shape = (experts, outputs, inputs // 32)
-        blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8)
-        scales = torch.randint(120, 124, shape, dtype=torch.uint8)
-        tensors.update({f"{name}_blocks": blocks, f"{name}_scales": scales})
-        weights = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-        model.get_parameter(name).data.copy_(weights)
-    save_file(tensors, folder / "model.safetensors")
-    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    folder = mxfp4_experts(tiny_model("gpt_oss"), tmp_path / "model")
+    model, tensors = load(tiny_model("gpt_oss")), load_file(folder / "model.safetensors")
+    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+        codes = tensors[f"{name}_blocks"], tensors[f"{name}_scales"]
+        model.get_parameter(name).data.copy_(convert_moe_packed_tensors(*codes, dtype=torch.float32))
     assert (ours(logitdiff, folder) - theirs(model)).abs().max() < 1e-3
 
 

@@ -249,6 +249,13 @@ def test_a_misspelt_stack_option_is_not_ignored(run):
     assert "fused_qvk" in result.expect(3).json["errors"][0]["message"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", [stacks.nxdi, stacks.optimum_neuron])
+def test_a_stack_option_cannot_change_what_is_judged(run, stack):
+    result = run(stack(), "--batch 1 --tp 2", backend="stack_options = { tp_degree = 1 }")
+    assert "would compile with tp_degree 1" in result.expect(3).json["errors"][0]["message"]
+
+
 @pytest.mark.parametrize("installed", [{}, {"optimum-neuron": "0.4.5", "neuronx-cc": "1.0.post1"}])
 def test_with_no_sdk_it_says_how_to_install_one_before_looking_for_the_model(logitdiff, installed):
     env = {"PYTHONPATH": stacks.seemingly_installed(installed)}

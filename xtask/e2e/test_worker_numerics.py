@@ -5,7 +5,8 @@ from types import SimpleNamespace as Settings
 import pytest
 import torch
 from logitdiff.neuron import nxdi_config
-from logitdiff.vllm import numerics
+from logitdiff.vllm import numerics, read_back
+from quantised import MODELOPT_FP8
 
 INT8 = {"quantized": True, "quantization_dtype": "int8"}
 FP8_BY_CHANNEL = {"quantization_dtype": "f8e4m3", "quantization_type": "per_channel_symmetric"}
@@ -60,7 +61,11 @@ def describe(method=None, checkpoint=None, cache="auto", fp8="fp8"):
         cache_config=Settings(cache_dtype=cache),
     )
     platform = Settings(
-        quantization=lambda _: method, quantises_activations=lambda: True, fp8=lambda: fp8
+        quantization=lambda _: method,
+        quantises_activations=lambda: True,
+        fp8=lambda: fp8,
+        mxfp4_activations=lambda: None,
+        job=Settings(checkpoint={"quantization_config": checkpoint}),
     )
     return numerics.derive(config, platform).describe(1, False)
 
@@ -75,9 +80,11 @@ W8A8 = {
     ("given", "expected"),
     [
         ({}, {}),
+        ({"method": "gpt_oss_mxfp4", "checkpoint": {"quant_method": "mxfp4"}}, {}),
+        ({"method": "mxfp4"}, {"weights": "mxfp4", "modules": dict.fromkeys("qkvo", "none")}),
         ({"cache": "fp8"}, {"kv_cache": "fp8:none"}),
         (
-            {"method": "modelopt", "checkpoint": {"kv_cache_quant_algo": "FP8"}}
+            {"method": "modelopt", "checkpoint": {"quantization": MODELOPT_FP8}}
             | {"cache": "fp8", "fp8": "fp8-240"},
             dict.fromkeys(["weights", "activations", "kv_cache"], "fp8-240:tensor"),
         ),
@@ -110,3 +117,12 @@ def test_vllm(given, expected):
 def test_a_method_that_the_flags_cannot_spell_is_listed_and_not_guessed():
     description = describe("bitsandbytes")
     assert description.numerics == {} and "bitsandbytes" in description.not_checked[0]
+
+
+def test_an_engine_option_that_vllm_replaced_is_not_taken_as_checked():
+    config = Settings(**dict.fromkeys(read_back.SECTIONS, Settings()))
+    config.cache_config = Settings(enable_prefix_caching=False, block_size=32)
+    job = Settings(engine_options={"enable_prefix_caching": True, "block_size": 32, "other": 1})
+    assert read_back.overruled(config, job) == [
+        "The engine option enable_prefix_caching=True: vLLM ran with False"
+    ]

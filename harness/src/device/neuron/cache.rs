@@ -10,7 +10,7 @@ use super::software::Python;
 use crate::support::{Error, Result, files};
 
 /// Raised when an adapter builds something else from the same settings.
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
 
 pub fn dir() -> Result<PathBuf> {
     let dir = files::cache_dir().join("neuron");

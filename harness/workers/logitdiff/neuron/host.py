@@ -8,12 +8,11 @@ from pathlib import Path
 PRODUCT_NAME = Path("/sys/devices/virtual/dmi/id/product_name")
 
 
-def fp8_format() -> str:
-    """E4M3 stops at 240 before Trainium3."""
+def is_trainium3() -> bool:
     target = os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE")
     if not target and PRODUCT_NAME.exists():
         target = PRODUCT_NAME.read_text()
-    return "fp8" if (target or "").startswith("trn3") else "fp8-240"
+    return (target or "").startswith("trn3")
 
 
 def rounds_stochastically() -> bool:

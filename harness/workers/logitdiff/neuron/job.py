@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Iterator
 
-from ..engine import Failure, Reporter, Setup, Shape
+from ..engine import Description, Failure, Reporter, Setup, Shape
 
 
 @dataclass(frozen=True)
@@ -73,3 +73,20 @@ class Job:
         if unknown:
             message = f"{self.stack} has no option named {', '.join(unknown)}"
             raise Failure("compile", message, "correct the scenario's [backend.stack_options]")
+
+    def read_back(self, config: Any, dtype: object) -> None:
+        """Compares the config that NxD will compile with what was asked for, and will be judged."""
+        judged = {"torch_dtype": dtype, "tp_degree": self.tp, "batch_size": self.shape.batch}
+        for name, asked in judged.items():
+            found = getattr(config, name, asked)
+            if found != asked:
+                raise Failure(
+                    "missing",
+                    f"{self.stack} would compile with {name} {found}, and be judged with {asked}",
+                    "choose these with --dtype, --tp and --batch, and not in stack_options",
+                )
+        for name, asked in self.stack_options.items():
+            found = getattr(config, name)
+            if isinstance(asked, int) and isinstance(found, int) and found != asked:
+                gap = f"The stack option {name}={asked}: {self.stack} compiled with {found}"
+                self.reporter.describe(Description(not_checked=[gap]))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,13 +29,18 @@ from .model import (
 
 # These change what a call takes or gives.
 UNSUPPORTED = ("async_mode", "is_block_kv_layout", "speculation_length", "is_medusa", "lora_config")
+QUANTISED_WEIGHTS = "logitdiff-quantised.pt"
 
 
 def build(job: Job) -> Model:
     cls = _model_class(job.model_type)
     if job.staging is not None:
         with job.compiling() as folder:
-            compiling = cls(job.setup.model_dir, _configure(cls, job))
+            config = _configure(cls, job, folder)
+            nxdi_config.export_fp8_variables(config.neuron_config)
+            if config.neuron_config.quantized:
+                _quantise(cls, job, config)
+            compiling = cls(job.setup.model_dir, config)
             for graph in compiling.models:
                 graph.compiler_args += f" {job.compiler_flags}"
             compiling.compile(folder)
@@ -42,6 +49,10 @@ def build(job: Job) -> Model:
         checkpoint = load_pretrained_config(job.setup.model_dir)
         config = nxdi_config.load(cls.get_config_cls(), job.artifact, checkpoint)
         _check_supported(config.neuron_config)
+        nxdi_config.export_fp8_variables(config.neuron_config)
+        # The saved config names the folder in which the artifact was compiled.
+        if (own := Path(job.artifact, QUANTISED_WEIGHTS)).exists():
+            config.neuron_config.quantized_checkpoints_path = str(own)
         model = cls(job.setup.model_dir, config)
         model.load(job.artifact)
     return NxdiModel(model, job)
@@ -61,7 +72,14 @@ def _model_class(model_type: str) -> Any:
     return getattr(module, f"Neuron{family.title().replace('_', '')}ForCausalLM")
 
 
-def _configure(cls: Any, job: Job) -> Any:
+def _quantise(cls: Any, job: Job, config: Any) -> None:
+    """The library loads quantised weights only from a checkpoint, which compiling does not write."""
+    path = config.neuron_config.quantized_checkpoints_path
+    if not os.path.isfile(path) and not (os.path.isdir(path) and os.listdir(path)):
+        cls.save_quantized_state_dict(job.setup.model_dir, config)
+
+
+def _configure(cls: Any, job: Job, folder: str) -> Any:
     capture = job.shape.hidden_states and hasattr(configs, "TensorCaptureConfig")
     settings: dict[str, Any] = {
         "tp_degree": job.tp,
@@ -83,12 +101,15 @@ def _configure(cls: Any, job: Job) -> Any:
     if job.device_sampler or capture:
         sampler = configs.OnDeviceSamplingConfig(dynamic=job.device_sampler)
         settings.update(on_device_sampling_config=sampler, output_logits=True)
+    if job.stack_options.get("quantized"):
+        settings["quantized_checkpoints_path"] = os.path.join(folder, QUANTISED_WEIGHTS)
     settings.update(nxdi_config.revived(job.stack_options))
     neuron_config = cls.get_neuron_config_cls()(**settings)
     job.check_stack_options(neuron_config)
     _check_supported(neuron_config)
     load_config = load_pretrained_config(job.setup.model_dir)
     config = cls.get_config_cls()(neuron_config, load_config=load_config)
+    job.read_back(neuron_config, DTYPES[job.setup.dtype])
     if getattr(config, "pad_token_id", None) is None:
         config.pad_token_id = 0
     if capture:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,14 @@ def revived(settings: dict[str, Any]) -> dict[str, Any]:
     for key in {"k_quant_method", "v_quant_method"} & set(cache):
         cache[key] = QuantizationType(_name(cache[key]))
     return {**settings, "kv_quant_config": cache}
+
+
+def export_fp8_variables(settings: Any) -> None:
+    """AWS's own runner sets these for fp8 weights and for any quantised cache."""
+    found = quantisation(settings, layers=0)
+    if found.kv_cache or any("fp8" in (it or "") for it in (found.weights, found.activations)):
+        os.environ.setdefault("XLA_HANDLE_SPECIAL_SCALAR", "1")
+        os.environ.setdefault("UNSAFE_FP8FNCAST", "1")
 
 
 def quantisation(settings: Any, layers: int) -> Quantisation:

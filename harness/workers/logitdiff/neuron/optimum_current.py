@@ -58,6 +58,7 @@ def _export(job: Job, folder: str) -> None:
     }
     for name, value in {**settings, **job.stack_options}.items():
         setattr(neuron_config, name, value)
+    job.read_back(neuron_config, DTYPES[job.setup.dtype])
     model = cls.export(
         model_id=job.setup.model_dir, config=config, neuron_config=neuron_config, load_weights=False
     )

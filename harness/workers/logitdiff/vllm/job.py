@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Sequence
 
 from ..engine import Reporter, Setup, Shape
+
+DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -38,3 +43,13 @@ class Job:
     def rows(self) -> int:
         """The most requests that are live at once."""
         return self.shape.batch + len(self.lora.neighbours)
+
+    @property
+    def dtype(self) -> str:
+        """As torch names it."""
+        return DTYPES[self.setup.dtype]
+
+    @cached_property
+    def checkpoint(self) -> dict[str, Any]:
+        """The model's config.json, before any override."""
+        return json.loads(Path(self.setup.model_dir, "config.json").read_bytes())

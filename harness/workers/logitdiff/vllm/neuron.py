@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from typing import Any
 
 from ..description import bucket_list
 from ..engine import Failure, Sampling
-from ..neuron.host import fp8_format, rounds_stochastically
-from .forcing import Forcing, next_token
+from ..neuron.host import is_trainium3, rounds_stochastically
+from .forcing import Forcing
 from .job import Job
-from .neuron_options import neuron_config, with_neuron_config
+from .neuron_forcing import SamplerHook
+from .options import SAMPLER, neuron_config, with_hf_overrides, with_neuron_config
 from .platform import Platform
 
-SAMPLER = "on_device_sampling_config"
+PREFILL_BUCKETS = "num_batched_tokens_buckets"
 # The sizes that the segmented prefill kernel takes.
 SEGMENT_SIZES = (512, 1024, 2048, 4096, 8192)
 SERVERS_CHUNK = 2048
+# The decode kernel takes a hidden size only in whole partitions of a NeuronCore.
+PARTITIONS = 128
 
 
 def _parse(settings: dict[str, Any]) -> Any:
@@ -45,11 +49,23 @@ class Neuron(Platform):
         super().__init__(job)
         degrees = ("tensor_parallel_size", "pipeline_parallel_size")
         _choose_cores(math.prod(job.engine_options.get(name, 1) for name in degrees))
-        # The plugin's workers pin themselves to a network adapter, and fail if there is none.
-        if not os.path.isdir("/sys/class/infiniband"):
-            os.environ.setdefault("NEURON_SKIP_EFA_AFFINITY", "1")
+        # The plugin's workers pin themselves to a network adapter at a fixed address, and fail if
+        # it is absent. On one node, that only places threads.
+        os.environ.setdefault("NEURON_SKIP_EFA_AFFINITY", "1")
+        # The plugin takes a level as chosen only if it finds this flag.
+        if "optimization_level" in job.engine_options:
+            sys.argv.append(f"--optimization-level={job.engine_options['optimization_level']}")
+        self.is_gpt_oss = job.checkpoint.get("model_type") == "gpt_oss"
+        width = job.checkpoint.get("hidden_size", 0)
+        # gpt-oss is padded to a width that fits.
+        if width % PARTITIONS and not self.is_gpt_oss:
+            self.not_checked.append(
+                f"vllm-neuron's decode kernel, which needs a hidden size that {PARTITIONS} divides: "
+                f"this model has {width}, so plain torch ran. Qwen/Qwen3-0.6B fits"
+            )
 
     def served_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        options = with_hf_overrides(options, self._checkpoint_overrides())
         own = neuron_config(options)
         # TOML has no null, which is what turns the device's sampler off.
         if own.get(SAMPLER) is False:
@@ -62,7 +78,7 @@ class Neuron(Platform):
         for limit, buckets in [
             ("max_num_seqs", "num_seqs_buckets"),
             ("max_num_batched_tokens", "kv_segment_size_buckets"),
-            ("max_num_batched_tokens", "num_batched_tokens_buckets"),
+            ("max_num_batched_tokens", PREFILL_BUCKETS),
         ]:
             if own.get(buckets) and limit not in self.job.engine_options:
                 options = {**options, limit: max(own[buckets])}
@@ -70,22 +86,42 @@ class Neuron(Platform):
         # With no logprobs, the plugin compiles a graph that never gathers the logits.
         if self.job.engine_options.get("max_logprobs") == 0:
             options["max_logprobs"] = 0
-        return self._with_prefill(options)
+        length = options["max_model_len"]
+        fitting = (size for size in SEGMENT_SIZES if size < length and size <= SERVERS_CHUNK)
+        return {"max_num_batched_tokens": max(fitting, default=length), **options}
+
+    def _checkpoint_overrides(self) -> dict[str, Any]:
+        """The plugin's models read the checkpoint's config, and never vLLM's `dtype`."""
+        if not self.is_gpt_oss:
+            return {"dtype": self.job.dtype, "torch_dtype": self.job.dtype}
+        if self.job.setup.dtype != "bf16":
+            raise Failure("missing", "vllm-neuron runs gpt-oss only in bf16", "use --dtype bf16")
+        # The plugin reads MXFP4 itself, and vLLM would refuse it for a method that it does not list.
+        return {"quantization_config": {}}
+
+    def second_thoughts(self, options: dict[str, Any], config: Any) -> dict[str, Any]:
+        """Without segmented prefill, a prefill attends to its own step's tokens alone."""
+        lack = _lacks_for_segments(options, config.cache_config.cache_dtype)
+        changes: dict[str, Any] = {}
+        if lack and "enable_prefix_caching" not in options:
+            changes["enable_prefix_caching"] = False
+            self.not_checked.append(f"Prefix caching, for which vllm-neuron needs {lack}")
+        chunk, length = options["max_num_batched_tokens"], options["max_model_len"]
+        if not lack or chunk >= length:
+            return changes
+        if "max_num_batched_tokens" in self.job.engine_options:
+            self.job.reporter.note(
+                f"A prompt above max_num_batched_tokens ({chunk}) may lose its start: "
+                f"to prefill in chunks, vllm-neuron needs {lack}"
+            )
+            return changes
+        if buckets := neuron_config(options).get(PREFILL_BUCKETS):
+            longer = with_neuron_config(options, {PREFILL_BUCKETS: [*buckets, length]})
+            changes["additional_config"] = longer["additional_config"]
+        return {**changes, "max_num_batched_tokens": length}
 
     def default_length(self) -> int:
         return min(max(super().default_length(), 2 * SEGMENT_SIZES[0]), self.job.setup.context)
-
-    def _with_prefill(self, options: dict[str, Any]) -> dict[str, Any]:
-        """Prefix caching is on by default, and refuses to start unless prefill is segmented."""
-        length = options["max_model_len"]
-        fitting = (size for size in SEGMENT_SIZES if size < length and size <= SERVERS_CHUNK)
-        chunk = max(fitting, default=length)
-        options = {"max_num_batched_tokens": chunk, **options}
-        lack = _lacks_for_segments(options)
-        if lack and "enable_prefix_caching" not in options:
-            options["enable_prefix_caching"] = False
-            self.not_checked.append(f"Prefix caching, for which vllm-neuron needs {lack}")
-        return options
 
     def forcing(self, options: dict[str, Any], served: Any) -> Forcing:
         forcing = SamplerHook(drops_speculation=served.speculative_config is not None)
@@ -119,18 +155,24 @@ class Neuron(Platform):
             *(settings.num_batched_tokens_buckets or [*doubling, chunk]),
             *(settings.decode_context_length_buckets or []),
         }
-        facts: dict[str, Any] = {"buckets": bucket_list(buckets)}
+        level = f"O{int(config.optimization_level)}"
+        facts: dict[str, Any] = {"buckets": bucket_list(buckets), "optimization_level": level}
         return {**facts, "chunk_size": chunk} if chunk < length else facts
 
     def fp8(self) -> str:
-        return fp8_format()
+        """E4M3 stops at 240 before Trainium3."""
+        return "fp8" if is_trainium3() else "fp8-240"
 
     def quantization(self, config: Any) -> str | None:
-        own = _settings_of(config).quantization
+        unasked = "mxfp4" if self.is_gpt_oss and is_trainium3() else None
+        own = _settings_of(config).quantization or unasked
         return None if own == "bf16" else own or super().quantization(config)
 
     def quantises_activations(self) -> bool:
         return True
+
+    def mxfp4_activations(self) -> str | None:
+        return "mxfp8"
 
     def rounds_stochastically(self) -> bool:
         return rounds_stochastically()
@@ -154,9 +196,10 @@ class Neuron(Platform):
         return replace(asked, top_k=top_k, top_p=1.0)
 
 
-def _lacks_for_segments(options: dict[str, Any]) -> str | None:
+def _lacks_for_segments(options: dict[str, Any], cache_dtype: str) -> str | None:
+    """`cache_dtype` is the engine's, which a checkpoint can set too."""
     own, chunk = neuron_config(options), options["max_num_batched_tokens"]
-    if str(options.get("kv_cache_dtype")).startswith("fp8") and not own.get("fp8_packed_kv"):
+    if cache_dtype.startswith("fp8") and not own.get("fp8_packed_kv"):
         return "fp8_packed_kv with an fp8 cache"
     is_segment = chunk in SEGMENT_SIZES and chunk < options["max_model_len"]
     if not is_segment and not own.get("kv_segment_size_buckets"):
@@ -172,39 +215,3 @@ def _choose_cores(count: int) -> None:
         ranges = [[int(end) for end in part.split("-")] for part in named.split(",")]
         cores = [core for ends in ranges for core in range(ends[0], ends[-1] + 1)]
         os.environ["NEURON_VISIBLE_DEVICES"] = ",".join(map(str, cores[:count]))
-
-
-class SamplerHook(Forcing):
-    """The plugin loads no logits processors and has no trace replay.
-
-    With the device's sampler off, it uses model runner V1, which calls vLLM's sampler on the host.
-    """
-
-    method = "a hook on the host's sampler"
-
-    def configure(self, served: dict[str, Any]) -> dict[str, Any]:
-        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
-        options = {**super().configure(served), "async_scheduling": False, "max_logprobs": -1}
-        options["worker_extension_cls"] = f"{__name__}.WorkerExtension"
-        return with_neuron_config(options, {SAMPLER: None})
-
-    def attach(self, engine: Any) -> None:
-        engine.collective_rpc("logitdiff_hook_sampler")
-
-
-class WorkerExtension:
-    """vLLM mixes this into the worker of every rank, each of which samples for itself."""
-
-    model_runner: Any
-
-    def logitdiff_hook_sampler(self) -> None:
-        runner = self.model_runner
-
-        def overwrite(_sampler: Any, _arguments: Any, output: Any) -> None:
-            for row, name in enumerate(runner.input_batch.req_ids):
-                request = runner.requests[name]
-                token = next_token(request.sampling_params, len(request.output_token_ids))
-                if token is not None:
-                    output.sampled_token_ids[row] = token
-
-        runner.sampler.register_forward_hook(overwrite)

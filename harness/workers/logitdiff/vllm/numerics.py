@@ -20,11 +20,12 @@ BY_NAME: dict[str, Formats] = {
     "fp8_per_tensor": ("fp8:tensor", "fp8:row"),
     "modelopt_fp4": ("nvfp4", "nvfp4"),
     "modelopt_mxfp8": ("mxfp8", "mxfp8"),
-    "mxfp4": ("mxfp4", None),
     "mxfp8": ("mxfp8", "mxfp8"),
     "nvfp4_weight_only": ("nvfp4", None),
     "ptpc_fp8": ("fp8:row", "fp8:row"),
 }
+# These leave attention unquantised.
+MXFP4_EXPERTS = ("mxfp4", "gpt_oss_mxfp4")
 CACHES = {
     "float16": "f16",
     "bfloat16": "bf16",
@@ -40,8 +41,16 @@ CACHES = {
 
 def derive(config: Any, platform: Platform) -> Quantisation:
     checkpoint = getattr(config.model_config.hf_config, "quantization_config", None) or {}
+    # ModelOpt's own file nests its settings.
+    checkpoint = {**checkpoint, **(checkpoint.get("quantization") or {})}
     method, cache = platform.quantization(config), config.cache_config
     formats = linear_formats(method, checkpoint) if method else (None, None)
+    modules = {}
+    if method in MXFP4_EXPERTS:
+        # The reference reads a checkpoint's own codes, so only new rounding is declared.
+        is_stored = "mxfp4" in str(platform.job.checkpoint.get("quantization_config"))
+        formats = None if is_stored else "mxfp4", platform.mxfp4_activations()
+        modules = dict.fromkeys("qkvo", "none") if any(formats) else {}
     weights, activations = formats or (None, None)
     if (activations or "").startswith("fp8") and not platform.quantises_activations():
         activations = None
@@ -58,7 +67,7 @@ def derive(config: Any, platform: Platform) -> Quantisation:
     unknown = [f"quantization {method}"] if formats is None else []
     if not kv_cache and cache.cache_dtype != "auto":
         unknown.append(f"kv_cache_dtype {cache.cache_dtype}")
-    return Quantisation(weights, activations, kv_cache, unknown=unknown)
+    return Quantisation(weights, activations, kv_cache, modules, unknown)
 
 
 def linear_formats(method: str, checkpoint: dict[str, Any]) -> Formats | None:

@@ -22,6 +22,10 @@ class Platform:
         """Adds defaults for what `options` leave open."""
         return {"max_num_seqs": self.job.rows, "max_model_len": self.default_length(), **options}
 
+    def second_thoughts(self, options: dict[str, Any], config: Any) -> dict[str, Any]:
+        """Changes to our defaults that depend on what vLLM made of `options`."""
+        return {}
+
     def default_length(self) -> int:
         """A row may run ahead while others are prefilled, and needs room for that."""
         roomy = 1 << (2 * self.job.shape.longest_row - 1).bit_length()
@@ -74,6 +78,10 @@ class Platform:
     def quantises_activations(self) -> bool:
         """Older GPUs run an fp8 checkpoint with its weights alone in fp8."""
         return not current_platform.is_cuda() or current_platform.supports_fp8()
+
+    def mxfp4_activations(self) -> str | None:
+        """The format of what enters experts whose weights are MXFP4."""
+        return None
 
     def rounds_stochastically(self) -> bool:
         return False

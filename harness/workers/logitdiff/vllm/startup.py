@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import copy
 import difflib
-import json
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -17,13 +15,14 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor.abstract import Executor
 
 from ..engine import Failure
+from . import read_back
 from .description import describe
 from .engine import VllmEngine
 from .job import Job
 from .neuron import Neuron
+from .options import with_hf_overrides
 from .platform import Platform
 
-DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 # Some defaults, such as the size of a prefill chunk, differ between the server and `LLM`.
 AS_SERVED = UsageContext.OPENAI_API_SERVER
 
@@ -32,14 +31,20 @@ def start(job: Job) -> VllmEngine:
     platform = _platform(job)
     options = platform.served_options(_common_options(job))
     served = _configure(options)
+    if changes := platform.second_thoughts(options, served):
+        options = {**options, **changes}
+        served = _configure(options)
     forcing = platform.forcing(options, served)
     forces = job.shape.forced or not forcing.changes
     config = _configure(forcing.configure(options)) if forces else served
-    _check(config, job)
+    read_back.check_config(config, job)
     with platform.starting():
         engine = LLMEngine(
             config, Executor.get_class(config), log_stats=False, usage_context=AS_SERVED
         )
+    read_back.check_weights(engine, job)
+    # A forcing engine differs from the served one on purpose.
+    platform.not_checked += read_back.overruled(served if forcing.changes else config, job)
     if forces:
         forcing.attach(engine)
     job.reporter.describe(describe(job, platform, config, forcing, forces))
@@ -63,25 +68,19 @@ def _common_options(job: Job) -> dict[str, Any]:
     _check_names(job.engine_options)
     options: dict[str, Any] = {
         "model": job.lora.base or job.setup.model_dir,
-        "dtype": DTYPES[job.setup.dtype],
+        "dtype": job.dtype,
     }
-    if architecture := _missing_architecture(job.setup.model_dir):
-        options["hf_overrides"] = {"architectures": [architecture]}
     if job.seq_len:
         options["max_model_len"] = job.seq_len
     if job.lora.adapters:
         options.update(enable_lora=True, max_loras=len(job.lora.adapters))
     options.update(job.engine_options)
+    # vLLM takes a checkpoint that names no class for an embedding model.
+    usual_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(job.checkpoint.get("model_type"))
+    if usual_class and not job.checkpoint.get("architectures"):
+        options = with_hf_overrides(options, {"architectures": [usual_class]})
     # These change what is returned, and not what is computed.
     return {**options, "max_logprobs": -1, "logprobs_mode": "raw_logits"}
-
-
-def _missing_architecture(model_dir: str) -> str | None:
-    """vLLM takes a checkpoint that names no class for an embedding model."""
-    config = json.loads(Path(model_dir, "config.json").read_bytes())
-    if config.get("architectures"):
-        return None
-    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type"))
 
 
 def _check_names(options: dict[str, Any]) -> None:
@@ -105,20 +104,3 @@ def _configure(options: dict[str, Any]) -> Any:
     except (TypeError, ValueError) as error:
         message = f"vLLM refuses this configuration: {error}"
         raise Failure("missing", message, "correct the engine options, or the model") from error
-
-
-def _check(config: Any, job: Job) -> None:
-    dtype = str(config.model_config.dtype).replace("torch.", "")
-    length, width = config.model_config.max_model_len, config.scheduler_config.max_num_seqs
-    if dtype != DTYPES[job.setup.dtype]:
-        message = f"vLLM would run in {dtype}, and be judged as {job.setup.dtype}"
-        raise Failure("missing", message, "choose the dtype with --dtype")
-    if length < job.shape.longest_row:
-        message = f"a row of {job.shape.longest_row} tokens outgrows max_model_len {length}"
-        raise Failure("missing", message, "lower --steps, or raise the length")
-    if width < job.rows:
-        message = f"max_num_seqs is {width}, and {job.rows} rows are to run together"
-        raise Failure("missing", message, "raise it, or lower --batch")
-    if config.parallel_config.data_parallel_size > 1:
-        message = "data-parallel replicas need vLLM's server"
-        raise Failure("missing", message, "check one replica, or use --backend openai")

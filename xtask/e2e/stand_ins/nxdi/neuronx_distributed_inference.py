@@ -3,6 +3,7 @@
 import copy
 import enum
 import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -58,6 +59,7 @@ class NeuronConfig:
             "fused_qkv": False,
             "tensor_capture_config": None,
             "quantized": False,
+            "quantized_checkpoints_path": None,
             "quantization_type": "per_tensor_symmetric",
             "quantization_dtype": "int8",
             "kv_quant_config": None,
@@ -73,6 +75,7 @@ class NeuronConfig:
             self.tensor_capture_config = TensorCaptureConfig(**self.tensor_capture_config)
         if isinstance(self.kv_quant_config, dict):
             self.kv_quant_config = KVQuantizationConfig(**self.kv_quant_config)
+        assert self.quantized_checkpoints_path or not self.quantized, "a checkpoint is required"
         assert self.max_context_length <= self.max_length
 
 
@@ -156,6 +159,19 @@ class NeuronLlamaForCausalLM:
         ]
         self.context_encoding_model, self.token_generation_model = self.models
 
+    @classmethod
+    def save_quantized_state_dict(cls, model_path, config):
+        own = config.neuron_config
+        assert (own.quantization_type, own.quantization_dtype) == ("per_tensor_symmetric", "int8")
+        decoder = cls.decoder_cls(model_path, own.torch_dtype, 1, 1)
+        # Trap: the head is quantised too, even where it is tied to the embedding.
+        decoder.weights.setdefault("lm_head.weight", decoder.table.clone())
+        for name, weight in decoder.weights.items():
+            if name.endswith(("_proj.weight", "lm_head.weight")):
+                step = weight.float().abs().max() / 127
+                weight.copy_((weight.float() / step).round() * step)
+        torch.save(decoder.weights, own.quantized_checkpoints_path)
+
     def compile(self, compiled_model_path):
         own = self.neuron_config
         assert not own.is_continuous_batching or own.ctx_batch_size == 1, "only a single seq_id"
@@ -175,17 +191,10 @@ class NeuronLlamaForCausalLM:
         shape = own.torch_dtype, own.batch_size, own.max_length
         self.decoder = self.decoder_cls(self.model_path, *shape)
         if own.quantized:
-            assert (own.quantization_type, own.quantization_dtype) == (
-                "per_tensor_symmetric",
-                "int8",
-            )
-            # Trap: the head is quantised too, even where it is tied to the embedding.
-            self.decoder.weights.setdefault("lm_head.weight", self.decoder.table.clone())
-            for name, weight in self.decoder.weights.items():
-                if name.endswith(("_proj.weight", "lm_head.weight")):
-                    step = weight.float().abs().max() / 127
-                    weight.copy_((weight.float() / step).round() * step)
+            # Trap: only now, after the whole compile, is a missing checkpoint noticed.
+            self.decoder.weights = torch.load(own.quantized_checkpoints_path)
         if cache := own.kv_quant_config:
+            assert os.environ["XLA_HANDLE_SPECIAL_SCALAR"] == os.environ["UNSAFE_FP8FNCAST"] == "1"
             self.decoder.round_for_cache = lambda new: new.to(cache.quant_dtype).to(new.dtype)
         torch.manual_seed(0)
 

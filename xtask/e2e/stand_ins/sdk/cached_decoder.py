@@ -24,6 +24,8 @@ class Decoder:
             name.removeprefix("transformer.").removeprefix("model."): weight.to(dtype)
             for name, weight in load_file(Path(folder, "model.safetensors")).items()
         }
+        for name in [name for name in self.weights if name.endswith(".weight_scale")]:
+            self.weights[name.removesuffix("_scale")] *= self.weights.pop(name)
         self.is_gpt2 = config["model_type"] == "gpt2"
         self.table = self.weights["wte.weight" if self.is_gpt2 else "embed_tokens.weight"]
         self.heads = config.get("n_head") or config["num_attention_heads"]

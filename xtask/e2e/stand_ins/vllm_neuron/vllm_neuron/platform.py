@@ -1,4 +1,5 @@
 import os
+import sys
 
 from vllm.platforms import Platform, PlatformEnum
 
@@ -17,6 +18,15 @@ class NeuronPlatform(Platform):
     _enum = PlatformEnum.OOT
     device_name = "neuron"
     device_type = "cpu"
+    # Trap: gpt-oss's checkpoints name mxfp4.
+    supported_quantization = ("neuron_quant", "compressed-tensors", "modelopt")
+
+    @classmethod
+    def apply_config_platform_defaults(cls, config):
+        """Trap: level 2 is taken for vLLM's default, and lowered, unless the command line has it."""
+        is_chosen = any(word.startswith("--optimization-level") for word in sys.argv)
+        if config.optimization_level == 2 and not is_chosen:
+            config.optimization_level = type(config.optimization_level)(1)
 
     @classmethod
     def pre_register_and_update(cls, parser=None):

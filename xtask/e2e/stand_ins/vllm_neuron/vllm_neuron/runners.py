@@ -8,13 +8,13 @@ They compute each row afresh from the tokens that they have recorded for it. In 
 import os
 
 import torch
-from cached_decoder import Decoder, causal
+from cached_decoder import causal
 from stand_in import BAD_SLOTS
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 from vllm.v1.sample.sampler import Sampler
 from vllm.v1.worker.gpu_input_batch import CachedRequestState, InputBatch
 
-from .model import neuron_config
+from .model import models, neuron_config
 
 
 def sample_on_device(logits, params, sampler):
@@ -28,9 +28,11 @@ def sample_on_device(logits, params, sampler):
 
 
 class RunnerV1:
-    def __init__(self, config):
+    def __init__(self, config, segmented):
         model, own = config.model_config, neuron_config.read(config)
-        self.decoder = Decoder(model.model, model.dtype, 1, model.max_model_len)
+        is_gpt_oss = model.hf_config.model_type == "gpt_oss"
+        self.model = models.GptOss(model, own.quantization) if is_gpt_oss else models.Llama(model)
+        self.segmented, self.chunk = segmented, config.scheduler_config.max_num_batched_tokens
         self.device_sampler = own.on_device_sampling_config
         self.gathers_logits = own.max_logprobs != 0
         self.is_async = config.scheduler_config.async_scheduling
@@ -92,9 +94,10 @@ class RunnerV1:
         graph = "device" if self.device_sampler else "host"
         if graph == os.environ.get("STAND_IN_BAD_GRAPH") and row in BAD_SLOTS:
             visible[request.num_prompt_tokens :, : request.num_prompt_tokens] = False
-        ids, positions = torch.tensor([tokens[:length]]), torch.arange(length)[None]
-        hidden = self.decoder.prefill(ids, positions, torch.tensor([0]), visible[None])
-        return self.decoder.logits(hidden[0, -1])
+        # Trap: without segments, each chunk of a prompt attends to itself alone.
+        for start in range(0, 0 if self.segmented else request.num_prompt_tokens, self.chunk):
+            visible[start : min(start + self.chunk, request.num_prompt_tokens), :start] = False
+        return self.model.last_logits(torch.tensor([tokens[:length]]), visible)
 
     def _sample(self, logits, requests):
         if not self.device_sampler:
@@ -120,8 +123,8 @@ class RunnerV1:
 class RunnerV2(RunnerV1):
     """Trap: it has no sampler on the host."""
 
-    def __init__(self, config):
-        super().__init__(config)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         del self.sampler
 
     def _drops_logprobs(self):

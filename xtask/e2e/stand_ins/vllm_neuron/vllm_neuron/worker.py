@@ -18,11 +18,10 @@ class NeuronWorker(WorkerBase):
         assert "NEURON_RT_VISIBLE_CORES" not in os.environ, "set NEURON_VISIBLE_DEVICES instead"
         cores = os.environ.get("NEURON_VISIBLE_DEVICES", ",".join(map(str, range(ranks))))
         assert len(cores.split(",")) == ranks, f"{cores} are not {ranks} cores"
-        has_efa = os.path.isdir("/sys/class/infiniband")
-        assert has_efa or os.environ.get("NEURON_SKIP_EFA_AFFINITY"), "no EFA interface"
-        self._check_shapes(neuron_config.read(self.vllm_config))
+        assert os.environ.get("NEURON_SKIP_EFA_AFFINITY"), "no EFA interface at the core's address"
+        segmented = self._check_shapes(neuron_config.read(self.vllm_config))
         runner = RunnerV2 if self.vllm_config.use_v2_model_runner else RunnerV1
-        self.model_runner = runner(self.vllm_config)
+        self.model_runner = runner(self.vllm_config, segmented)
 
     def _check_shapes(self, own):
         scheduler, length = self.scheduler_config, self.model_config.max_model_len
@@ -33,6 +32,7 @@ class NeuronWorker(WorkerBase):
         segmented = segmented and (own.fp8_packed_kv or self.cache_config.cache_dtype == "auto")
         assert segmented or not self.cache_config.enable_prefix_caching, "APC needs segments"
         assert own.on_device_sampling_config or not scheduler.async_scheduling, "async needs it"
+        return segmented
 
     def load_model(self, **_):
         pass
@@ -58,7 +58,8 @@ class NeuronWorker(WorkerBase):
         graph = f"{type(self.model_runner).__name__}-{sampler}"
         cached = Path(os.environ["VLLM_CACHE_ROOT"], "neuron", graph)
         if self.rank == 0 and not cached.exists():
-            run_compiler(self.scheduler_config.max_num_seqs, graph)
+            level = int(self.vllm_config.optimization_level)
+            run_compiler(self.scheduler_config.max_num_seqs, f"{graph} -O{level}")
             cached.mkdir(parents=True)
         return CompilationTimes(0, 0)
 
