@@ -112,7 +112,9 @@ def test_mxfp4_experts_are_read_as_transformers_does(logitdiff, tiny_model, tmp_
     model, tensors = load(tiny_model("gpt_oss")), load_file(folder / "model.safetensors")
     for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
         codes = tensors[f"{name}_blocks"], tensors[f"{name}_scales"]
-        model.get_parameter(name).data.copy_(convert_moe_packed_tensors(*codes, dtype=torch.float32))
+        model.get_parameter(name).data.copy_(
+            convert_moe_packed_tensors(*codes, dtype=torch.float32)
+        )
     assert (ours(logitdiff, folder) - theirs(model)).abs().max() < 1e-3
 
 

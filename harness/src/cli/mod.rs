@@ -93,14 +93,16 @@ enum Command {
 
 /// Runs the `logitdiff` command with this process's arguments.
 pub fn main() -> ExitCode {
-    let cli = Cli::try_parse().unwrap_or_else(|error| {
-        if error.use_stderr() {
-            let text = error.to_string();
-            let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-            console::print_error_as_json(&Error::input(cause, "add --help to see the usage"));
-        }
-        error.exit()
-    });
+    let cli =
+        Cli::try_parse_from(bisect::attach_options(std::env::args_os())).unwrap_or_else(|error| {
+            if error.use_stderr() {
+                let text = error.to_string();
+                let cause =
+                    text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+                console::print_error_as_json(&Error::input(cause, "add --help to see the usage"));
+            }
+            error.exit()
+        });
     interrupt::install();
     // From here on, a secret in any argument is hidden wherever a child prints it.
     std::env::args_os().for_each(|word| _ = secrets::redact_given(&word.to_string_lossy()));

@@ -35,7 +35,11 @@ impl Tokenizer {
         Ok(Some(Self::new(inner, Template::read(dir)?, None)))
     }
 
-    pub(super) fn new(inner: tokenizers::Tokenizer, template: Option<Template>, unknown_splitting: Option<String>) -> Self {
+    pub(super) fn new(
+        inner: tokenizers::Tokenizer,
+        template: Option<Template>,
+        unknown_splitting: Option<String>,
+    ) -> Self {
         Self { inner, template, unknown_splitting }
     }
 

@@ -223,3 +223,36 @@ fn an_answer_between_two_stacks_says_so() {
     assert!(summary("8").contains("They ran on different stacks, nxdi and vllm-neuron"));
     assert!(summary("5").ends_with("The last good one is 7.\""));
 }
+
+#[test]
+fn a_pair_of_options_is_found_around_sets_that_do_not_start_and_the_search_resumes() {
+    let search = Search::new();
+    let options = ["--options", "-a", "--quant-v", "-b 1", "--c=2", "--flash", "-e", "-z", "-g"];
+    let setup = r#"case "{options}" in *flash*) ;; *quant-v*) exit 1; esac"#;
+    let test = r#"echo "{options}" >> probed; test -e go -o $(wc -l < probed) != 3 || { kill $PPID; sleep 9; }
+        case "{options}" in *"-b 1"*-z*) exit 1; esac"#;
+    let arguments = [&options[..], &["--setup", setup, "--test", test, "--out=o"]].concat();
+    assert_eq!(search.run(&arguments).0, 130);
+    std::fs::write(search.0.path().join("go"), "").unwrap();
+    let (code, answer) = search.run(&[&arguments[..], &["--resume"]].concat());
+    assert_eq!((code, &answer["options"]), (0, &json!(["-b 1", "-z"])), "{answer}");
+    assert!(answer["probes"].as_array().unwrap().iter().any(|it| it["result"] == "skipped"));
+    assert_eq!(search.probed().iter().filter(|set| set.contains("-g")).count(), 1);
+    assert!(answer["bad_commands"][1].as_str().unwrap().starts_with("echo '-b 1 -z' >>"));
+    assert!(answer["good_commands"][1].as_str().unwrap().starts_with("echo -z >>"));
+}
+
+#[test]
+fn options_that_would_change_nothing_are_refused_or_name_nothing() {
+    let mistakes: [(&[_], _); 3] = [
+        (&["--options", "-a", "-b", "--test", "true"], "put {options}"),
+        (&["--backend", "sim", "--options"], "no options to search"),
+        (&["--options", "-a", "-a", "--test", "true {options}"], "twice"),
+    ];
+    for (arguments, why) in mistakes {
+        let (code, error) = Search::new().run(arguments);
+        assert!(code == 2 && error.as_str().unwrap().contains(why), "{error}");
+    }
+    let (code, answer) = Search::new().run(&["--options", "-a", "-b", "--test", "false {options}"]);
+    assert!(code == 4 && answer["summary"].as_str().unwrap().contains("is bad"), "{answer}");
+}

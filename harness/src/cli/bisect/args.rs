@@ -1,5 +1,6 @@
 //! `bisect`'s flags.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use crate::cli::{judge, scenario};
@@ -13,15 +14,16 @@ Examples:
   logitdiff bisect my.toml --good 2.18.0 --bad 2.19.1
   logitdiff bisect my.toml --package transformers --good 4.40.0 --bad 4.46.3
   logitdiff bisect --versions a,b,c,d --setup './install {version}' --test ./check
+  logitdiff bisect --options '-fa on' '-ctk q4_0' --setup './serve {options}' --test ./check
 
-Exit codes: 0 a version or a range is named, 2 bad usage or input, 3 uv cannot be used, \
+Exit codes: 0 a version, a range or options are named, 2 bad usage or input, 3 uv cannot be used, \
 4 the ends are not one good and one bad, or repeats contradict each other";
 
 #[derive(clap::Args)]
 #[group(id = "bisect")]
 pub struct Args {
     /// A version that works: a Neuron SDK release, or one of --package or --versions
-    #[arg(long, value_name = "VERSION", requires = "bad", required_unless_present = "versions")]
+    #[arg(long, value_name = "VERSION", requires = "bad", required_unless_present_any = ["versions", "searched"])]
     pub good: Option<String>,
 
     /// A version that does not. If it is the older one, the search is for the fix
@@ -31,6 +33,14 @@ pub struct Args {
     /// The versions to search, oldest first
     #[arg(long, value_name = "A,B,...", value_delimiter = ',')]
     pub versions: Vec<String>,
+
+    /// Search options, not versions, for a smallest set that is bad. They fill {options} in --setup,
+    /// --test or --command [default: the scenario's compiler flags, engine and stack options]
+    #[arg(
+        long = "options", value_name = "OPTION", num_args = 0..,
+        conflicts_with_all = ["good", "versions", "package", "manifest", "with"],
+    )]
+    pub searched: Option<Vec<String>>,
 
     /// Search the releases of this Python package, not those of the Neuron SDK
     #[arg(long, value_name = "NAME")]
@@ -157,4 +167,29 @@ pub struct EnvironmentArgs {
     /// Stop at the version, without swapping packages to find the one to blame
     #[arg(long)]
     pub no_swap: bool,
+}
+
+/// Options usually look like flags. So each word after `bisect ... --options`, up to the next of
+/// `bisect`'s own flags, is rewritten as `--options=WORD`.
+pub fn attach_options(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    let mut arguments: Vec<OsString> = arguments.collect();
+    if arguments.get(1).is_none_or(|command| command != "bisect") {
+        return arguments;
+    }
+    let own = <Args as clap::Args>::augment_args(clap::Command::new("bisect"));
+    let is_own = |word: &str| {
+        let name = word.split('=').next().and_then(|flag| flag.strip_prefix("--"));
+        name.is_some_and(|name| {
+            name == "help" || own.get_arguments().any(|it| it.get_long() == Some(name))
+        })
+    };
+    let mut is_listing = false;
+    for argument in &mut arguments {
+        match argument.to_str() {
+            Some(word) if is_own(word) => is_listing = word.starts_with("--options"),
+            Some(word) if is_listing => *argument = format!("--options={word}").into(),
+            _ => {}
+        }
+    }
+    arguments
 }

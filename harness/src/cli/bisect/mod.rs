@@ -4,7 +4,7 @@ mod args;
 mod plan;
 mod subject;
 
-pub use args::{Args, EXAMPLES};
+pub use args::{Args, EXAMPLES, attach_options};
 
 use super::{Exit, console};
 use crate::support::{Result, files};

@@ -8,11 +8,53 @@ use crate::device::releases::{self, version};
 use crate::device::{neuron, sim, transformers, vllm};
 use crate::support::{Error, Progress, Result};
 use crate::tools::bisect::{
-    self, Candidate, Find, Follow, Indexes, Plan, Spec, Test, published, sdk,
+    self, Candidate, Find, Follow, Indexes, PLACEHOLDER, Plan, Settings, Spec, Test, published, sdk,
 };
 
 pub fn plan(args: &Args, progress: &dyn Progress) -> Result<Plan> {
-    let mut subject = Subject::new(args)?;
+    let subject = Subject::new(args)?;
+    let plan = match &args.searched {
+        Some(options) => of_options(args, options, subject)?,
+        None => of_versions(args, subject, progress)?,
+    };
+    check(&plan).map(|()| plan)
+}
+
+fn of_options(args: &Args, given: &[String], subject: Subject) -> Result<Plan> {
+    let plan = without_candidates(args, subject)?;
+    let given = given.iter().map(|it| it.trim().to_owned()).filter(|it| !it.is_empty());
+    let given = Settings { options: given.collect(), are_in_scenario: false };
+    let (Test::Command(test) | Test::Scenario { text: test, .. }) = &plan.test;
+    let is_filled_in = plan
+        .setup
+        .iter()
+        .chain(&plan.container)
+        .chain([test])
+        .any(|text| text.contains(PLACEHOLDER) || text.contains("LOGITDIFF_OPTIONS"));
+    let settings = match &plan.test {
+        Test::Scenario { text, .. } if given.options.is_empty() && !is_filled_in => {
+            Settings::of_scenario(text)?
+        }
+        _ if is_filled_in || given.options.is_empty() => given,
+        _ => {
+            return Err(Error::input(
+                "nothing would change from one set of options to the next",
+                "put {options} in --setup, --test or --command; a bare --options takes the scenario's own",
+            ));
+        }
+    };
+    if settings.options.is_empty() {
+        return Err(Error::input(
+            "there are no options to search",
+            "list them after --options, or give a scenario with compiler_flags, engine_options or stack_options",
+        ));
+    }
+    refuse_repeats("--options", &settings.options)?;
+    let candidates = [Vec::new(), settings.options.clone()].map(Candidate::with_options).into();
+    Ok(Plan { candidates, settings: Some(settings), ..plan })
+}
+
+fn of_versions(args: &Args, mut subject: Subject, progress: &dyn Progress) -> Result<Plan> {
     let is_neuron = subject.kind() == Some(neuron::KIND);
     let given = &args.environments;
     let (listed, find) = listed(args)?;
@@ -53,27 +95,41 @@ pub fn plan(args: &Args, progress: &dyn Progress) -> Result<Plan> {
             Spec { python, ..spec }.with(&given.with)
         });
     }
+    Ok(Plan { candidates, indexes, find, ..without_candidates(args, subject)? })
+}
+
+fn without_candidates(args: &Args, subject: Subject) -> Result<Plan> {
     let follows = subject.kind().is_some() && !args.any_failure;
     let follow = match args.finding {
         Some(number) => Follow::Finding(Some(usize::from(number) - 1)),
         None if follows || args.same_finding => Follow::Finding(None),
         None => Follow::AnyFailure,
     };
-    let plan = Plan {
-        candidates,
+    Ok(Plan {
+        candidates: Vec::new(),
+        settings: None,
         test: subject.into_test(args)?,
         setup: args.setup.clone(),
         container: args.container.clone(),
-        indexes,
-        find,
+        indexes: Indexes::default(),
+        find: args.find.unwrap_or_default(),
         hunt: args.hunt,
         repeat: args.repeat.into(),
         against_good: args.against_good,
         follow,
         timeout: args.probe_timeout,
-        swap: !given.no_swap,
-    };
-    check(&plan).map(|()| plan)
+        swap: !args.environments.no_swap,
+    })
+}
+
+fn refuse_repeats(flag: &str, list: &[String]) -> Result<()> {
+    let mut seen = HashSet::new();
+    match list.iter().find(|it| !seen.insert(*it)) {
+        Some(twice) => {
+            Err(Error::input(format!("{flag} has {twice:?} twice"), "list each one once"))
+        }
+        None => Ok(()),
+    }
 }
 
 /// Refuses a search whose answer could only mislead.
@@ -93,7 +149,12 @@ fn check(plan: &Plan) -> Result<()> {
                 "have --test save its run with `--out {out}`",
             ))
         }
-        Test::Scenario { .. } if !builds && plan.setup.is_none() && plan.container.is_none() => {
+        Test::Scenario { .. }
+            if !builds
+                && plan.settings.is_none()
+                && plan.setup.is_none()
+                && plan.container.is_none() =>
+        {
             Err(Error::input(
                 "nothing would change from one version to the next",
                 "say how to switch versions with --package, --setup or --container, or give a --test",
@@ -121,10 +182,7 @@ impl Listed {
 fn listed(args: &Args) -> Result<(Listed, Find)> {
     let versions = args.versions.iter().flat_map(|entry| entry.lines()).map(str::trim);
     let mut versions: Vec<String> = versions.filter(|it| !it.is_empty()).map(Into::into).collect();
-    let mut seen = HashSet::new();
-    if let Some(twice) = versions.iter().find(|version| !seen.insert(*version)) {
-        return Err(Error::input(format!("--versions has {twice:?} twice"), "list each one once"));
-    }
+    refuse_repeats("--versions", &versions)?;
     let (Some(good), Some(bad)) = (&args.good, &args.bad) else {
         if versions.len() < 2 {
             return Err(Error::input(

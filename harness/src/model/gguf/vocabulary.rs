@@ -31,7 +31,8 @@ impl Rules {
     /// Only the names that a test holds to llama.cpp's own tokens.
     fn named(name: &str) -> Option<Self> {
         let words = |word: &str, digits: &str, after_marks: &str| {
-            let rest = format!(r" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*|\s*[\r\n]+|\s+(?!\S)|\s+");
+            let rest =
+                format!(r" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*|\s*[\r\n]+|\s+(?!\S)|\s+");
             vec![format!(r"{word}|\p{{N}}{digits}|{rest}")]
         };
         let plain = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|[^\r\n\p{L}\p{N}]?\p{L}+";

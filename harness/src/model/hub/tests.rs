@@ -279,7 +279,8 @@ fn a_rate_limit_is_waited_out_unless_it_is_long() {
 fn only_the_hubs_own_404_is_remembered() {
     let mock = Mock::new(|seen, reply| {
         let is_tokenizer = |request: &&Request| request.path.ends_with("/tokenizer.json");
-        if seen.iter().find(is_tokenizer).is_some_and(|it| std::ptr::eq(it, &seen[seen.len() - 1])) {
+        if seen.iter().find(is_tokenizer).is_some_and(|it| std::ptr::eq(it, &seen[seen.len() - 1]))
+        {
             *reply = Reply::bare(404, "server", "proxy");
         }
     });

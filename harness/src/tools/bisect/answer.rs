@@ -24,6 +24,14 @@ pub struct Answer {
     pub last_bad: Option<String>,
     pub first_good: Option<String>,
     pub untested_between: Vec<String>,
+    /// In a search of options: a smallest set that changes the result.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub options: Vec<String>,
+    /// The commands of that set, and of the nearest set with the other result.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub good_commands: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub bad_commands: Vec<String>,
     /// The finding that was followed.
     pub finding: Option<Finding>,
     /// The package whose swap alone flips the verdict.
@@ -110,6 +118,11 @@ impl Answer {
         if let Some(finding) = &self.finding {
             let _ = writeln!(text, "Finding: {}", terminal_line(&finding.summary));
         }
+        for (heading, commands) in [("Good:", &self.good_commands), ("Bad:", &self.bad_commands)] {
+            for (heading, command) in [heading, ""].iter().zip(commands) {
+                let _ = writeln!(text, "{heading:5} {}", terminal_line(command));
+            }
+        }
         if let Some(package) = &self.package {
             let what = if package.swap == Swap::FlipsBack { "Undoing that" } else { "That" };
             let change = describe(package);
@@ -145,6 +158,8 @@ impl Answer {
 pub struct Preview<'a> {
     schema: u32,
     versions: &'a [super::Candidate],
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    options: &'a [String],
     most_probes: usize,
     indexes: Vec<String>,
     notes: Vec<String>,
@@ -152,17 +167,32 @@ pub struct Preview<'a> {
 
 impl<'a> Preview<'a> {
     pub fn new(plan: &'a Plan) -> Self {
-        let most_probes = match super::search::next(&vec![None; plan.candidates.len()]) {
-            super::search::Step::Probe { left, .. } => left,
+        let options = plan.settings.as_ref().map_or(&[][..], |settings| &settings.options);
+        let count = plan.candidates.len().max(options.len() + 1);
+        let most_probes = match super::search::next(&vec![None; count]) {
+            // The option that is found is then tried alone.
+            super::search::Step::Probe { left, .. } => left + usize::from(options.len() > 1),
             _ => 0,
         };
         let indexes = &plan.indexes;
         let indexes = indexes.extra.iter().chain(&indexes.default).chain(&indexes.find_links);
         let indexes = indexes.map(|url| without_login(url)).collect();
-        Self { schema: 1, versions: &plan.candidates, most_probes, indexes, notes: plan.notes() }
+        Self {
+            schema: 1,
+            versions: &plan.candidates,
+            options,
+            most_probes,
+            indexes,
+            notes: plan.notes(),
+        }
     }
 
     pub fn to_text(&self) -> String {
+        if !self.options.is_empty() {
+            let (count, most) = (self.options.len(), self.most_probes);
+            let listed: String = self.options.iter().map(|it| terminal_line(it) + "\n").collect();
+            return format!("{count} options. One takes at most {most} probes to find.\n{listed}");
+        }
         let mut lines = vec![format!(
             "{} versions. At most {} are probed, unless some cannot be tested.",
             self.versions.len(),

@@ -1,7 +1,8 @@
-//! Finds the version, and then the package, with which a test's result changes.
+//! Finds the version, and then the package, or else the options, with which a test's result changes.
 
 mod answer;
 mod environment;
+mod options;
 mod probe;
 mod process;
 pub mod published;
@@ -9,6 +10,7 @@ mod reading;
 pub mod sdk;
 mod search;
 mod session;
+mod settings;
 mod store;
 mod swap;
 mod template;
@@ -23,12 +25,15 @@ pub use answer::{Preview, Status};
 pub use environment::{Indexes, Spec, require_uv, requirement_name};
 pub use reading::Hunt;
 pub use session::run;
+pub use settings::{PLACEHOLDER, Settings};
 
 /// Everything that decides a search. Only the same plan can resume one.
 #[derive(Debug, Serialize)]
 pub struct Plan {
-    /// Oldest first.
+    /// Oldest first. In a search of options, the empty set and the full one.
     pub candidates: Vec<Candidate>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub settings: Option<Settings>,
     pub test: Test,
     pub setup: Option<String>,
     /// A command that runs the rest of its line in a version's container.
@@ -52,6 +57,9 @@ pub struct Plan {
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Candidate {
     pub version: String,
+    /// The set under test, in a search of options.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub options: Vec<String>,
     pub environment: Option<Spec>,
     /// The system packages that belong with it, which are never installed.
     pub system: BTreeMap<String, String>,
@@ -67,6 +75,10 @@ pub struct Candidate {
 impl Candidate {
     pub fn plain(version: &str) -> Self {
         Self { version: version.to_owned(), ..Self::default() }
+    }
+
+    pub fn with_options(options: Vec<String>) -> Self {
+        Self { version: settings::label(&options), options, ..Self::default() }
     }
 }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::environment::{self, Environment, Spec};
 use super::process::{self, Ended};
 use super::reading::{Attempt, Hunt};
-use super::{Plan, Test, template};
+use super::{Plan, Test, settings, template};
 use crate::data::{Failure, Finding};
 use crate::support::{Error, Result, escape, files, secrets};
 
@@ -46,6 +46,7 @@ struct Report {
 pub struct Prober<'a> {
     pub plan: &'a Plan,
     pub version: &'a str,
+    pub options: &'a [String],
     /// The search's folder, as an absolute path.
     pub root: &'a Path,
     /// This probe's folder, relative to `root`.
@@ -72,6 +73,11 @@ impl Prober<'_> {
             }
         }
         let environment = probe.environment.as_ref();
+        if let (Test::Scenario { text, .. }, Some(settings)) =
+            (&self.plan.test, &self.plan.settings)
+        {
+            files::write(&self.scenario(), settings.scenario(text, self.options)?.as_bytes())?;
+        }
 
         // What the set-up leaves running, such as a server, lives until the test has ended.
         let mut _set_up = None;
@@ -134,7 +140,9 @@ impl Prober<'_> {
 
         let report = files::read_versioned::<Report>(&out.join("report.json"), 1).ok();
         let is_ours = matches!(self.plan.test, Test::Scenario { .. });
-        if is_ours && self.plan.container.is_none() && ended == Ended::Exited(2) {
+        // In a search of options, it may be only this set that cannot run.
+        let is_fixed = self.plan.container.is_none() && self.plan.settings.is_none();
+        if is_ours && is_fixed && ended == Ended::Exited(2) {
             return Err(Error::input(
                 format!("the scenario cannot be run{}", self.complaint(&log)),
                 format!("see {}", log_path.display()),
@@ -185,7 +193,7 @@ impl Prober<'_> {
             }
             None => Command::new(program),
         };
-        command.arg(verb).arg(self.root.join(SCENARIO)).args(arguments).arg("--out").arg(out);
+        command.arg(verb).arg(self.scenario()).args(arguments).arg("--out").arg(out);
         if self.plan.against_good {
             command.arg("--against").arg(self.root.join(GOOD_RECORDING));
         }
@@ -203,11 +211,42 @@ impl Prober<'_> {
         let python = environment.map_or_else(|| PathBuf::from("python3"), Environment::python);
         let (out, python) = (out.to_string_lossy(), python.to_string_lossy());
         let values = [("version", self.version), ("out", &out), ("python", &python)];
-        let mut command = template::command(text, &values);
+        let words = self.plan.settings.as_ref().map(|_| settings::words(self.options));
+        let mut command = template::command(text, &values, words.as_deref());
         if let Some(environment) = environment {
             environment.activate(&mut command);
         }
         command
+    }
+
+    /// Each set of options has a scenario of its own.
+    fn scenario(&self) -> PathBuf {
+        let folder = if self.plan.settings.is_some() { self.folder } else { "" };
+        self.root.join(folder).join(SCENARIO)
+    }
+
+    /// What to type to make this probe again.
+    pub fn commands(&self) -> Vec<String> {
+        let words = settings::words(self.options);
+        let filled = |text: &String| {
+            let [quoted, apart] = [&[words.join(" ")], &words[..]].map(escape::shell_command);
+            let text = text.replace(&format!("\"{}\"", settings::PLACEHOLDER), &quoted);
+            text.replace(settings::PLACEHOLDER, &apart)
+                .replace("{out}", "again")
+                .replace("{python}", "python3")
+        };
+        let test = match &self.plan.test {
+            Test::Command(test) => filled(test),
+            Test::Scenario { arguments, .. } => {
+                let [scenario, good] = [self.scenario(), self.root.join(GOOD_RECORDING)]
+                    .map(|path| path.display().to_string());
+                let against = self.plan.against_good.then(|| format!("--against={good}"));
+                let start = ["logitdiff".into(), "run".into(), scenario];
+                escape::shell_command(&[&start[..], arguments, against.as_slice()].concat())
+            }
+        };
+        let commands = self.plan.setup.iter().map(filled).chain([test]);
+        commands.map(|command| secrets::redact(&command)).collect()
     }
 
     fn file(&self, name: &str) -> String {

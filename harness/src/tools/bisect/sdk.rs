@@ -279,7 +279,9 @@ mod tests {
              @ git+https://github.com/vllm-project/vllm-neuron@release-0.24.0.1.1.0"
         );
         let pins = unlisted.environment.as_ref().unwrap().requirements.join(" ");
-        assert!(pins.starts_with("neuronx-cc==2.28.7631.0 nki==0.7.0 libtorch-neuronx-lite==2.13."));
+        assert!(
+            pins.starts_with("neuronx-cc==2.28.7631.0 nki==0.7.0 libtorch-neuronx-lite==2.13.")
+        );
     }
 
     #[test]

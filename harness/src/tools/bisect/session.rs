@@ -1,16 +1,18 @@
 //! Carries out a plan: probes what the search asks for, then swaps packages.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::answer::{Answer, Probed, Status};
 use super::environment::{Environment, Spec};
+use super::options;
 use super::probe::{self, Borrowed, Probe, Prober};
 use super::reading::{self, Mark, Target};
 use super::search::{self, Side, Step};
 use super::store::{self, Store};
 use super::swap::{self, Change, Swap};
 use super::{Candidate, Find, Follow, Plan, Test};
-use crate::support::{Error, Progress, Result, files};
+use crate::support::{Error, Progress, Result, files, words};
 
 pub fn run(
     plan: &Plan,
@@ -59,18 +61,9 @@ impl Session<'_> {
                 "see its logs, and choose another --good or raise --max-kl",
             ));
         }
-        loop {
-            match search::next(&self.sides()?) {
-                Step::Probe { index, left } => {
-                    let candidate = &self.plan.candidates[index];
-                    let task = format!("Probing {} ({} more at most)", candidate.version, left - 1);
-                    self.probe(candidate, candidate.environment.as_ref(), None, &task)?;
-                }
-                Step::Found { before, after } => break self.found(before, after, &mut answer)?,
-                Step::Unconfirmed { oldest, newest } => {
-                    break answer.summary = self.unconfirmed(oldest, newest)?;
-                }
-            }
+        match &self.plan.settings {
+            Some(settings) => self.search_options(&settings.options, &mut answer)?,
+            None => self.search_versions(&mut answer)?,
         }
         let target = self.target()?;
         answer.probes =
@@ -82,6 +75,82 @@ impl Session<'_> {
             answer.summary += " Repeats contradict each other, so this may be wrong.";
         }
         Ok(answer)
+    }
+
+    fn search_versions(&mut self, answer: &mut Answer) -> Result<()> {
+        loop {
+            match search::next(&self.sides()?) {
+                Step::Probe { index, left } => {
+                    let candidate = &self.plan.candidates[index];
+                    let task = format!("Probing {} ({} more at most)", candidate.version, left - 1);
+                    self.probe(candidate, candidate.environment.as_ref(), None, &task)?;
+                }
+                Step::Found { before, after } => return self.found(before, after, answer),
+                Step::Unconfirmed { oldest, newest } => {
+                    answer.summary = self.unconfirmed(oldest, newest)?;
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    fn search_options(&mut self, all: &[String], answer: &mut Answer) -> Result<()> {
+        let candidate = |set: &[usize]| {
+            Candidate::with_options(set.iter().map(|&at| all[at].clone()).collect())
+        };
+        let mut sides = BTreeMap::new();
+        let found = options::smallest(all.len(), |set| {
+            if !sides.contains_key(set) {
+                let own = candidate(set);
+                let side = self.probe(&own, None, None, &format!("Probing {}", own.version))?;
+                sides.insert(set.to_vec(), side);
+            }
+            Ok(sides[set])
+        })?;
+        let [early, late] = self.marks().map(Mark::word);
+        // The nearest set has the most of the found options, and then the fewest others.
+        let nearest = |found: &[usize]| {
+            let others = sides.iter().filter(|(_, side)| **side == Side::Before).map(|it| it.0);
+            let shared = |set: &[usize]| set.iter().filter(|at| found.contains(at)).count();
+            others.min_by_key(|set| found.len() + set.len() - 2 * shared(set))
+        };
+        let Some((found, nearest)) = found.as_ref().and_then(|it| Some((it, nearest(it)?))) else {
+            let has = |wanted| sides.values().any(|side| *side == wanted);
+            let why = match (has(Side::Before), has(Side::After)) {
+                (false, false) => "no set that was tried could be tested".into(),
+                (true, false) => format!("every set that could be tested is {early}"),
+                (false, true) => format!("every set that could be tested is {late}"),
+                (true, true) => "the options do the opposite (see --find)".into(),
+            };
+            answer.summary = format!("There is no change to search for: {why}.");
+            return Ok(());
+        };
+        let without =
+            |left: usize| found.iter().copied().filter(|&at| at != left).collect::<Vec<_>>();
+        let is_untested = |at: &&usize| sides.get(&without(**at)) == Some(&Side::Untestable);
+        answer.untested_between =
+            found.iter().filter(is_untested).map(|&at| all[at].clone()).collect();
+        answer.options = candidate(found).options;
+        let named = words::list(answer.options.iter().map(|option| format!("`{option}`")));
+        answer.summary = match found.len() {
+            1 => format!("The option {named} alone makes it {late}."),
+            _ => format!("The options {named} together make it {late}."),
+        };
+        answer.status = Status::Found;
+        if !answer.untested_between.is_empty() {
+            answer.status = Status::Range;
+            let needed = answer.untested_between.join("` or `");
+            answer.summary += &format!(" It could not be tested without `{needed}`.");
+        }
+        let commands = |set: &[usize]| {
+            let Candidate { version, options, .. } = &candidate(set);
+            let (root, folder) = (self.store.dir(), &store::folder_of(version));
+            Prober { plan: self.plan, version, options, root, folder }.commands()
+        };
+        let (good, bad) =
+            if self.plan.find == Find::Fix { (found, nearest) } else { (nearest, found) };
+        (answer.good_commands, answer.bad_commands) = (commands(good), commands(bad));
+        Ok(())
     }
 
     fn probe(
@@ -99,7 +168,8 @@ impl Session<'_> {
                 self.progress.begin(task, 0);
                 let label = package.map_or(version.to_owned(), |name| format!("{version}+{name}"));
                 let folder = self.store.probe_folder(&label)?;
-                let prober = Prober { plan: self.plan, version, root: &self.root, folder: &folder };
+                let (options, root) = (&candidate.options, &self.root);
+                let prober = Prober { plan: self.plan, version, options, root, folder: &folder };
                 let probe = prober.probe(spec, swapped)?;
                 self.store.add(probe.clone())?;
                 probe

@@ -89,12 +89,7 @@ impl Store {
 
     /// An empty folder for a probe, relative to the search's.
     pub fn probe_folder(&self, label: &str) -> Result<String> {
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-+".contains(c);
-        let mut name: String = label.chars().filter(|&c| is_plain(c)).take(80).collect();
-        if name != label || name.starts_with('.') {
-            name = format!("{}-{name}", &blake3::hash(label.as_bytes()).to_hex()[..8]);
-        }
-        let folder = format!("{PROBES}/{name}");
+        let folder = folder_of(label);
         let _ = std::fs::remove_dir_all(self.dir.join(&folder));
         files::create_dir(&self.dir.join(&folder)).map(|()| folder)
     }
@@ -108,6 +103,15 @@ impl Store {
         self.state.finished = true;
         files::write_json(&self.dir.join(STATE), &self.state)
     }
+}
+
+pub fn folder_of(label: &str) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-+".contains(c);
+    let mut name: String = label.chars().filter(|&c| is_plain(c)).take(80).collect();
+    if name != label || name.starts_with(['.', '-']) {
+        name = format!("{}-{name}", &blake3::hash(label.as_bytes()).to_hex()[..8]);
+    }
+    format!("{PROBES}/{name}")
 }
 
 fn new_folder() -> Result<PathBuf> {

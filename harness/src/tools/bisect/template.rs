@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use super::settings::PLACEHOLDER;
+
 /// Text that ends just where the script of an inner shell begins.
 static BEFORE_SCRIPT: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"\b((ba|da|k|z)?sh\s+(-\w+\s+)*-\w*c|eval)\s+$").expect("the pattern is fixed")
@@ -23,23 +25,37 @@ enum Quoting {
 }
 
 /// `template` as a command for `sh`. Each of `values` fills its `{name}`, and is also in the
-/// environment as `LOGITDIFF_NAME`.
-pub fn command(template: &str, values: &[(&str, &str)]) -> Command {
+/// environment as `LOGITDIFF_NAME`. `{options}` becomes `words`, with spaces between.
+pub fn command(template: &str, values: &[(&str, &str)], words: Option<&[String]>) -> Command {
     let mut command = Command::new("sh");
-    command.arg("-c").arg(fill(template, values)).arg("sh");
+    command.arg("-c").arg(fill(template, values, words)).arg("sh");
     command.envs(values.iter().map(|(name, value)| (variable(name), value)));
+    if let Some(words) = words {
+        command.env(variable("options"), words.join(" "));
+        command.envs(words.iter().enumerate().map(|(at, word)| (variable(&word_name(at)), word)));
+    }
     command
+}
+
+fn word_name(index: usize) -> String {
+    format!("option_{index}")
 }
 
 fn variable(name: &str) -> String {
     format!("LOGITDIFF_{}", name.to_uppercase())
 }
 
-fn fill(template: &str, values: &[(&str, &str)]) -> String {
+fn fill(template: &str, values: &[(&str, &str)], words: Option<&[String]>) -> String {
     let (mut script, mut open, mut rest) = (String::new(), Vec::new(), template);
     'text: while let Some(c) = rest.chars().next() {
+        let bare = rest.strip_prefix('$').unwrap_or(rest);
+        if let Some((words, after)) = words.zip(bare.strip_prefix(PLACEHOLDER)) {
+            let each = words.iter().enumerate().map(|(at, it)| spelling(&word_name(at), it, &open));
+            script += &each.collect::<Vec<_>>().join(" ");
+            rest = after;
+            continue;
+        }
         for (name, value) in values {
-            let bare = rest.strip_prefix('$').unwrap_or(rest);
             if let Some(after) = bare.strip_prefix(&format!("{{{name}}}")) {
                 script += &spelling(name, value, &open);
                 rest = after;
@@ -71,7 +87,8 @@ fn fill(template: &str, values: &[(&str, &str)]) -> String {
 /// A plain value is the same in any quoting, even in a command sent to another machine.
 /// Any other is read from its variable, whose content a shell does not parse.
 fn spelling(name: &str, value: &str, open: &[Quoting]) -> String {
-    if !value.is_empty() && value.chars().all(|c| c.is_ascii_alphanumeric() || "._-+/".contains(c))
+    if !value.is_empty()
+        && value.chars().all(|c| c.is_ascii_alphanumeric() || "._-+/=,:".contains(c))
     {
         return value.to_owned();
     }
@@ -109,9 +126,23 @@ mod tests {
         ];
         for version in ["2.19.0", "a  b; echo $(echo x) `echo y` 'z\" * {version} \\ é"] {
             for template in templates {
-                let output = command(template, &[("version", version)]).output().unwrap();
+                let output = command(template, &[("version", version)], None).output().unwrap();
                 assert_eq!(String::from_utf8_lossy(&output.stdout), version, "{template}");
             }
         }
+    }
+
+    #[test]
+    fn options_are_words_of_their_own_unless_they_are_quoted() {
+        let words = ["-ctk", "a=1", "x; $(echo y) *"].map(String::from);
+        let printed = |template, words| {
+            let output = command(template, &[], Some(words)).output().unwrap();
+            String::from_utf8(output.stdout).unwrap()
+        };
+        for apart in ["printf '<%s>' {options}", r#"sh -c "printf '<%s>' {options}""#] {
+            assert_eq!(printed(apart, &words), "<-ctk><a=1><x; $(echo y) *>");
+        }
+        assert_eq!(printed(r#"printf '<%s>' "{options}""#, &words), "<-ctk a=1 x; $(echo y) *>");
+        assert_eq!(printed("printf '<%s>' a {options}", &[]), "<a>");
     }
 }

@@ -4,7 +4,7 @@ mod answer;
 mod bug_report;
 mod case;
 mod confirm;
-mod search;
+pub(super) mod search;
 mod strategy;
 mod trials;
 

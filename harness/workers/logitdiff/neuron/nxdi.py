@@ -73,7 +73,7 @@ def _model_class(model_type: str) -> Any:
 
 
 def _quantise(cls: Any, job: Job, config: Any) -> None:
-    """The library loads quantised weights only from a checkpoint, which compiling does not write."""
+    """The library loads quantised weights only from a checkpoint that was saved apart."""
     path = config.neuron_config.quantized_checkpoints_path
     if not os.path.isfile(path) and not (os.path.isdir(path) and os.listdir(path)):
         cls.save_quantized_state_dict(job.setup.model_dir, config)

@@ -15,8 +15,8 @@ def start(job: Job) -> Engine:
     job.export_compiler_flags()
     if job.compiler_flags:
         gap = (
-            "That the compiler flags took effect: vllm-neuron passes a list of its own, and ours go "
-            "in NEURON_CC_FLAGS. For -O, use the engine option optimization_level"
+            "That the compiler flags took effect: vllm-neuron passes a list of its own, and ours "
+            "go in NEURON_CC_FLAGS. For -O, use the engine option optimization_level"
         )
         job.reporter.describe(Description(not_checked=[gap]))
     # The plugin keeps its graphs under this, and knows which of them a start can reuse.

@@ -60,7 +60,7 @@ class Neuron(Platform):
         # gpt-oss is padded to a width that fits.
         if width % PARTITIONS and not self.is_gpt_oss:
             self.not_checked.append(
-                f"vllm-neuron's decode kernel, which needs a hidden size that {PARTITIONS} divides: "
+                f"vllm-neuron's decode kernel, which needs a width that {PARTITIONS} divides: "
                 f"this model has {width}, so plain torch ran. Qwen/Qwen3-0.6B fits"
             )
 
@@ -96,7 +96,7 @@ class Neuron(Platform):
             return {"dtype": self.job.dtype, "torch_dtype": self.job.dtype}
         if self.job.setup.dtype != "bf16":
             raise Failure("missing", "vllm-neuron runs gpt-oss only in bf16", "use --dtype bf16")
-        # The plugin reads MXFP4 itself, and vLLM would refuse it for a method that it does not list.
+        # The plugin reads MXFP4 itself, but does not list it, so vLLM would refuse it.
         return {"quantization_config": {}}
 
     def second_thoughts(self, options: dict[str, Any], config: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import torch
 from cached_decoder import Decoder, causal, read_config
 from gemma_decoder import GemmaDecoder
-from stand_in import claim_cores, publish, run_compiler
+from stand_in import BAD_SLOTS, claim_cores, publish, run_compiler
 from torch.nn import functional
 
 
@@ -182,6 +182,9 @@ class NeuronLlamaForCausalLM:
         self.config.save(compiled_model_path)
         for graph in self.models:
             run_compiler(graph.neuron_config.batch_size, graph.compiler_args)
+            # A planted fault that takes a flag and an option together.
+            if own.fused_qkv and "--miscompile" in graph.compiler_args:
+                BAD_SLOTS.add(1)
         Path(compiled_model_path, "model.pt").touch()
 
     def load(self, compiled_model_path):

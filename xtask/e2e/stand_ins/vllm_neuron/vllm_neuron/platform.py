@@ -23,7 +23,7 @@ class NeuronPlatform(Platform):
 
     @classmethod
     def apply_config_platform_defaults(cls, config):
-        """Trap: level 2 is taken for vLLM's default, and lowered, unless the command line has it."""
+        """Trap: level 2 is taken for vLLM's default, and lowered, unless argv has it."""
         is_chosen = any(word.startswith("--optimization-level") for word in sys.argv)
         if config.optimization_level == 2 and not is_chosen:
             config.optimization_level = type(config.optimization_level)(1)
