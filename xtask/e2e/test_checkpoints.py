@@ -1,11 +1,15 @@
 """Quantised and wrapped checkpoints, beside what their makers' libraries read from them."""
 
 import json
+import os
+import subprocess
+import sys
 
 import families
 import gguf
 import llama_cpp
 import pytest
+import tools
 import torch
 import transformers
 from compressed_tensors.compressors import ModelCompressor
@@ -16,7 +20,7 @@ from compressed_tensors.quantization import (
     apply_quantization_config,
 )
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
-from quantised import edit_config, mxfp4_experts
+from quantised import edit_config, modelopt_fp8, mxfp4_experts
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -105,6 +109,52 @@ def test_a_lying_checkpoint_and_a_scheme_that_we_lack_are_refused(logitdiff, tin
     assert "is stored as F8_E4M3" in refusal()
     edit_config(folder, quantization_config={"quant_method": "aqlm"})
     assert "aqlm" in refusal()
+
+
+WRITE_WITH_MODELOPT = """
+import json, sys, torch, transformers
+torch.jit.script = lambda function: function  # This torch has dropped it.
+import modelopt.torch.quantization as mtq
+from modelopt.torch.export import export_hf_checkpoint
+from modelopt.torch.export.quant_utils import from_quantized_weight
+from safetensors.torch import load_file, save_file
+
+source, folder, ids = sys.argv[1], sys.argv[2], torch.tensor([json.loads(sys.argv[3])])
+load = lambda: transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+model, plain = mtq.quantize(load(), mtq.FP8_DEFAULT_CFG, lambda model: model(ids)), load()
+model.config.architectures = ["LlamaForCausalLM"]
+export_hf_checkpoint(model, export_dir=folder)
+stored = load_file(f"{folder}/model.safetensors")
+for name, weights in plain.named_parameters():
+    if f"{name}_scale" in stored:
+        scaled = from_quantized_weight(stored[name], stored[f"{name}_scale"], "fp8", torch.float32)
+        weights.data.copy_(scaled)
+save_file({"logits": plain(ids).logits[0]}, f"{folder}/expected")
+"""
+
+
+@pytest.mark.slow
+def test_modelopts_fp8_is_read_as_its_library_does(logitdiff, tiny_model, tmp_path):
+    python = tools.venv("modelopt", ["nvidia-modelopt==0.47.0"], without=["torch", "numpy"])
+    [packages] = python.parents[1].glob("lib/*/site-packages")
+    folder = tmp_path / "model"
+    command = [sys.executable, "-c", WRITE_WITH_MODELOPT, tiny_model(), folder, json.dumps(IDS)]
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(packages)}, check=True)
+    expected = load_file(folder / "expected")["logits"]
+    assert (expected - theirs(load(tiny_model()))).abs().max() > 0.01
+    assert (ours(logitdiff, folder) - expected).abs().max() < 1e-3
+    edit_config(folder, quantization_config=None)
+    assert (ours(logitdiff, folder) - expected).abs().max() < 1e-3
+
+
+def test_modelopts_own_file_declares_numerics_and_stops_transformers(
+    logitdiff, tiny_model, tmp_path
+):
+    folder = modelopt_fp8(tiny_model(), tmp_path / "model")
+    run = ["run", "--model", folder, "--batch", 1, "--steps", 2, "--json", "--backend"]
+    numerics = logitdiff(*run, "sim").expect(0).json["numerics"]
+    assert (numerics["activations"], numerics["cache"]) == ("fp8:tensor", "fp8:tensor")
+    assert "weight_scale" in logitdiff(*run, "transformers").expect(3).json["errors"][0]["message"]
 
 
 def test_mxfp4_experts_are_read_as_transformers_does(logitdiff, tiny_model, tmp_path):

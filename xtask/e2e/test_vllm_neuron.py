@@ -97,3 +97,12 @@ def test_gpt_oss_starts_and_declares_what_its_experts_round(
 def test_another_platform_is_never_reported_as_neuron(run):
     [error] = run(VLLM_PLUGINS="none").expect(3).json["errors"]
     assert "not vllm-neuron's platform" in error["message"]
+
+
+def test_a_modelopt_checkpoint_starts_with_the_fp8_cache_that_it_asks_for(
+    run, tiny_model, tmp_path
+):
+    model = quantised.modelopt_fp8(tiny_model(), tmp_path / "model")
+    report = run("--tp", 1, model=model, backend=HOST_SAMPLER).expect(0).json
+    assert report["backend"]["numerics"]["kv_cache"] == "fp8-240:tensor"
+    assert report["backend"]["facts"]["prefix_caching"] == "off"

@@ -10,6 +10,7 @@ mod fingerprint;
 mod gguf;
 mod hub;
 mod matrix;
+mod modelopt;
 mod prompts;
 mod purpose;
 mod quantised;
@@ -123,7 +124,7 @@ impl Model {
     /// The switches of our decoder, or why it cannot run this model. Needs no weights.
     pub fn architecture(&self) -> Result<Config> {
         let CommonConfig { eos, pad, .. } = self.config.clone();
-        let mut config = Config::parse(self.fields.clone())?;
+        let mut config = Config::parse(modelopt::with_separate_settings(&self.fields, &self.dir)?)?;
         (config.eos, config.pad) = (eos, pad);
         Ok(config)
     }

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::fields::Fields;
 use super::matrix::{Bytes, Encoded, Matrix};
+use super::modelopt;
 use crate::data::{Declared, Quant};
 use crate::support::Result;
 
@@ -27,6 +28,7 @@ impl Scheme {
         let mut block: Option<[usize; 2]> = own.optional("weight_block_size")?;
         let mut numerics = Declared::default();
         match own.or("quant_method", String::new())?.as_str() {
+            "modelopt" => numerics = modelopt::numerics(&own, config, remedy)?,
             "mxfp4" => {}
             // As our own reader of GGUF puts it.
             "gguf" => numerics = own.required("numerics")?,
@@ -231,6 +233,14 @@ mod tests {
         };
         let by_block = serde_json::json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
         assert_eq!(numerics(by_block), "f32 with fp8:128 activations");
+        let modelopt = serde_json::json!({"quant_method": "modelopt", "quantization": {
+            "quant_algo": "FP8", "kv_cache_quant_algo": "FP8",
+            "exclude_modules": ["lm_head", "model.layers.*.mlp*"],
+        }});
+        assert_eq!(
+            numerics(modelopt),
+            "f32 with modules down=none,gate=none,up=none, fp8:tensor activations and fp8:tensor KV cache"
+        );
         let compressed = serde_json::json!({
             "quant_method": "compressed-tensors", "format": "int-quantized",
             "config_groups": {"all": {"input_activations": {"type": "int", "num_bits": 8, "strategy": "token"}}},

@@ -239,7 +239,7 @@ fn a_pair_of_options_is_found_around_sets_that_do_not_start_and_the_search_resum
     assert!(answer["probes"].as_array().unwrap().iter().any(|it| it["result"] == "skipped"));
     assert_eq!(search.probed().iter().filter(|set| set.contains("-g")).count(), 1);
     assert!(answer["bad_commands"][1].as_str().unwrap().starts_with("echo '-b 1 -z' >>"));
-    assert!(answer["good_commands"][1].as_str().unwrap().starts_with("echo -z >>"));
+    assert!(answer["good_commands"][1].as_str().unwrap().starts_with("echo '-b 1' >>"));
 }
 
 #[test]

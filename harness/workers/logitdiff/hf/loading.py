@@ -39,6 +39,13 @@ def load(setup: Setup) -> Any:
             f"the weights in {source} lack {min(found['missing_keys'])}, which config.json implies",
             "use the config.json and the weights of one and the same model",
         )
+    # transformers takes the codes of a scheme that it does not know for weights.
+    if scales := [name for name in found["unexpected_keys"] if ".weight_scale" in name]:
+        raise Failure(
+            "missing",
+            f"the weights in {source} are quantised, and transformers ignores {min(scales)}",
+            "use --reference candle, or give the unquantised model",
+        )
     return (model if len(devices) > 1 else model.to(devices[0])).eval()
 
 
