@@ -1,6 +1,8 @@
 //! Every reader of `scan`: JSON and Python values, CSV, labels, logs and plain text.
 #![no_main]
 
+#[path = "../data.rs"]
+mod data;
 #[path = "../../../harness/src/tools/scan/read/mod.rs"]
 mod read;
 #[path = "../support.rs"]

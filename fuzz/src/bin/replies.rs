@@ -1,13 +1,20 @@
-//! A line of saved API replies.
+//! A log of API traffic.
 #![no_main]
 
-#[path = "../../../harness/src/device/openai/reply.rs"]
-mod reply;
-#[path = "../../../harness/src/pipeline/capture/reply_shapes.rs"]
-mod reply_shapes;
+#[path = "../data.rs"]
+mod data;
+#[path = "../support.rs"]
+mod support;
 
-libfuzzer_sys::fuzz_target!(|line: &[u8]| {
-    if let Ok(line) = serde_json::from_slice(line) {
-        let _ = reply_shapes::exchange(&line).completion.as_ref().and_then(reply::Reply::parse);
+use data::api::{Input, log};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    for exchange in log::read(&String::from_utf8_lossy(bytes), 64).unwrap_or_default() {
+        for reply in exchange.replies.unwrap_or_default() {
+            reply.has_more_than(0, 1);
+            if let Some(Input::Chat(chat)) = exchange.request.input(reply.choice) {
+                assert!(!chat.readings().is_empty());
+            }
+        }
     }
 });

@@ -71,6 +71,7 @@ pub fn run(args: Args) -> Result<Exit> {
         revision,
         dtype: None,
         sampling: args.sampling.over(Sampling::GREEDY),
+        states_sampling: args.sampling.temperature.is_some(),
         stop_tokens,
         forced: args.forced,
         out,

@@ -22,7 +22,7 @@ pub struct Precision {
 pub struct SamplingFlags {
     /// The device samples at this temperature [default: greedy]
     #[arg(long)]
-    temperature: Option<f32>,
+    pub temperature: Option<f32>,
 
     /// It samples from this many of the best tokens
     #[arg(long, value_name = "K")]

@@ -51,6 +51,9 @@ pub struct Manifest {
     /// What was assumed, such as in reading a capture.
     #[serde(default)]
     pub notes: Vec<String>,
+    /// What is missing from a capture. Each keeps the run from being a pass.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub doubts: Vec<String>,
     /// Set where `cells` are only one job's share.
     #[serde(default)]
     pub shard: Option<Shard>,
@@ -108,6 +111,7 @@ impl Manifest {
             skipped: Vec::new(),
             failures: Vec::new(),
             notes: Vec::new(),
+            doubts: Vec::new(),
             shard: None,
             missing_shards: Vec::new(),
         }

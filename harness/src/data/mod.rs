@@ -1,7 +1,9 @@
 //! The types that pass between the stages of a run.
 
+pub mod api;
 mod backend;
 pub mod baseline;
+mod call;
 mod comparison;
 mod covered;
 mod draw;
@@ -34,6 +36,7 @@ pub use backend::{
     Session, Shape,
 };
 pub use baseline::{Accepted, Baseline, Owner};
+pub use call::{Call, Picks};
 pub use comparison::{BatchDifference, Comparison, FirstDifference};
 pub use covered::{Covered, CoveredBatch, CoveredEdge, Repeatability};
 pub use draw::{Draw, Mistake};
@@ -49,7 +52,7 @@ pub use numerics::{Declared, Dtype, Extent, Module, Modules, PRESETS, Quant, Rec
 pub use options::{Batching, Options};
 pub use plan::{Cell, CellId, PlannedCell, Request};
 pub use report::{Acceptance, BatchSummary, Example, Quality, Report, Sensitivity, SlotSummary};
-pub use sampling::{Sampler, Sampling, argmax, regret};
+pub use sampling::{Sampler, Sampling, Stage, argmax, regret};
 pub use scenario::{
     Message, PASSAGE, Prompt, Scenario, Schedule, Suite, Tokenised, Workload, read_prompts,
 };

@@ -23,6 +23,8 @@ pub struct Sampling {
 
 impl Sampling {
     pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0 };
+    /// The model's own distribution.
+    pub(crate) const PLAIN: Self = Self { temperature: 1.0, ..Self::GREEDY };
 
     pub fn is_greedy(&self) -> bool {
         self.temperature == 0.0 || self.top_k == 1
@@ -65,6 +67,31 @@ impl Sampling {
 impl Default for Sampling {
     fn default() -> Self {
         Self::GREEDY
+    }
+}
+
+/// Where in its sampler a server takes the log-probabilities that it returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// As llama.cpp does, and vLLM by default.
+    Raw,
+    /// After the temperature, as SGLang does.
+    Tempered,
+    /// After top-k and top-p too, as vLLM does with `processed_logprobs`.
+    Filtered,
+}
+
+impl Stage {
+    pub const ALL: [Self; 3] = [Self::Raw, Self::Tempered, Self::Filtered];
+
+    /// The settings under which the values are log-probabilities.
+    pub fn of(self, sampling: Sampling) -> Sampling {
+        match self {
+            _ if sampling.temperature == 0.0 => Sampling::PLAIN,
+            Self::Raw => Sampling::PLAIN,
+            Self::Tempered => Sampling { temperature: sampling.temperature, ..Sampling::PLAIN },
+            Self::Filtered => Sampling { seed: 0, ..sampling },
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::data::Sampling;
+use crate::data::{Call, Sampling};
 use crate::support::{Result, interrupt};
 
 /// Raise this whenever the reference or the twin computes other numbers than before.
@@ -50,6 +50,16 @@ pub enum Scores {
     Top(Vec<(u32, f32)>),
     #[default]
     Absent,
+}
+
+impl Scores {
+    /// For log-probabilities that were taken under `settings`, and read as if they were raw.
+    pub(crate) fn taken_under(mut self, settings: Sampling) -> Self {
+        if let Self::Top(top) = &mut self {
+            top.iter_mut().for_each(|(_, value)| *value *= settings.temperature);
+        }
+        self
+    }
 }
 
 #[derive(
@@ -112,6 +122,8 @@ pub struct Row {
     /// From this step on `tokens` are placeholders, until the reference finds them from `text`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub text_only_from: Option<usize>,
+    #[serde(default, skip_serializing_if = "Call::is_default")]
+    pub call: Call,
 }
 
 impl Row {
@@ -163,6 +175,7 @@ impl Row {
             ended_early: false,
             text: None,
             text_only_from: None,
+            call: Call::default(),
         }
     }
 }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use crate::data::{
-    Admission, Cell, Failure, FailureKind, Feed, Origin, Outcome, Output, Request, Row, Sampler,
-    Scores, Session, argmax, trace_file,
+    Admission, Call, Cell, Failure, FailureKind, Feed, Origin, Outcome, Output, Request, Row,
+    Sampler, Scores, Session, argmax, trace_file,
 };
 use crate::support::{Error, Progress, Result, interrupt};
 
@@ -135,6 +135,7 @@ impl<'s> Driver<'s> {
                 ended_early: false,
                 text: None,
                 text_only_from: None,
+                call: Call::default(),
             });
         }
         if admissions.is_empty() {

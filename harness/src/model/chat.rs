@@ -2,17 +2,18 @@
 
 use std::path::Path;
 
+use jiff::civil::Date;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value, json};
 
 use super::fields::Fields;
-use crate::data::Message;
+use crate::data::api::Conversation;
 use crate::support::{Error, Result};
 
 /// What templates are told today is, so that a prompt has the same tokens every night.
-const TODAY: jiff::civil::DateTime = jiff::civil::datetime(2025, 1, 1, 0, 0, 0, 0);
+pub const FIXED_DAY: Date = jiff::civil::date(2025, 1, 1);
 
 pub struct Template {
     source: String,
@@ -45,20 +46,29 @@ impl Template {
         Self { source: plain_jinja(source), special_tokens }
     }
 
-    pub fn render(&self, messages: &[Message]) -> Result<String> {
+    /// The prompt for the assistant's next message, or with `continue_final_message`, for the rest
+    /// of its last one.
+    pub fn render(&self, conversation: &Conversation, today: Date) -> Result<String> {
+        let Conversation { messages, tools, variables } = conversation;
+        let continues = variables.get("continue_final_message").is_some_and(|it| it == true);
         let mut context = self.special_tokens.clone();
-        context.insert("messages".into(), json!(messages));
-        context.insert("add_generation_prompt".into(), true.into());
-        context.insert("tools".into(), Value::Null);
+        context.insert("add_generation_prompt".into(), (!continues).into());
         context.insert("documents".into(), Value::Null);
-        environment().and_then(|jinja| jinja.render_str(&self.source, Serde(&context))).map_err(
-            |e| {
-                Error::input(
-                    format!("the model's chat template cannot render these messages: {e}"),
-                    "check their roles and order, or give the prompt as text or token ids",
-                )
-            },
-        )
+        context.extend(variables.clone());
+        context.insert("messages".into(), json!(messages));
+        context.insert("tools".into(), json!(Some(tools).filter(|tools| !tools.is_empty())));
+        let render = |jinja: Environment| jinja.render_str(&self.source, Serde(&context));
+        let mut text = environment(today).and_then(render).map_err(|e| {
+            Error::input(
+                format!("the model's chat template cannot render these messages: {e}"),
+                "check their roles and order, or give the prompt as text or token ids",
+            )
+        })?;
+        let begun = messages.last().and_then(|last| last["content"].as_str()).filter(|_| continues);
+        let end_of = |part: &str| text.rfind(part).map(|start| start + part.len());
+        let end = begun.and_then(|begun| end_of(begun).or_else(|| end_of(begun.trim())));
+        text.truncate(end.unwrap_or(text.len()));
+        Ok(text)
     }
 }
 
@@ -80,13 +90,13 @@ fn plain_jinja(source: &str) -> String {
     }
 }
 
-fn environment() -> Result<Environment<'static>, minijinja::Error> {
+fn environment(today: Date) -> Result<Environment<'static>, minijinja::Error> {
     let mut jinja = Environment::new();
     jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     jinja.add_function("raise_exception", |message: String| Err::<String, _>(failure(message)));
-    jinja.add_function("strftime_now", |format: String| {
-        jiff::fmt::strtime::format(format, TODAY).map_err(failure)
+    jinja.add_function("strftime_now", move |format: String| {
+        jiff::fmt::strtime::format(format, today.at(0, 0, 0, 0)).map_err(failure)
     });
     jinja.add_filter("tojson", to_json);
     Ok(jinja)

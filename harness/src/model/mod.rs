@@ -224,6 +224,13 @@ impl Model {
         }
     }
 
+    /// The tokens whose embeddings a multimodal model replaces with those of an image or a sound.
+    pub fn media_placeholders(&self) -> Vec<u32> {
+        let keys = ["image", "video", "audio"]
+            .map(|kind| ["id", "index"].map(|it| format!("{kind}_token_{it}")));
+        keys.as_flattened().iter().flat_map(|key| self.fields.token_ids(key)).collect()
+    }
+
     pub fn tokenise(&self, scenario: &Scenario) -> Result<Vec<Tokenised>> {
         prompts::tokenise(scenario, &self.name, &self.config, self.tokenizer.as_ref())
     }

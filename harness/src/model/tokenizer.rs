@@ -2,8 +2,11 @@
 
 use std::path::Path;
 
-use super::chat::Template;
+use jiff::civil::Date;
+
+use super::chat::{FIXED_DAY, Template};
 use crate::data::Message;
+use crate::data::api::Conversation;
 use crate::support::{Error, Result, escape};
 
 /// transformers can drop the space before these when it decodes.
@@ -82,13 +85,28 @@ impl Tokenizer {
 
     /// A conversation in the model's own template, up to where the assistant starts to answer.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        let messages = messages.iter().map(|message| serde_json::json!(message)).collect();
+        let conversation = Conversation { messages, ..Conversation::default() };
+        self.encode(&self.render_readings(&conversation, None)?[0], false)
+    }
+
+    /// The texts that healthy servers make of a conversation on `day`, the usual one first.
+    pub fn render_readings(
+        &self,
+        conversation: &Conversation,
+        day: Option<Date>,
+    ) -> Result<Vec<String>> {
         let template = self.template.as_ref().ok_or_else(|| {
             Error::input(
                 "a prompt is a list of chat messages, but the model has no chat template",
                 "use an instruction-tuned model, or give the prompt as plain text",
             )
         })?;
-        self.encode(&template.render(messages)?, false)
+        let render = |reading: &Conversation| template.render(reading, day.unwrap_or(FIXED_DAY));
+        let readings = conversation.readings();
+        let mut texts = Vec::from_iter(readings.iter().flat_map(render));
+        texts.dedup();
+        if texts.is_empty() { render(&readings[0]).map(|text| vec![text]) } else { Ok(texts) }
     }
 
     pub fn special_ids(&self) -> Vec<u32> {

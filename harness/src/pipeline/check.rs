@@ -29,6 +29,8 @@ pub struct CheckOptions {
     pub forced: bool,
     /// Where to save the run, if not in a new folder under `logitdiff-runs`.
     pub out: Option<PathBuf>,
+    /// `sampling` is meant even where it is the default.
+    pub(crate) states_sampling: bool,
     pub(crate) numerics: Declared,
     pub(crate) axes: Option<Axes>,
     pub(crate) logits: Option<String>,
@@ -64,6 +66,7 @@ impl Run {
         let model = Model::load(model, given.revision.as_deref(), progress)?;
         let options = capture::Options {
             sampling: given.sampling,
+            states_sampling: given.states_sampling || given.sampling != Sampling::GREEDY,
             dtype: given.dtype.or(given.numerics.dtype),
             axes: given.axes,
             logits: given.logits.clone(),
@@ -84,6 +87,8 @@ impl Run {
         let rate = Scenario::default().false_alarm_rate;
         let mut manifest = Manifest::new(given.command.clone(), name, model.id()?, recipe, rate);
         (manifest.backend.name, manifest.notes) = ("capture".into(), capture.notes);
+        manifest.backend.not_checked.extend(capture.not_checked);
+        manifest.doubts.extend(capture.doubt);
         manifest.checkpoint_numerics = model.numerics();
         let cell = capture.trace.rows.first().map(CellId::of);
         manifest.set_plan(Vec::from_iter(
@@ -107,13 +112,20 @@ fn vocabulary(model: &Model) -> Vocabulary<'_> {
     let encode = |text, marks| model.tokenizer.as_ref()?.encode(text, marks).ok();
     let mut usual_stops = model.tokenizer.as_ref().map(|t| t.special_ids()).unwrap_or_default();
     usual_stops.extend([".", "\n"].iter().filter_map(|text| encode(text, false)?.pop()));
+    let generation = std::fs::read(model.dir.join("generation_config.json"));
     Vocabulary {
+        model: model.name.clone(),
+        sampling_defaults: generation
+            .ok()
+            .and_then(|it| serde_json::from_slice(&it).ok())
+            .unwrap_or_default(),
         size: model.config.vocabulary,
         context: model.config.context,
         end_of_text: model.config.eos.clone(),
         padding: model.config.pad,
         start_of_text: encode("", true).and_then(|marks| marks.first().copied()),
         usual_stops,
+        media_placeholders: model.media_placeholders(),
         tokenizer: model.tokenizer.as_ref(),
     }
 }

@@ -70,6 +70,7 @@ impl Run {
             .map(|all| share_of_rate(all, 1, options.suite_size.unwrap_or(1)));
         let mut policy = Policy {
             known: options.known()?,
+            doubts: manifest.doubts.clone(),
             requires_identical: options.bit_identical,
             ..Policy::new(rate.unwrap_or(manifest.false_alarm_rate), None)
         };

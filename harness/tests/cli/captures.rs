@@ -91,9 +91,9 @@ fn replies_of_each_shape_pass_and_wrong_logprobs_fail() {
     }
     for (line, code, said) in [
         (json!({"prompt": "the cat", "text": "zq xj kv wq zz qx jj vk"}), 1, "gives wrong tokens"),
-        (json!({"text": "a"}), 2, "reply 1: it has no prompt"),
-        (json!({"prompt": "a", "error": "busy"}), 2, "neither tokens nor text"),
-        (json!({"prompt": "a", "text": "b", "frequency_penalty": 1}), 2, "frequency_penalty"),
+        (json!({"text": "a"}), 2, "line 1: it has no prompt"),
+        (json!({"prompt": "a", "busy": true}), 2, "neither tokens nor text"),
+        (json!({"prompt": "a", "text": "b", "frequency_penalty": 1}), 4, "frequency_penalty"),
     ] {
         bench.write("replies.jsonl", line.to_string());
         let outcome = bench.run("check replies.jsonl --model model --json").expect(code);
@@ -123,6 +123,9 @@ fn a_capture_with_an_image_or_other_input_is_refused() {
             assert_eq!(said.contains(&format!("not text (`{name}`)")), code == 2, "{said}");
         }
     }
+    let config = bench.read("model/config.json").replacen('{', "{\"image_token_index\": 300,", 1);
+    bench.write("model/config.json", config);
+    assert!(bench.run("check capture --model model").expect(2).stderr.contains("id 300"));
 }
 
 #[test]

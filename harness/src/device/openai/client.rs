@@ -7,6 +7,7 @@ use serde_json::Value;
 use ureq::Agent;
 
 use super::address::{Address, KEY_VARIABLE};
+use crate::data::api::json;
 use crate::data::{Failure, FailureKind};
 use crate::support::{Result, http, interrupt};
 
@@ -40,6 +41,11 @@ impl Refusal {
     /// The server has NaN logprobs, and its JSON encoder will not write them.
     pub fn is_nan(&self) -> bool {
         self.status.is_some_and(|status| status >= 400) && refuses_nan(&self.failure.message)
+    }
+
+    /// The server works, and will not do what was asked.
+    pub fn is_of_request(&self) -> bool {
+        matches!(self.status, Some(400 | 422 | 501)) && !self.is_nan()
     }
 }
 
@@ -138,7 +144,7 @@ impl Client {
         let status = result.as_ref().ok().map(|response| response.status);
         let quote = |body: &str| self.address.scrub(body).trim().chars().take(400).collect();
         let (kind, what, remedy): (_, String, String) = match result {
-            Ok(Response { status: 200..300, body, .. }) => match parse(&body) {
+            Ok(Response { status: 200..300, body, .. }) => match json::body(&body) {
                 Some(json) => return Ok(json),
                 None => (
                     FailureKind::Protocol,
@@ -187,20 +193,6 @@ fn exchange<B: ureq::AsSendBody>(
         status: response.status().as_u16(),
         retry_after: retry_after.map(Duration::from_secs),
         body: String::from_utf8_lossy(&body).into_owned(),
-    })
-}
-
-/// Python servers write non-finite numbers as bare words, which JSON lacks.
-fn parse(body: &str) -> Option<Value> {
-    serde_json::from_str(body).ok().or_else(|| {
-        let string_or_word = regex::Regex::new(r#""(?:[^"\\]|\\.)*"|NaN|-?Infinity"#).ok()?;
-        let repaired =
-            string_or_word.replace_all(body, |found: &regex::Captures| match &found[0] {
-                "-Infinity" => "-9999".to_owned(),
-                "NaN" | "Infinity" => "null".to_owned(),
-                string => string.to_owned(),
-            });
-        serde_json::from_str(&repaired).ok()
     })
 }
 

@@ -19,8 +19,9 @@ pub enum Api {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Dialect {
     pub api: Api,
-    /// How many logprobs to ask for at each step; 0 asks for none.
-    pub logprobs: usize,
+    /// How many rivals' logprobs to ask for at each step, beside the chosen token's. None asks for
+    /// no logprobs at all.
+    pub logprobs: Option<usize>,
 }
 
 impl Dialect {
@@ -28,12 +29,8 @@ impl Dialect {
         if self.api == Api::LlamaCppNative { "/completion" } else { "/v1/completions" }
     }
 
-    /// Whether logprobs are on the model's own scale. vLLM's V0 engine and SGLang divide by the
-    /// temperature first, vLLM's V1 engine does not, and a reply does not say which it was.
-    pub fn scale_is_known(self, sampling: Sampling) -> bool {
+    pub fn is_llama_cpp(self) -> bool {
         matches!(self.api, Api::LlamaCpp | Api::LlamaCppNative)
-            || sampling.is_greedy()
-            || sampling.temperature == 1.0
     }
 
     pub fn request(self, model: &str, prompt: &[u32], steps: usize, sampling: Sampling) -> Value {
@@ -45,8 +42,6 @@ impl Dialect {
             "max_tokens": steps,
             "temperature": temperature,
             "top_p": top_p,
-            // Every server takes 31 bits, and none reads them as "random".
-            "seed": seed & 0x7fff_ffff,
             "frequency_penalty": 0,
             "presence_penalty": 0,
             "n": 1,
@@ -67,7 +62,7 @@ impl Dialect {
             }),
             Api::LlamaCpp | Api::LlamaCppNative => json!({
                 "n_predict": steps,
-                "n_probs": self.logprobs,
+                "n_probs": self.logprobs.unwrap_or(0),
                 "post_sampling_probs": false,
                 "return_tokens": true,
                 // Or a prompt that has run before would skip the prefill of this batch size.
@@ -86,7 +81,11 @@ impl Dialect {
         for (key, value) in extra.as_object().into_iter().flatten() {
             body[key] = value.clone();
         }
-        if self.logprobs > 0 && self.api != Api::LlamaCppNative {
+        if !sampling.is_greedy() {
+            // Every server takes 31 bits, and none reads them as "random".
+            body["seed"] = json!(seed & 0x7fff_ffff);
+        }
+        if self.logprobs.is_some() && self.api != Api::LlamaCppNative {
             body["logprobs"] = json!(self.logprobs);
         }
         body

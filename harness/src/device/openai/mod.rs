@@ -2,8 +2,9 @@
 
 mod address;
 mod client;
+mod completion;
 mod dialect;
-pub mod reply;
+mod negotiation;
 mod server;
 pub mod spelling;
 
@@ -14,9 +15,8 @@ use serde_json::Value;
 
 use self::address::{Address, KEY_VARIABLE};
 use self::client::Client;
-use self::dialect::{Api, Dialect};
-use self::reply::Logprobs;
-use self::server::{Completion, Server};
+use self::completion::Completion;
+use self::server::Server;
 use self::spelling::Spelling;
 use crate::data::{
     Admission, Backend, Capabilities, Description, Failure, FailureKind, Feed, Outcome, Output,
@@ -98,13 +98,11 @@ impl OpenAi {
                 "name the model that the server runs with --model",
             ));
         }
-        let dialect = Dialect { api: Api::Extended, logprobs: 0 };
-        let mut server = Server { client, model, dialect, spelling, timeout };
-        let logprobs = match server.negotiate(options.logprobs)? {
-            Logprobs::Real => format!("top {}", server.dialect.logprobs),
-            Logprobs::Fake => "placeholders, so tokens alone are judged".into(),
-            Logprobs::Absent => "none, so tokens alone are judged".into(),
-        };
+        let mut server = Server::new(client, model, spelling, timeout);
+        let logprobs = server.negotiate(options.logprobs)?;
+        if server.dialect.is_llama_cpp() {
+            server.leave_unchecked(PROMPT_CACHE);
+        }
         let address = &server.client.address;
         let owner = card["owned_by"].as_str().unwrap_or("unknown");
         let facts = [
@@ -113,12 +111,10 @@ impl OpenAi {
             ("served_model", address.scrub(&server.model)),
             ("logprobs", logprobs),
         ];
-        let is_llama_cpp = matches!(server.dialect.api, Api::LlamaCpp | Api::LlamaCppNative);
         let description = Description {
             name: "openai".into(),
             versions: version(&server.client, owner).into_iter().collect(),
             facts: facts.map(|(name, value)| (name.into(), value)).into(),
-            not_checked: is_llama_cpp.then(|| PROMPT_CACHE.into()).into_iter().collect(),
             ..Description::default()
         };
         let context = card["max_model_len"].as_u64().or(card["meta"]["n_ctx"].as_u64());
@@ -170,7 +166,7 @@ fn version(client: &Client, owner: &str) -> Option<(String, String)> {
 
 impl Backend for OpenAi {
     fn describe(&self) -> Description {
-        self.description.clone()
+        Description { not_checked: self.server.unchecked(), ..self.description.clone() }
     }
 
     fn open(&mut self, shape: &Shape, _: &dyn Progress) -> Outcome<Box<dyn Session + '_>> {

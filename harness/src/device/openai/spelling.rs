@@ -6,8 +6,8 @@ use std::sync::OnceLock;
 
 use tokenizers::Tokenizer;
 
-use super::reply::{Name, Reply};
-use crate::data::{Output, Scores};
+use crate::data::api::{Name, Reply};
+use crate::data::{Output, Sampling, Scores};
 use crate::model::{LOSE_THEIR_SPACE, fragment_bytes};
 
 pub struct Spelling {
@@ -83,8 +83,9 @@ impl Spelling {
         ids
     }
 
-    /// The reply's steps, up to the first whose token cannot be told.
-    pub fn outputs(&self, reply: &Reply, with_scores: bool) -> Vec<Output> {
+    /// The reply's steps, up to the first whose token cannot be told. They have scores if the
+    /// settings `under` which the server takes logprobs are known.
+    pub fn outputs(&self, reply: &Reply, under: Option<Sampling>) -> Vec<Output> {
         let mut names = reply
             .steps
             .iter()
@@ -97,7 +98,7 @@ impl Spelling {
             Name::Text(text) => only(self.candidates(text, spaces_are_dropped)),
         };
         let mut unread = Some(reply.text.as_bytes());
-        let mut outputs = Vec::new();
+        let (mut outputs, may_have_gaps) = (Vec::new(), !reply.lists_every_token());
         for step in &reply.steps {
             let token = match &step.token {
                 Some(Name::Id(id)) => Some(*id),
@@ -109,17 +110,25 @@ impl Spelling {
                 None => None,
             };
             let Some(token) = token else { break };
-            if matches!(step.token, Some(Name::Text(_))) {
-                let rest = unread.and_then(|text| text.strip_prefix(&self.bytes(token)[..]));
-                unread = rest.or(unread.filter(|_| self.is_special(token)));
+            if matches!(step.token, Some(Name::Text(_))) || may_have_gaps {
+                let bytes = self.bytes(token);
+                let trimmed = if outputs.is_empty() { bytes.trim_ascii_start() } else { &bytes };
+                let after = |shown: &[u8]| unread?.strip_prefix(shown);
+                unread =
+                    after(&bytes).or(after(trimmed)).or(unread.filter(|_| self.is_special(token)));
+            }
+            // Only the text shows where tokens are missing from the list.
+            if may_have_gaps && unread.is_none() {
+                break;
             }
             let mut top: Vec<(u32, f32)> = Vec::new();
-            for (name, value) in step.usable_top().filter(|_| with_scores) {
+            for (name, value) in step.usable_top() {
                 let is_chosen = top.is_empty() && Some(value) == step.logprob;
                 let id = if is_chosen { Some(token) } else { only_id(name) };
                 top.extend(id.filter(|id| top.iter().all(|(seen, _)| seen != id)).zip(Some(value)));
             }
             let scores = if top.len() > 1 { Scores::Top(top) } else { Scores::Absent };
+            let scores = under.map_or(Scores::Absent, |under| scores.taken_under(under));
             outputs.push(Output { scores, token: Some(token), ..Output::default() });
         }
         outputs

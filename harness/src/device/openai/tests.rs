@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use serde_json::json;
 
 use super::client::ATTEMPTS;
+use super::dialect::{Api, Dialect};
 use super::mock::*;
 use super::*;
-use crate::data::{Options, Sampling, Scores};
+use crate::data::{Options, Sampling, Scores, Stage, api};
 use crate::support::Silent;
 
 const KEY: &str = "sk-hunter2";
@@ -90,10 +91,52 @@ fn vllm_gives_ids_and_logprobs() {
     );
 }
 
+/// It gives `A` three times the chance of `C`, and takes its logprobs at `stage`.
+fn two_token_choice(body: &Value, stage: Stage) -> Value {
+    let number = |key: &str| body[key].as_f64().unwrap() as f32;
+    let asked =
+        Sampling { temperature: number("temperature"), top_p: number("top_p"), ..Sampling::GREEDY };
+    let under = stage.of(asked);
+    let gap = if under.top_p < 0.5 { 1e4 } else { 3f32.ln() / under.temperature };
+    let best = -(-gap).exp().ln_1p();
+    let rivals =
+        (body["logprobs"] != 0).then(|| json!([{"token_id:1": best, "token_id:3": best - gap}]));
+    json!({"text": "a", "finish_reason": "length", "logprobs":
+        {"tokens": ["token_id:1"], "token_logprobs": [best], "top_logprobs": rivals}})
+}
+
 #[test]
-fn logprobs_that_a_temperature_may_have_scaled_are_left_out() {
+fn the_server_shows_where_it_takes_logprobs_and_a_temperature_is_undone() {
+    for stage in Stage::ALL {
+        let mock = serve(move |request| completion(two_token_choice(&request.body, stage)));
+        let sampling = Sampling { temperature: 0.5, top_p: 0.9, ..Sampling::GREEDY };
+        let server = connect_to(&mock, Options::default()).unwrap().server;
+        assert_eq!(server.logprobs_under(sampling), Some(stage.of(sampling)));
+        let Scores::Top(top) = &sampled_row(&mock, 1, sampling).0[0].scores else { panic!() };
+        approx::assert_relative_eq!(top[0].1 - top[1].1, 3f32.ln(), max_relative = 1e-4);
+    }
+}
+
+#[test]
+fn sglang_neuron_is_asked_only_for_what_its_sampler_does() {
     let sampling = Sampling { temperature: 0.5, ..Sampling::GREEDY };
-    assert_eq!(scored(&sampled_row(&always(vllm_choice()), 2, sampling).0), [false, false]);
+    type Refuses = fn(&Value) -> bool;
+    let greedy: Refuses = |body| body["logprobs"].as_u64() > Some(0) || body["temperature"] != 0.0;
+    let host: Refuses = |body| !body["seed"].is_null();
+    for (refuses, logprobs, samples) in
+        [(greedy, "the chosen token's alone", false), (host, "top 20", true)]
+    {
+        let mock = serve(move |request| match refuses(&request.body) {
+            true => (400, json!({"object": "error", "message": "not applied by this sampler"})),
+            false => completion(two_token_choice(&request.body, Stage::Tempered)),
+        });
+        let mut backend = connect_to(&mock, Options::default()).unwrap();
+        let outputs = backend.open(&SHAPE, &Silent).unwrap().admit(&[admission(0, 1, sampling)]);
+        assert_eq!(outputs.unwrap()[0].sampling, (!samples).then_some(Sampling::GREEDY));
+        let Description { facts, not_checked, .. } = backend.describe();
+        assert_eq!(facts["logprobs"], logprobs);
+        assert_eq!(not_checked.iter().any(|gap| gap.starts_with("Sampling")), !samples);
+    }
 }
 
 #[test]
@@ -137,7 +180,7 @@ fn sglang_names_part_of_a_character_as_if_it_were_latin_1() {
             "tokens": ["ä", "¸", "\u{ad}", "ä"],
             "token_logprobs": [-0.5, -0.1, -0.2, -0.5],
             "top_logprobs": [top, {"¸": -0.1, "ä": -4.0, "c": -5.0}, {}, top]}}]});
-        byte_level_spelling().outputs(&reply::Reply::parse(&reply).unwrap(), true)
+        byte_level_spelling().outputs(&api::replies(&reply)[0], Some(Sampling::PLAIN))
     };
     let outputs = read("中ä");
     assert_eq!(tokens(&outputs), [2, 3, 4, 5]);
@@ -259,9 +302,9 @@ fn requests_shrink_to_what_the_server_accepts() {
             connect_to(&mock, Options::default()).unwrap().server.dialect;
         (api, logprobs)
     };
-    assert_eq!(settled(|body| body["logprobs"] == 20, 400), (Api::Extended, 5));
-    assert_eq!(settled(|body| !body["logprobs"].is_null(), 500), (Api::Extended, 0));
-    assert_eq!(settled(|body| !body["ignore_eos"].is_null(), 422), (Api::Strict, 20));
+    assert_eq!(settled(|body| body["logprobs"] == 20, 400), (Api::Extended, Some(5)));
+    assert_eq!(settled(|body| !body["logprobs"].is_null(), 500), (Api::Extended, None));
+    assert_eq!(settled(|body| !body["ignore_eos"].is_null(), 422), (Api::Strict, Some(20)));
 }
 
 #[test]

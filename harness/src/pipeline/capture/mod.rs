@@ -13,8 +13,12 @@ mod precision;
 mod probe;
 mod reading;
 mod replies;
-mod reply_shapes;
+mod reply_prompt;
+mod reply_row;
 mod rows;
+mod sampler;
+mod skipped;
+mod stage;
 #[cfg(test)]
 mod tests;
 

@@ -7,6 +7,8 @@ use crate::support::Error;
 /// What reading a capture needs to know of the model.
 #[derive(Clone, Default)]
 pub struct Vocabulary<'m> {
+    /// As given to `--model`.
+    pub model: String,
     pub size: usize,
     /// The most tokens in a row.
     pub context: usize,
@@ -16,6 +18,9 @@ pub struct Vocabulary<'m> {
     pub start_of_text: Option<u32>,
     /// Other tokens that people stop on: special tokens, a full stop and a line break.
     pub usual_stops: Vec<u32>,
+    pub media_placeholders: Vec<u32>,
+    /// `generation_config.json`, from which servers take the settings that a request leaves out.
+    pub sampling_defaults: serde_json::Value,
     pub tokenizer: Option<&'m Tokenizer>,
 }
 
@@ -31,6 +36,8 @@ pub enum Axes {
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub sampling: Sampling,
+    /// `sampling` is more than the default.
+    pub states_sampling: bool,
     pub dtype: Option<Dtype>,
     pub axes: Option<Axes>,
     /// The name of the logits.

@@ -20,6 +20,10 @@ pub struct Capture {
     pub notes: Vec<String>,
     /// The steps that the file has room for in each row.
     pub planned_steps: Vec<usize>,
+    /// What the file holds that cannot be judged, in a sentence each.
+    pub not_checked: Vec<String>,
+    /// Set where that is too much for a pass.
+    pub doubt: Option<String>,
 }
 
 /// A capture whose layout is understood, and whose contents are not yet trusted.
@@ -44,7 +48,14 @@ impl Reading<'_> {
             steps if steps.is_empty() => trace.rows.iter().map(Row::steps).collect(),
             steps => steps,
         };
-        Capture { trace, dtype, notes: self.notes, planned_steps }
+        Capture {
+            trace,
+            dtype,
+            notes: self.notes,
+            planned_steps,
+            not_checked: Vec::new(),
+            doubt: None,
+        }
     }
 
     pub fn note(&mut self, note: impl Into<String>) {

@@ -1,29 +1,23 @@
-//! Saved API replies, as JSON Lines: a row on each line.
+//! Saved API traffic: a row for each completion that can be judged.
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::Path;
 
-use serde::Deserialize;
-use serde_json::Value;
-
-use super::fields::MAX_ROWS;
+use super::fields::{MAX_ROWS, check_size};
 use super::reading::Reading;
-use super::reply_shapes::{self, Exchange};
-use super::rows::Prompt;
-use super::{Capture, precision};
-use crate::data::{Message, Row, Sampling, ScoreSource, Scores, Trace};
-use crate::device::openai::reply::{Logprobs, Reply};
+use super::reply_row::{Candidate, Speller};
+use super::skipped::Skipped;
+use super::{Capture, precision, reply_prompt, stage};
+use crate::data::api::log::{self, Exchange};
+use crate::data::api::{Input, Reply};
+use crate::data::{Call, Picks, Row, Sampling, ScoreSource, Scores, Stage, Trace};
 use crate::device::openai::spelling::Spelling;
-use crate::model::Tokenizer;
-use crate::support::{Error, Result, input, words};
+use crate::support::{Error, Result, input, interrupt, words};
 
 const LARGEST_FILE: u64 = 1 << 30;
-/// In one line. Parsed, each takes about 100 bytes.
-const MOST_VALUES: usize = 1 << 22;
-/// More than any model's tokens average.
-const BYTES_A_TOKEN: usize = 16;
-const HOW_TO_SAVE: &str =
-    "save one JSON object on each line, such as {\"request\": ..., \"response\": ...}";
+/// How far into a file its first whole line is looked for.
+const HEAD_BYTES: u64 = 1 << 20;
 
 struct Saved(Vec<Vec<Scores>>);
 
@@ -33,135 +27,159 @@ impl ScoreSource for Saved {
     }
 }
 
-/// Whether the file starts as a JSON object does, in UTF-8 or UTF-16.
+/// Whether the file is text, in any encoding, with a JSON object near its start.
 pub fn is_json(path: &Path) -> bool {
     let mut head = Vec::new();
-    let read = path.is_file().then(|| std::fs::File::open(path)?.take(64).read_to_end(&mut head));
+    let read =
+        path.is_file().then(|| std::fs::File::open(path)?.take(HEAD_BYTES).read_to_end(&mut head));
     // A safetensors file starts with a length, which may look like a brace.
-    let is_safetensors = matches!(head[..], [_, _, _, _, 0, 0, 0, 0, ..]);
-    let mut visible = head.iter().filter(|byte| byte.is_ascii_graphic());
+    let is_binary = matches!(
+        head[..],
+        [_, _, _, _, 0, 0, 0, 0, ..] | [0x80 | 0x93, ..] | [0x1f, 0x8b, ..] | [b'P', b'K', 3, ..]
+    ) || head.starts_with(b"_logits_");
+    let visible = Vec::from_iter(head.into_iter().filter(u8::is_ascii_graphic));
     read.is_some()
-        && !is_safetensors
-        && head.first() != Some(&0x80)
-        && visible.next() == Some(&b'{')
+        && !is_binary
+        && (visible.starts_with(b"{") || visible.windows(2).any(|it| it == b"{\""))
 }
 
-pub fn read(path: &Path, mut reading: Reading) -> Result<Capture> {
-    let text = input::read_text(path, LARGEST_FILE)?;
+pub fn read(path: &Path, reading: Reading) -> Result<Capture> {
+    let exchanges = log::read(&input::read_lines(path, LARGEST_FILE)?, MAX_ROWS)?;
+    judgeable(exchanges, reading)
+}
+
+fn judgeable(exchanges: Vec<Exchange>, mut reading: Reading) -> Result<Capture> {
+    let (requests, mut skipped) = (exchanges.len(), Skipped::default());
+    let candidates = candidates(exchanges, &mut skipped, &mut reading)?;
+    let stage = stage::find(&candidates, &reading)?;
+    let unstated = stage::unstated_temperature(&candidates, &reading)?;
+    if stage != Stage::Raw {
+        let filters = if stage == Stage::Filtered { ", top-k and top-p" } else { "" };
+        reading.note(format!("the log-probabilities come after the temperature{filters}"));
+    }
+    let (mut rows, mut all_scores) = (Vec::<Row>::new(), Vec::new());
+    let (mut unpicked, mut narrowed) = (Vec::new(), Vec::new());
+    for mut candidate in candidates {
+        let (sampler, place) = (&candidate.sampler, &candidate.row.prompt);
+        let divisor = unstated.filter(|_| candidate.may_be_processed && !sampler.knows_temperature);
+        let under =
+            if candidate.may_be_processed { stage.of(sampler.settings) } else { Sampling::PLAIN };
+        let scores =
+            candidate.scores.drain(..).filter(|_| sampler.spares(stage) && divisor.is_none());
+        candidate.scores = scores.map(|scores| scores.taken_under(under)).collect();
+        let obstacle = sampler.obstacle().unwrap_or_default();
+        match candidate.row.call.picks {
+            Picks::Unknown if !candidate.has_scores() => {
+                skipped.add(place, nothing_to_judge(obstacle, divisor));
+                continue;
+            }
+            Picks::Unknown => unpicked.push(obstacle.to_owned()),
+            Picks::Narrowed => narrowed.push(obstacle.to_owned()),
+            Picks::Modelled => {}
+        }
+        reading.planned_steps.push(candidate.planned);
+        rows.push(Row { batch: requests, ..candidate.row });
+        all_scores.push(candidate.scores);
+    }
+    if rows.is_empty() {
+        let empty = || Error::input("it holds no replies", "save one JSON object on each line");
+        return Err(skipped.into_error().unwrap_or_else(empty));
+    }
+    let judged = rows.chunk_by(|a, b| a.slot == b.slot).count();
+    let dtype = precision::choose(None, &[], &mut reading);
+    if judged < requests {
+        reading.note(format!("{judged} of {} could be judged", words::count(requests, "request")));
+    }
+    let gaps = [
+        gap("The picks of", &unpicked, "only their log-probabilities are judged"),
+        gap(
+            "The filters of",
+            &narrowed,
+            "their picks need only be no wilder than the temperature allows",
+        ),
+    ];
+    Ok(Capture {
+        not_checked: skipped.sentences().chain(gaps.into_iter().flatten()).collect(),
+        doubt: (2 * judged < requests)
+            .then(|| format!("Most of the log: {} of {requests} requests", requests - judged)),
+        ..reading.finish(Trace { rows, scores: Box::new(Saved(all_scores)) }, dtype)
+    })
+}
+
+/// `obstacles` has one for each row.
+fn gap(what: &str, obstacles: &[String], instead: &str) -> Option<String> {
+    let (rows, distinct) = (words::count(obstacles.len(), "row"), BTreeSet::from_iter(obstacles));
+    (!obstacles.is_empty())
+        .then(|| format!("{what} {rows}, because of {}: {instead}", words::list(distinct)))
+}
+
+fn nothing_to_judge(obstacle: &str, divisor: Option<f32>) -> Error {
+    match divisor {
+        Some(divisor) => Error::input(
+            format!(
+                "its log-probabilities come after a temperature of about {divisor}, which it does not state"
+            ),
+            "give --temperature; if none was set, the engine scales its logits wrongly",
+        ),
+        None => Error::inconclusive(
+            format!(
+                "because of {obstacle} the picks cannot be judged, and no log-probabilities come before it"
+            ),
+            "ask for logprobs, and give the server's default as --temperature",
+        ),
+    }
+}
+
+fn candidates(
+    exchanges: Vec<Exchange>,
+    skipped: &mut Skipped,
+    reading: &mut Reading,
+) -> Result<Vec<Candidate>> {
     let tokenizer = reading.vocabulary.tokenizer.ok_or_else(|| {
         Error::input(
             "replies cannot be read without the model's tokenizer.json",
             "add it to the model's folder",
         )
     })?;
-    let spelling = Spelling::new(tokenizer.inner().clone());
-    if let Some(line) = text.lines().position(|line| line.matches(',').nth(MOST_VALUES).is_some()) {
-        let cause = format!("line {} is past the limit of {MOST_VALUES} values", line + 1);
-        return Err(Error::input(cause, "leave it out"));
-    }
-    let (mut rows, mut scores, mut encoded) = (Vec::new(), Vec::new(), 0);
-    for (index, line) in serde_json::Deserializer::from_str(&text).into_iter::<Value>().enumerate()
-    {
-        let line =
-            line.map_err(|e| Error::input(format!("it is not JSON Lines: {e}"), HOW_TO_SAVE))?;
-        if index == MAX_ROWS {
-            return Err(Error::input(
-                format!("it has more than {MAX_ROWS} replies"),
-                "split the file",
-            ));
+    let speller = Speller { tokenizer, spelling: Spelling::new(tokenizer.inner().clone()) };
+    let base_name =
+        |name: &str| name.rsplit('/').find(|it| !it.is_empty()).unwrap_or(name).to_lowercase();
+    let own_name = base_name(&reading.vocabulary.model);
+    let is_own = |reply: &Reply| reply.model.as_deref().map(|name| base_name(name) == own_name);
+    // A gateway may serve several models, but a server may also go by any name.
+    let mut replies = exchanges.iter().flat_map(|it| it.replies.iter().flatten());
+    let names_models = replies.any(|reply| is_own(reply) == Some(true));
+
+    let (mut candidates, mut encoded, mut tokens) = (Vec::new(), 0, 0);
+    for (slot, Exchange { line, id, request, replies }) in exchanges.into_iter().enumerate() {
+        interrupt::check()?;
+        let place = Call::place(line, id.as_deref());
+        let replies = replies.map_err(|error| skipped.add(&place, error)).unwrap_or_default();
+        for reply in replies {
+            let is_encoded = reply.prompt_ids.is_none()
+                && matches!(request.input(reply.choice), Some(Input::Text(_) | Input::Chat(_)));
+            let is_unchecked = is_encoded && reply.prompt_count.is_none();
+            let prompt = match names_models && is_own(&reply) == Some(false) {
+                true => Err(Error::input("another model answered", "check its replies apart")),
+                false => reply_prompt::ids(&request, &reply, slot, tokenizer, reading),
+            };
+            match prompt.and_then(|prompt| speller.row(&request, reply, prompt, reading)) {
+                Ok(mut candidate) => {
+                    let row = &mut candidate.row;
+                    (row.slot, row.prompt) = (slot, place.clone());
+                    (row.call.line, row.call.id) = (Some(line), id.clone());
+                    tokens += row.prompt_tokens.len() + row.steps();
+                    encoded += usize::from(is_unchecked);
+                    candidates.push(candidate);
+                }
+                Err(error) => skipped.add(&place, error),
+            }
+            check_size(candidates.len(), tokens / 2)?;
         }
-        let exchange = reply_shapes::exchange(&line);
-        encoded += usize::from(exchange.prompt.is_some_and(|prompt| !prompt[0].is_number()));
-        let (row, own) = row(index, exchange, (tokenizer, &spelling), &reading)
-            .map_err(|error| error.within(format!("reply {}", index + 1)))?;
-        rows.push(row);
-        scores.push(own);
     }
-    let batch = rows.len();
-    rows.iter_mut().for_each(|row| row.batch = batch);
     if encoded > 0 {
         let prompts = words::count(encoded, "prompt");
-        reading.note(format!("{prompts} had no token ids, so the server is taken to tokenise as the model's files say"));
+        reading.note(format!("{prompts} had no token ids and no count, so the server is taken to tokenise as the model's files say"));
     }
-    let dtype = precision::choose(None, &[], &mut reading);
-    Ok(reading.finish(Trace { rows, scores: Box::new(Saved(scores)) }, dtype))
-}
-
-fn row(
-    index: usize,
-    Exchange { prompt, settings, completion }: Exchange,
-    (tokenizer, spelling): (&Tokenizer, &Spelling),
-    reading: &Reading,
-) -> Result<(Row, Vec<Scores>)> {
-    let reply = completion.as_ref().and_then(Reply::parse);
-    let reply = reply.ok_or_else(|| Error::input("it has neither tokens nor text", HOW_TO_SAVE))?;
-    let (made, context) =
-        (reply.made(reply.text.len() / BYTES_A_TOKEN), reading.vocabulary.context);
-    if made > context {
-        let cause = format!("it has {made} tokens, and the model's context only {context}");
-        return Err(Error::input(cause, "leave it out"));
-    }
-    let ids: Vec<i64> = match (prompt, &reading.options.prompts) {
-        (Some(prompt), _) => prompt_ids(prompt, tokenizer)?,
-        (None, Some(given)) if index < given.len() => {
-            given[index].iter().map(|&id| id.into()).collect()
-        }
-        _ => {
-            return Err(Error::input(
-                "it has no prompt",
-                format!("give --prompts, or {HOW_TO_SAVE}"),
-            ));
-        }
-    };
-    let sampling = sampling(settings, reading.options.sampling)?;
-    // Servers differ over whether log-probabilities come before the temperature or after it.
-    let is_unscaled = sampling.temperature == 0.0 || sampling.temperature == 1.0;
-    let outputs = spelling.outputs(&reply, reply.logprobs == Logprobs::Real && is_unscaled);
-    let mut tokens: Vec<u32> = outputs.iter().filter_map(|output| output.token).collect();
-    let (named, spelled) = (tokens.len(), tokenizer.encode(&reply.text, false)?.len());
-    let text_only_from = reply.has_more_than(named, spelled).then_some(named);
-    if text_only_from.is_some() {
-        tokens.resize(reply.made(spelled).max(named + 1), 0);
-    }
-    if tokens.is_empty() {
-        return Err(Error::input("it is empty", "leave empty replies out"));
-    }
-    let row = Prompt::plain(&ids, index, reading.vocabulary)?.into_row(index, 1, tokens, reading);
-    let text = text_only_from.map(|_| reply.text);
-    let row = Row { slot_known: false, sampling, text, text_only_from, ..row };
-    Ok((row, outputs.into_iter().map(|output| output.scores).collect()))
-}
-
-fn prompt_ids(prompt: &Value, tokenizer: &Tokenizer) -> Result<Vec<i64>> {
-    let ids = match (prompt.as_str(), Vec::<Message>::deserialize(prompt)) {
-        (Some(text), _) => tokenizer.encode(text, true)?,
-        (None, Ok(messages)) => tokenizer.encode_chat(&messages)?,
-        (None, Err(_)) => {
-            let cause = "its prompt is not a text, a list of ids, or chat messages of plain text";
-            return Vec::deserialize(prompt).map_err(|_| Error::input(cause, HOW_TO_SAVE));
-        }
-    };
-    Ok(ids.into_iter().map(i64::from).collect())
-}
-
-/// The request's own settings outrank the flags.
-fn sampling(settings: &Value, flags: Sampling) -> Result<Sampling> {
-    for (key, neutral) in
-        [("repetition_penalty", 1.0), ("frequency_penalty", 0.0), ("presence_penalty", 0.0)]
-    {
-        if settings[key].as_f64().is_some_and(|value| value != neutral) {
-            let cause =
-                format!("its request sets {key}, so its tokens were picked from processed scores");
-            return Err(Error::input(cause, "send the request again without it"));
-        }
-    }
-    let number = |key: &str| settings[key].as_f64().map(|value| value as f32);
-    let unstated = if settings["do_sample"] == true { 1.0 } else { flags.temperature };
-    let sampling = Sampling {
-        temperature: number("temperature").unwrap_or(unstated),
-        top_k: number("top_k").map_or(flags.top_k, |count| count as usize),
-        top_p: number("top_p").unwrap_or(flags.top_p),
-        ..flags
-    };
-    sampling.validate().map(|()| sampling)
+    Ok(candidates)
 }

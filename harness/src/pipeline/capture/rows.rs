@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 use super::fields::Grid;
 use super::logits::Logits;
 use super::probe::distance;
-use super::{Reading, Vocabulary, another_vocabulary};
-use crate::data::{Padding, Pass, Row, argmax, regret};
+use super::{Reading, Vocabulary, another_vocabulary, media};
+use crate::data::{Call, Padding, Pass, Row, argmax, regret};
 use crate::support::{Error, Result};
 
 /// How many tokens decide whether a prompt without a mask was padded.
@@ -24,6 +24,9 @@ impl Prompt {
             return Err(Error::input(cause, "leave idle rows out of the capture"));
         }
         let known = |&id: &i64| match u32::try_from(id) {
+            Ok(id) if vocabulary.media_placeholders.contains(&id) => {
+                Err(media::refusal(format_args!("its placeholder, id {id}")))
+            }
             Ok(id) if (id as usize) < vocabulary.size => Ok(id),
             _ if id < 0 => Err(negative_id(id, row)),
             _ => {
@@ -57,6 +60,7 @@ impl Prompt {
             ended_early: false,
             text_only_from: None,
             text: None,
+            call: Call::default(),
         }
     }
 }

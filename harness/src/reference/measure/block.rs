@@ -170,8 +170,8 @@ impl Reference<'_> {
             ));
         }
         let forced = row.forced.as_ref().and_then(|tokens| tokens.get(visit.step)).copied();
-        let observed =
-            Observed { scores, token, forced, sampling: row.sampling, dtype: self.recipe.dtype };
+        let (sampling, picks, dtype) = (row.sampling, row.call.picks, self.recipe.dtype);
+        let observed = Observed { scores, token, forced, sampling, picks, dtype };
         Ok(Step { ends_text: config.eos.contains(&token), ..compare(expected, observed, error) })
     }
 

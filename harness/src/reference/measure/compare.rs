@@ -2,7 +2,7 @@
 
 use super::expected::{Expected, PEAK_TO_RMS};
 use super::picks;
-use crate::data::{Dtype, Errors, Gauge, Sampling, Scores, Step};
+use crate::data::{Dtype, Errors, Gauge, Picks, Sampling, Scores, Step};
 use crate::support::{
     Quadrature, vectors, vectors::centre_errors, vectors::peak, vectors::rms_about,
 };
@@ -24,6 +24,7 @@ pub struct Observed {
     /// The token that was fed next in its place.
     pub forced: Option<u32>,
     pub sampling: Sampling,
+    pub picks: Picks,
     /// What the device claims.
     pub dtype: Dtype,
 }
@@ -31,7 +32,7 @@ pub struct Observed {
 /// With full logits, `error` receives the centred error, and the head gauge's error is the
 /// plain one until the caller projects it.
 pub fn compare(expected: &Expected, observed: Observed, error: &mut [f32]) -> Step {
-    let Observed { mut scores, token, forced, sampling, dtype } = observed;
+    let Observed { mut scores, token, forced, sampling, picks, dtype } = observed;
     let vocabulary = expected.logits.len();
     // An id that the model lacks is taken as worse than any that it has.
     let logit = expected.logits.get(token as usize).copied();
@@ -77,8 +78,11 @@ pub fn compare(expected: &Expected, observed: Observed, error: &mut [f32]) -> St
         }
         Scores::Absent => {}
     }
-    if !step.non_finite {
+    if !step.non_finite && picks != Picks::Unknown {
         picks::weigh(expected, &scores, token, sampling, dtype, &mut step);
+    }
+    if picks == Picks::Narrowed {
+        picks::allow_narrowing(&mut step);
     }
     step
 }
@@ -179,6 +183,7 @@ mod tests {
             token,
             forced: None,
             sampling: Sampling::GREEDY,
+            picks: Picks::Modelled,
             dtype: Dtype::Bf16,
         };
         compare(&expected, observed, &mut [0.0; VOCABULARY])

@@ -52,6 +52,14 @@ pub fn weigh(
     }
 }
 
+/// A filter that drops the least likely tokens looks like a colder sampler, and can only lower the
+/// expected evidence for a wilder one. So the other rivals keep their budget.
+pub fn allow_narrowing(step: &mut Step) {
+    step.draw = None;
+    let colder = step.evidence.iter_mut().zip(HOTTER).filter(|&(_, times)| times < 1.0);
+    colder.for_each(|(evidence, _)| *evidence = 0.0);
+}
+
 fn draw(logits: &[f32], id: usize, sampling: Sampling) -> Draw {
     let mut sorted = logits.to_vec();
     if sampling.top_p < 1.0 {

@@ -41,6 +41,19 @@ pub fn read_text(path: &Path, limit_bytes: u64) -> Result<String> {
     }
 }
 
+/// As [`read_text`], for a log. A line with invalid bytes is left as one U+FFFD, and the others whole.
+pub fn read_lines(path: &Path, limit_bytes: u64) -> Result<String> {
+    let (text, has_invalid) = decode(&read_bytes(path, limit_bytes)?);
+    if !has_invalid {
+        return Ok(text);
+    }
+    let is_invalid = |line: &str| line.contains(char::REPLACEMENT_CHARACTER);
+    Ok(text
+        .split_inclusive('\n')
+        .map(|it| if is_invalid(it) { "\u{fffd}\n" } else { it })
+        .collect())
+}
+
 /// As [`read_text`], for a model's output, in which invalid bytes and zeros are evidence.
 pub fn read_output(path: &Path, limit_bytes: u64) -> Result<String> {
     const SIGNATURES: [&[u8]; 6] =

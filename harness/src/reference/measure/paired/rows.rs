@@ -113,7 +113,14 @@ fn step(
         Scores::Absent => return (plain, by_token),
     };
     let expected = Expected::new(&logits, None, logits.len(), row.prompt_tokens.len() + at);
-    let observed = Observed { scores, token, forced: None, sampling: row.sampling, dtype };
+    let observed = Observed {
+        scores,
+        token,
+        forced: None,
+        sampling: row.sampling,
+        picks: row.call.picks,
+        dtype,
+    };
     let mut step = compare(&expected, observed, &mut vec![0.0; logits.len()]);
     // Whether a pick is a near-tie is unknown without a twin, and the logits tell more.
     (step.pick, step.ends_text) = (None, plain.ends_text);

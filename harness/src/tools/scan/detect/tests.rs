@@ -98,6 +98,28 @@ fn weak_signs_add_up() {
 }
 
 #[test]
+fn a_short_text_is_salad_if_it_is_odd_throughout() {
+    for text in
+        ["harbourGrid)ven Integer the ofClickque sails...", "ferri90417 lamps;\" mooredDEPTH Mill"]
+    {
+        assert_eq!(found(text).map(|it| it.0), Some(Shape::Salad), "{text}");
+    }
+}
+
+#[test]
+fn lost_spaces_and_stray_brackets_are_salad() {
+    let prose = "The ferry leaves the harbour at noon, and calls at two islands on the way.";
+    for text in [
+        &prose.replace(' ', ""),
+        "Паромотправляетсяизгаванивполдень,заходяподорогенадваострова.",
+        "def total(xs):\n    return sum(xs)]) }\n    ) ]\n  }) ) ]] ;}\n )\n ]",
+        "def first(xs):\n    return xs[0]\n((\n[[\n{(\n([\n{{\n[(",
+    ] {
+        assert_eq!(found(text).map(|it| it.0), Some(Shape::Salad), "{text}");
+    }
+}
+
+#[test]
 fn salad_that_also_repeats_is_salad() {
     let text = format!("{}мост 窓 quota했다 ταξ nine ぬ نور rnd 因此 луг", "vy ".repeat(20));
     assert_eq!(found(&text).unwrap().0, Shape::Salad);

@@ -34,8 +34,33 @@ impl<'a> Value<'a> {
         if let Self::Text { text, .. } = self { Some(text) } else { None }
     }
 
+    pub fn items(&self) -> &[Self] {
+        if let Self::List(items) = self { items } else { &[] }
+    }
+
     pub fn as_index(&self) -> Option<usize> {
         if let Self::Bare(word) = self { word.parse().ok() } else { None }
+    }
+
+    /// The line of the first string that is `wanted`.
+    pub fn line_of(&self, wanted: &str) -> Option<usize> {
+        match self {
+            Self::Text { text, line } => (text == wanted).then_some(*line),
+            Self::Bare(_) => None,
+            Self::List(items) => items.iter().find_map(|item| item.line_of(wanted)),
+            Self::Map(entries) => entries.iter().find_map(|(_, value)| value.line_of(wanted)),
+        }
+    }
+
+    pub fn to_json(&self) -> serde_json::Value {
+        match self {
+            Self::Text { text, .. } => text.as_str().into(),
+            Self::Bare(word) => word.to_lowercase().parse().unwrap_or_default(),
+            Self::List(items) => items.iter().map(Self::to_json).collect(),
+            Self::Map(entries) => {
+                entries.iter().map(|(key, value)| (key, value.to_json())).collect()
+            }
+        }
     }
 
     pub fn is_null(&self) -> bool {

@@ -1,13 +1,13 @@
 //! Picks the outputs out of parsed values, by the names that servers and libraries give them.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::literal::Value;
 use super::{Text, is_prose};
+use crate::data::api::{self, Ending, Reply, SERVER_KEYS, Streams};
 
 /// The likeliest first.
-pub const OUTPUT_KEYS: [&str; 28] = [
+pub const OUTPUT_KEYS: [&str; 27] = [
     "choices",
     "candidates",
     "generated_text",
@@ -19,7 +19,6 @@ pub const OUTPUT_KEYS: [&str; 28] = [
     "response",
     "generation",
     "generated",
-    "delta",
     "content",
     "parts",
     "outputs",
@@ -40,14 +39,14 @@ pub const OUTPUT_KEYS: [&str; 28] = [
 pub const PROMPT_KEYS: [&str; 8] =
     ["prompt", "prompts", "input", "inputs", "input_text", "question", "instruction", "query"];
 pub const SLOT_KEYS: [&str; 3] = ["slot", "row", "user"];
-const REASONING_KEYS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
 const NOT_OUTPUTS: [&str; 6] = ["request", "error", "logprobs", "usage", "tools", "tool_calls"];
 
 #[derive(Default)]
 pub struct Collector {
     pub texts: Vec<Text>,
-    /// The texts that a stream is still adding to, by its id and the choice's index.
-    open: HashMap<(String, usize), usize>,
+    streams: Streams,
+    /// Outputs and parts of outputs so far.
+    taken: usize,
 }
 
 /// What the values around an output say about it.
@@ -55,9 +54,7 @@ pub struct Collector {
 struct Context<'a> {
     prompt: Option<&'a str>,
     slot: Option<usize>,
-    id: &'a str,
-    index: usize,
-    is_piece: bool,
+    is_streamed: bool,
     /// Whether a string here is an output.
     is_output: bool,
 }
@@ -65,10 +62,7 @@ struct Context<'a> {
 impl Collector {
     /// Takes the strings under known names, and those of a bare list if `takes_lists`.
     pub fn add(&mut self, value: &Value, is_streamed: bool, takes_lists: bool) {
-        self.visit(
-            value,
-            Context { is_piece: is_streamed, is_output: takes_lists, ..Context::default() },
-        );
+        self.visit(value, Context { is_streamed, is_output: takes_lists, ..Context::default() });
     }
 
     /// Takes every string that reads as text, whatever its name.
@@ -115,47 +109,49 @@ impl Collector {
         entries: &'a [(String, Value)],
         outer: Context<'a>,
     ) {
-        let text_of = |keys: &[&str]| keys.iter().find_map(|key| record.get(key)?.as_str());
         let context = Context {
-            prompt: text_of(&PROMPT_KEYS).or(outer.prompt),
+            prompt: PROMPT_KEYS.iter().find_map(|key| record.get(key)?.as_str()).or(outer.prompt),
             slot: SLOT_KEYS.iter().find_map(|key| record.get(key)?.as_index()).or(outer.slot),
-            id: text_of(&["id"]).unwrap_or(outer.id),
-            index: record.get("index").and_then(Value::as_index).unwrap_or(outer.index),
-            is_piece: outer.is_piece
-                || record.get("delta").is_some()
-                || record.get("done").is_some(),
             is_output: true,
+            ..outer
         };
-        let mut named = OUTPUT_KEYS.iter().filter_map(|key| record.get(key));
-        let has_text =
-            named.clone().any(|value| value.as_str().is_some_and(|text| !text.is_empty()));
-        let reasoning = REASONING_KEYS
-            .iter()
-            .filter_map(|key| record.get(key))
-            .find(|value| value.as_str().is_some_and(|text| !text.is_empty()));
-        let calls_tools =
-            matches!(record.get("tool_calls"), Some(Value::List(calls)) if !calls.is_empty());
-        let before = self.texts.len();
-        if let Some(Value::Text { text: thought, line }) = reasoning {
-            let answer = text_of(&OUTPUT_KEYS).filter(|_| has_text);
-            let whole = answer.map_or(thought.clone(), |answer| format!("{thought}\n{answer}"));
-            self.push(&whole, *line, context);
-        } else if has_text || !calls_tools {
-            let is_taken = named.clone().any(|value| {
-                self.visit(value, context);
-                self.texts.len() > before || (context.is_piece && !matches!(value, Value::Bare(_)))
-            });
-            if !is_taken {
-                others(entries)
-                    .for_each(|value| self.visit(value, Context { is_output: false, ..context }));
-            }
-            if !is_taken && self.texts.len() == before && named.any(Value::is_null) {
-                self.push("", self.last_line(), context);
-            }
+        let is_from_server = SERVER_KEYS.iter().any(|key| record.get(key).is_some());
+        let pieces = if is_from_server { api::pieces(&record.to_json()) } else { Vec::new() };
+        if !pieces.is_empty() {
+            let choices = record.get("choices").map_or(&[][..], Value::items).iter();
+            let sources = pieces.into_iter().zip(choices.chain(std::iter::repeat(record)));
+            return sources.for_each(|(piece, source)| self.reply(piece, source, context));
         }
-        let is_true = |key| matches!(record.get(key), Some(Value::Bare("true" | "True")));
-        if text_of(&["finish_reason"]).is_some() || is_true("done") || is_true("stop") {
-            self.open.remove(&(context.id.to_owned(), context.index));
+        // OpenAI's Responses API ends a stream with events that repeat all of it.
+        let event = record.get("type").and_then(Value::as_str).unwrap_or_default();
+        if event.ends_with(".done") || event.ends_with(".completed") && context.is_streamed {
+            return;
+        }
+        let mut named = OUTPUT_KEYS.iter().filter_map(|key| record.get(key));
+        let before = self.taken;
+        let is_taken = named.clone().any(|value| {
+            self.visit(value, context);
+            self.taken > before
+        });
+        if !is_taken {
+            others(entries)
+                .for_each(|value| self.visit(value, Context { is_output: false, ..context }));
+        }
+        if self.taken == before && named.any(Value::is_null) {
+            self.push("", self.last_line(), context);
+        }
+    }
+
+    fn reply(&mut self, mut piece: Reply, record: &Value, context: Context) {
+        let line = record.line_of(&piece.text).unwrap_or(self.last_line());
+        let gap = if piece.reasoning.is_empty() || piece.text.is_empty() { "" } else { "\n" };
+        piece.text = [&piece.reasoning, gap, &piece.text].concat();
+        piece.is_streamed |= context.is_streamed;
+        // A call of a tool is no empty output, nor is a chunk that only opens or counts a stream.
+        let is_frame = piece.calls_tools || piece.is_streamed && piece.ending == Ending::Unstated;
+        self.taken += 1;
+        if !is_frame || !piece.text.is_empty() {
+            self.join(piece, line, context);
         }
     }
 
@@ -164,12 +160,15 @@ impl Collector {
     }
 
     fn push(&mut self, text: &str, line: usize, context: Context) {
-        if context.is_piece {
-            let stream = (context.id.chars().take(80).collect(), context.index);
-            let at = *self.open.entry(stream).or_insert(self.texts.len());
-            if let Some(begun) = self.texts.get_mut(at) {
-                return begun.text.push_str(text);
-            }
+        self.taken += 1;
+        self.join(Reply::of_text(text, context.is_streamed), line, context);
+    }
+
+    fn join(&mut self, piece: Reply, line: usize, context: Context) {
+        let at = self.streams.place(&piece, self.texts.len());
+        if let Some(begun) = self.texts.get_mut(at) {
+            begun.text.truncate(if piece.is_cumulative { 0 } else { usize::MAX });
+            return begun.text.push_str(&piece.text);
         }
         // One prompt may serve any number of outputs.
         let last = self.texts.last().and_then(|text| text.prompt.clone());
@@ -177,7 +176,7 @@ impl Collector {
             last.filter(|last| **last == *prompt).unwrap_or_else(|| Arc::from(prompt))
         };
         let prompt = context.prompt.map(shared);
-        self.texts.push(Text { text: text.to_owned(), prompt, slot: context.slot, line });
+        self.texts.push(Text { text: piece.text, prompt, slot: context.slot, line });
     }
 }
 

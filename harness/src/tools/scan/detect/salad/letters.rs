@@ -1,8 +1,13 @@
 //! The weights of words and numbers.
 
+use std::collections::HashSet;
+
 use super::super::atoms::{Joint, Kind, Script};
 use super::super::words::{self, Class};
 use super::{Reader, USUAL_RUN};
+
+/// In letters.
+const LONG_WORD: usize = 16;
 
 impl Reader<'_> {
     /// Real text keeps to Latin and one other script, or sets each language apart.
@@ -36,6 +41,9 @@ impl Reader<'_> {
     pub(super) fn word(&mut self, at: usize, script: Script) -> f32 {
         let atom = &self.atoms[at];
         let before = self.word_before(at).cloned();
+        if let Some(weight) = lost_spaces(self.letters(atom), script) {
+            return weight;
+        }
         if script != Script::Latin {
             let continues = before.is_some_and(|before| before.kind == atom.kind);
             let words = if script == Script::Han { atom.span.len() / 3 } else { 0 }
@@ -44,7 +52,8 @@ impl Reader<'_> {
             return -0.8 * words as f32;
         }
         let (word, letters) = (self.lower(atom), &self.chars[atom.span.clone()]);
-        let is_capital = letters[0].is_uppercase();
+        let capitals = letters.iter().take_while(|c| c.is_uppercase()).count();
+        let is_capital = capitals > 0;
         if words::is_run_together(&word) {
             return 2.5;
         }
@@ -100,19 +109,17 @@ impl Reader<'_> {
             && !is_capital
             && self.open.is_empty()
             && self.leads_to_word(at);
+        // As in a list of elements: "Si P S".
+        let is_tail = |rest: &[char]| matches!(rest, [second] if second.is_lowercase());
         let scrap = match before {
             _ if is_stray_letter => 0.6,
             // Spelled words and lists of codes keep to one length.
             _ if is_scrap && last_length == Some(letters.len()) => 0.05,
-            Some(_)
-                if letters.len() == 1
-                    && matches!(self.letters(&self.atoms[at - 1]), [first, second] if first.is_uppercase() && second.is_lowercase()) =>
-            {
-                0.2
-            }
+            Some(word) if letters.len() == 1 && is_tail(&self.letters(&word)[1..]) => 0.2,
             Some(_) if is_scrap => 1.1,
             None if is_scrap && last_length.is_some() => 0.6,
-            _ if is_miscased(letters) => 1.2,
+            // As in "BVle", but not "CPUs" or "HTTPServer".
+            _ if capitals >= 2 && letters.len() == capitals + 2 && !word.contains('\'') => 1.2,
             Some(_) if has_no_vowel => 0.4,
             _ => 0.0,
         };
@@ -120,13 +127,8 @@ impl Reader<'_> {
             _ if !word.is_ascii() => -0.3,
             _ if self.run <= USUAL_RUN => -0.05,
             // Titles and names are capitalised throughout.
-            Some(true) if is_capital => {
-                if self.english >= 2 {
-                    0.6
-                } else {
-                    0.1
-                }
-            }
+            Some(true) if is_capital && self.english < 2 => 0.1,
+            Some(true) if is_capital => 0.6,
             _ if is_english => 1.1,
             _ if self.english >= 3 && self.run > 2 * USUAL_RUN => 0.7,
             _ if word.ends_with(['a', 'i', 'o', 'u']) => -0.2,
@@ -144,56 +146,34 @@ impl Reader<'_> {
             {
                 1.8
             }
-            Kind::Number | Kind::Symbol(',' | ')' | '.')
-                if matches!(word, "the" | "and" | "of") && self.open.is_empty() =>
-            {
-                1.2
-            }
             // Code has such names too, but not in a run of bare words.
             Kind::Word(Script::Latin) if self.is_in_code(at) => {
                 self.run /= 2;
                 0.0
             }
+            Kind::Word(Script::Latin) if self.run > USUAL_RUN => 1.5,
             Kind::Word(Script::Latin) => {
-                if self.run > USUAL_RUN {
-                    1.5
-                } else if self.atoms[at - 1].joint == Joint::Space
-                    && self.letters(&self.atoms[at - 1])[0].is_lowercase()
-                {
-                    0.8
-                } else {
-                    0.3
-                }
+                let first = &self.atoms[at - 1];
+                let is_shouted = word.len() > 3 && self.letters(&self.atoms[at])[1].is_uppercase();
+                let starts_word =
+                    first.joint != Joint::Glued && self.letters(first)[0].is_lowercase();
+                0.3 + 0.5 * f32::from(u8::from(starts_word)) + 0.7 * f32::from(u8::from(is_shouted))
             }
             // Lists of packages and options are runs of bare words too.
             Kind::Symbol('-') if !is_capital && self.word_before(at - 1).is_some() => {
                 self.run /= 2;
                 0.0
             }
-            Kind::Number if word.len() > 2 && !is_capital => 0.9,
-            Kind::Number if word.len() > 2 => 0.4,
-            Kind::Symbol(',' | ';' | '!' | '?')
-                if self.open.is_empty() && self.symbol_before(at, 2).is_some() =>
-            {
-                1.0
-            }
-            Kind::Symbol('.' | ':' | '!' | '?')
-                if is_capital
-                    && self.open.is_empty()
-                    && self.leads_to_word(at)
-                    && self
-                        .before(at, 2)
-                        .is_some_and(|word| word.joint == Joint::Space && word.span.len() > 2) =>
-            {
-                0.6
-            }
-            // Unlike a row of CSV, the words around it have spaces.
-            Kind::Symbol(',' | ';')
-                if self.open.is_empty()
-                    && self.before(at, 2).is_some_and(|word| word.joint == Joint::Space)
-                    && self.leads_to_word(at) =>
-            {
-                1.0
+            Kind::Number if word.len() > 2 => 0.9,
+            // Unlike a row of CSV, a method or a path, the words around the mark have spaces.
+            Kind::Symbol(mark @ (',' | ';' | '.' | ':' | '!' | '?')) if self.open.is_empty() => {
+                let is_in_prose = self.leads_to_word(at)
+                    && self.before(at, 2).is_some_and(|word| word.joint == Joint::Space);
+                match ".:".contains(mark) {
+                    true if is_in_prose && is_capital && self.atoms[at - 2].span.len() > 2 => 0.6,
+                    false if is_in_prose || self.symbol_before(at, 2).is_some() => 1.0,
+                    _ => 0.0,
+                }
             }
             Kind::Symbol(')' | ']' | '}' | '%') if !is_capital => 0.8,
             _ => 0.0,
@@ -213,25 +193,23 @@ impl Reader<'_> {
     }
 
     pub(super) fn number(&self, at: usize) -> f32 {
-        match self.word_before(at) {
-            Some(word) if self.atoms[at].joint == Joint::Glued && word.span.len() > 2 => {
-                if self.run > USUAL_RUN {
-                    1.0
-                } else if word.joint == Joint::Space {
-                    0.4
-                } else {
-                    0.0
-                }
-            }
-            _ => -0.05,
+        let atom = &self.atoms[at];
+        match self.word_before(at).filter(|word| atom.joint == Joint::Glued && word.span.len() > 2)
+        {
+            Some(_) if self.run > USUAL_RUN => 1.0,
+            Some(word) if word.joint != Joint::Glued => 0.3 * atom.span.len().min(5) as f32,
+            Some(_) => 0.0,
+            None => -0.05,
         }
     }
 }
 
-/// As in "BVle", but not "CPUs" or "HTTPServer".
-fn is_miscased(letters: &[char]) -> bool {
-    let capitals = letters.iter().take_while(|c| c.is_uppercase()).count();
-    capitals >= 2 && letters.len() - capitals == 2 && !letters.contains(&'\'')
+/// The weight of a word that is longer than words are. Genes have few letters, and proteins capitals.
+fn lost_spaces(letters: &[char], script: Script) -> Option<f32> {
+    let excess = letters.len().checked_sub(LONG_WORD).filter(|&excess| excess > 0)?;
+    let is_varied = letters.iter().collect::<HashSet<_>>().len() > 8;
+    let has_spaces = !matches!(script, Script::Han | Script::Other(_));
+    (has_spaces && is_varied && !letters[1].is_uppercase()).then(|| 0.75 * (excess as f32).sqrt())
 }
 
 /// Pairs of small words that English grammar all but forbids.

@@ -11,7 +11,7 @@ use super::{Defect, Shape, heaviest};
 
 const ENOUGH: f32 = 6.5;
 /// For a text that is odd from end to end, and too short to reach `ENOUGH`.
-const ENOUGH_THROUGHOUT: f32 = 6.0;
+const ENOUGH_THROUGHOUT: f32 = 4.0;
 /// Prose has a small word or a comma after at most about this many other words.
 const USUAL_RUN: usize = 3;
 /// A lone bracket that is still open after this many atoms is forgotten.
@@ -28,7 +28,8 @@ pub fn find(chars: &[char], atoms: &[Atom], echoes: &[Echo]) -> Option<Defect> {
     let unmeant = echoes.iter().filter(|echo| !LAUGHTER.contains(chars[echo.span.start]));
     unmeant.for_each(|echo| add_echo(echo, atoms, &mut weights));
     let (run, weight) = heaviest(weights.iter().copied());
-    let is_throughout = 4 * run.len() >= 3 * atoms.len() && weight >= 0.3 * atoms.len() as f32;
+    let count = atoms.iter().rposition(|atom| atom.kind != Kind::Symbol('.')).unwrap_or(0) + 1;
+    let is_throughout = run.len() > 1 && weight >= 0.33 * count as f32;
     if weight < if is_throughout { ENOUGH_THROUGHOUT } else { ENOUGH } {
         return None;
     }
@@ -64,6 +65,8 @@ fn weights(chars: &[char], atoms: &[Atom]) -> Vec<f32> {
         foreign: None,
         open: Vec::new(),
         opened: None,
+        indent: usize::MAX,
+        is_dedented: false,
     };
     (0..atoms.len()).map(|at| reader.weigh(at)).collect()
 }
@@ -83,6 +86,9 @@ struct Reader<'a> {
     open: Vec<char>,
     /// The atom that last opened one.
     opened: Option<usize>,
+    /// Of this line, and whether that is less than the last one's.
+    indent: usize,
+    is_dedented: bool,
 }
 
 impl Reader<'_> {
@@ -94,7 +100,12 @@ impl Reader<'_> {
         {
             self.open.clear();
         }
+        let gap = &self.chars[self.before(at, 1).map_or(0, |it| it.span.end)..atom.span.start];
+        if let Some(indent) = gap.iter().rev().position(|&c| c == '\n') {
+            (self.is_dedented, self.indent) = (indent < self.indent, indent);
+        }
         let layout = match atom.joint {
+            _ if matches!(atom.kind, Kind::Symbol('(' | ')' | '[' | ']' | '{' | '}')) => 0.0,
             Joint::Aligned => -1.0,
             Joint::Line if self.symbol_before(at, 1).is_some_and(|c| ".:;,{}>|)".contains(c)) => {
                 -0.8

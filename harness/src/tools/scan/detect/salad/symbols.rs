@@ -2,7 +2,7 @@
 
 use super::super::atoms::Joint;
 use super::super::words::Class;
-use super::{Reader, USUAL_RUN};
+use super::Reader;
 
 const SENTENCE_MARKS: &str = ",.;:!?";
 
@@ -22,35 +22,11 @@ impl Reader<'_> {
         if let Some(opened) = "([{".find(symbol) {
             self.open.extend(")]}".chars().nth(opened));
             self.opened = Some(at);
-            return 0.0;
+            let opens = |back| self.symbol_before(at, back).is_some_and(|it| "([{".contains(it));
+            return if (1..=3).all(opens) { 1.2 } else { 0.0 };
         }
         if ")]}".contains(symbol) {
-            return match self.open.pop() {
-                Some(expected) if expected == symbol => {
-                    self.run = 0;
-                    -1.2
-                }
-                Some(_) => 1.5,
-                // An excerpt may close what it never opened, and lists have "a)".
-                None if self.run > USUAL_RUN => 1.5,
-                None if self.word_before(at).is_some_and(|word| word.span.len() > 1) => 0.8,
-                None if joint == Joint::Space && self.leads_to_word(at) => 0.8,
-                None if symbol == ']'
-                    && previous != Some(']')
-                    && matches!(joint, Joint::Space | Joint::Glued) =>
-                {
-                    0.8
-                }
-                None => 0.0,
-            };
-        }
-        if symbol == '_'
-            && self.open.is_empty()
-            && self.word_before(at).is_some()
-            && self.leads_to_word(at)
-            && self.run > 1
-        {
-            return 0.5;
+            return self.closing_bracket(at, symbol);
         }
         if SENTENCE_MARKS.contains(symbol) {
             return self.sentence_mark(at, symbol, previous, is_spaced_after);
@@ -62,6 +38,22 @@ impl Reader<'_> {
             return -0.6;
         }
         0.0
+    }
+
+    /// An excerpt may close what it never opened, but then as code is laid out: on a line that is
+    /// indented less than the last, or right after what it closes. Lists have "a)".
+    fn closing_bracket(&mut self, at: usize, bracket: char) -> f32 {
+        let follows_word = self.word_before(at).is_some_and(|word| word.span.len() > 1);
+        match (self.open.pop(), self.atoms[at].joint) {
+            (Some(expected), _) if expected == bracket => {
+                self.run = 0;
+                -1.2
+            }
+            (Some(_), _) => 1.5,
+            (None, Joint::Glued) if bracket != ']' && !follows_word => 0.0,
+            (None, Joint::Line | Joint::Aligned) if self.is_dedented => 0.0,
+            (None, _) => 1.1,
+        }
     }
 
     fn sentence_mark(
@@ -76,7 +68,7 @@ impl Reader<'_> {
         let is_code = !self.open.is_empty();
         if let Some(previous) = previous.filter(|&c| SENTENCE_MARKS.contains(c)) {
             return match (previous, mark) {
-                ('.', '.') | (':', ':') | ('!' | '?', '!' | '?' | '.') => 0.0,
+                ('.', '.') | (':', ':') | (';', ';') | ('!' | '?', '!' | '?' | '.') => 0.0,
                 ('.', _) if is_spaced_after => 0.0,
                 (',', ',') => 0.35,
                 // An editor's command, as in ":!ls".
@@ -89,7 +81,11 @@ impl Reader<'_> {
             let starts_line = self.atoms[at].joint == Joint::Line && at > 0;
             let is_linking = matches!(class, Some(Class::Article | Class::Conjunction));
             let is_prose = word.is_some_and(|word| word.joint == Joint::Space) && !is_code;
-            return if mark == ',' && (starts_line || is_linking && is_prose) { 1.5 } else { 0.0 };
+            return match mark {
+                ',' if starts_line || is_linking && is_prose => 1.5,
+                ';' if is_prose => 1.0,
+                _ => 0.0,
+            };
         }
         let is_alone = self.atoms[at].joint != Joint::Glued && ",.".contains(mark);
         let dangles = word.is_some_and(|word| word.span.len() > 1)

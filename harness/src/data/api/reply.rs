@@ -1,0 +1,155 @@
+//! One completion, in the same shape whichever server made it and whether or not it was streamed.
+
+use serde_json::Value;
+
+use super::steps::{self, Logprobs, Step};
+
+/// As told by the fields that only one kind of server writes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Server {
+    /// Tokens or a text that someone saved, in the shape of no server.
+    #[default]
+    None,
+    Unknown,
+    LlamaCpp,
+    Ollama,
+    Sglang,
+    Tgi,
+    Vllm,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Ending {
+    /// The reply does not say, or its stream was cut off.
+    #[default]
+    Unstated,
+    Limit,
+    /// By choice, and the server does not say at what.
+    Stop,
+    EndOfText,
+    StopString,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Reply {
+    pub id: Option<String>,
+    /// Its index among the completions of one request.
+    pub choice: usize,
+    /// It is a chunk of a stream, or was joined from chunks.
+    pub is_streamed: bool,
+    /// It holds all that its stream has made so far.
+    pub is_cumulative: bool,
+    pub server: Server,
+    pub model: Option<String>,
+    /// In seconds since 1970.
+    pub created: Option<i64>,
+    /// The sampler's settings, from a server that repeats them.
+    pub settings: Value,
+    /// Empty if the server gave only text.
+    pub steps: Vec<Step>,
+    /// Where the server lists them apart from `steps`.
+    pub(super) ids: Vec<u32>,
+    pub logprobs: Logprobs,
+    /// Some of its tokens were put there by a tool or a user, and not picked.
+    pub has_given_tokens: bool,
+    pub text: String,
+    pub reasoning: String,
+    pub calls_tools: bool,
+    /// How many tokens the server says that it made.
+    pub count: Option<usize>,
+    pub ending: Ending,
+    pub prompt_ids: Option<Vec<u32>>,
+    pub prompt_count: Option<usize>,
+    /// One for each of the prompt's tokens, or none.
+    pub prompt_steps: Vec<Step>,
+}
+
+impl Reply {
+    pub fn of_text(text: &str, is_streamed: bool) -> Self {
+        Self { text: text.to_owned(), is_streamed, ..Self::default() }
+    }
+
+    /// Takes in the next chunk of its stream.
+    pub(super) fn append(&mut self, chunk: Self) {
+        if chunk.is_cumulative {
+            (self.steps, self.ids, self.text) = Default::default();
+        }
+        self.is_streamed = true;
+        self.steps.extend(chunk.steps);
+        self.ids.extend(chunk.ids);
+        self.text += &chunk.text;
+        self.reasoning += &chunk.reasoning;
+        self.calls_tools |= chunk.calls_tools;
+        self.server = self.server.max(chunk.server);
+        self.ending = self.ending.max(chunk.ending);
+        self.count = chunk.count.or(self.count);
+        self.prompt_count = chunk.prompt_count.or(self.prompt_count);
+        self.prompt_ids = self.prompt_ids.take().or(chunk.prompt_ids);
+        if !chunk.settings.is_null() {
+            self.settings = chunk.settings;
+        }
+    }
+
+    /// Joins the ids to the logprobs, once all chunks are in.
+    pub(super) fn finish(&mut self) {
+        // With `echo`, the prompt's tokens come first, and the very first has no logprob.
+        let is_echo =
+            self.steps.first().is_some_and(|it| it.logprob.is_none() && it.top.is_empty())
+                && self.steps.get(1).is_some_and(|it| it.logprob.is_some());
+        let echoed = self.prompt_count.filter(|&count| {
+            is_echo && self.count.and_then(|made| made.checked_add(count)) == Some(self.steps.len())
+        });
+        let echoed = Vec::from_iter(self.steps.drain(..echoed.unwrap_or(0)));
+        if self.prompt_steps.is_empty() {
+            self.prompt_steps = echoed;
+        }
+        self.logprobs = steps::classify(&self.steps);
+        if !self.ids.is_empty() {
+            self.steps = steps::align(&self.ids, std::mem::take(&mut self.steps));
+        } else if self.logprobs == Logprobs::Placeholders {
+            steps::read_ids_from_logprobs(&mut self.steps);
+        }
+        if self.logprobs != Logprobs::Real {
+            self.steps.iter_mut().for_each(|step| (step.logprob, step.top) = (None, Vec::new()));
+        }
+        if steps::classify(&self.prompt_steps) != Logprobs::Real {
+            self.prompt_steps.clear();
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.steps.is_empty() && self.ids.is_empty() && self.text.is_empty() && !self.is_parsed()
+    }
+
+    /// The server took the output apart, so `text` is not all that the tokens spell.
+    pub fn is_parsed(&self) -> bool {
+        self.calls_tools || !self.reasoning.is_empty()
+    }
+
+    /// It stopped by choice, rather than at a limit.
+    pub fn stopped(&self) -> bool {
+        self.ending >= Ending::Stop
+    }
+
+    /// Whether `steps` has every token. llama.cpp lists none for part of a character, nor in a
+    /// stream for a token whose text it holds back.
+    pub fn lists_every_token(&self) -> bool {
+        let is_trusted = !self.is_streamed && self.server != Server::LlamaCpp;
+        !self.ids.is_empty() || self.count.map_or(is_trusted, |it| it <= self.steps.len())
+    }
+
+    /// Whether the server made more tokens than the `named` ones whose ids could be told.
+    pub fn has_more_than(&self, named: usize, wanted: usize) -> bool {
+        if self.steps.is_empty() {
+            return !(self.stopped() && self.text.is_empty());
+        }
+        // Some servers count the end-of-text token that they stopped at, and do not list it.
+        named < self.steps.len().max(self.made(wanted) - usize::from(self.stopped()))
+    }
+
+    /// How many tokens the server made when it was asked for `wanted`.
+    pub fn made(&self, wanted: usize) -> usize {
+        let listed = self.steps.len();
+        self.count.unwrap_or(if listed == 0 { wanted } else { listed }).max(listed)
+    }
+}
