@@ -85,17 +85,34 @@ pub fn axpy(alpha: f32, x: &[f32], y: &mut [f32]) {
 pub fn softmax_in_place(values: &mut [f32]) {
     simd::widest(
         #[inline(always)]
-        || {
-            let top = largest(values);
-            for value in values.iter_mut() {
-                *value = exp(*value - top);
-            }
-            let scale = sum_pairs(values, values, |value, _| value).recip();
-            for value in values.iter_mut() {
-                *value *= scale;
-            }
-        },
+        || softmax_between(values, |score| score, |share| share),
     );
+}
+
+/// A softmax with a step before it, which must keep the values' order, and one after.
+#[inline(always)]
+pub fn softmax_between(
+    values: &mut [f32],
+    before: impl Fn(f32) -> f32,
+    after: impl Fn(f32) -> f32,
+) {
+    let top = before(largest(values));
+    let (chunks, rest) = values.as_chunks_mut::<LANES>();
+    let (mut sums, mut rest_sum) = ([0.0; LANES], 0.0);
+    for chunk in chunks.iter_mut() {
+        for lane in 0..LANES {
+            chunk[lane] = exp(before(chunk[lane]) - top);
+            sums[lane] += chunk[lane];
+        }
+    }
+    for value in rest {
+        *value = exp(before(*value) - top);
+        rest_sum += *value;
+    }
+    let scale = (total(sums) + rest_sum).recip();
+    for value in values {
+        *value = after(*value * scale);
+    }
 }
 
 pub fn log_sum_exp(values: &[f32]) -> f32 {

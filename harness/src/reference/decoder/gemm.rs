@@ -8,7 +8,7 @@ use ndarray::{ArrayViewMut2, Axis};
 use pulp::{Arch, Simd, WithSimd};
 
 use super::operand::Operand;
-use super::panel::{Strided, transpose};
+use super::panel::{Strided, transpose, transpose_into};
 use super::parallel;
 use super::tile::{self, Aligned, MANY_ROWS, ROWS};
 use crate::data::Recipe;
@@ -83,15 +83,27 @@ impl Product<'_> {
             row.copy_from_slice(&sums[..row.len()]);
         }
     }
-}
 
-/// Turns one [OUTPUTS, width] block for each panel into a row of `OUTPUTS` for each token.
-#[inline(always)]
-pub(super) fn unpack_panels(blocks: &[f32], width: usize, tokens: usize, sums: &mut [f32]) {
-    let panels = blocks.chunks(OUTPUTS * width).zip(sums.chunks_mut(OUTPUTS * width));
-    for (block, values) in panels.take(tokens.div_ceil(width)) {
-        let from = Strided { values: block, stride: width };
-        transpose(from, Strided { values, stride: OUTPUTS }, [OUTPUTS, width]);
+    /// As [`Self::finish`], from one [OUTPUTS, width] block for each panel of tokens.
+    #[inline(always)]
+    pub(super) fn finish_panels(
+        &self,
+        first: usize,
+        blocks: &mut [f32],
+        width: usize,
+        mut out: ArrayViewMut2<f32>,
+    ) {
+        let outputs = out.ncols();
+        for (panel, out) in out.axis_chunks_iter_mut(Axis(0), width).enumerate() {
+            let block = &mut blocks[panel * OUTPUTS * width..][..outputs * width];
+            for (sums, bias) in
+                block.chunks_mut(width).zip(self.bias.map_or(&[][..], |b| &b[first..]))
+            {
+                sums.iter_mut().for_each(|sum| *sum += bias);
+            }
+            self.recipe.round(block);
+            transpose_into(Strided { values: block, stride: width }, out);
+        }
     }
 }
 
@@ -153,16 +165,9 @@ fn pack_panels<'s>(
 }
 
 /// Lays the first `width` of `rows` down as the columns of `panel`.
-#[inline(always)]
 pub(super) fn fill_panel(rows: &[f32], depth: usize, width: usize, panel: &mut [f32]) {
-    /// Lines of a panel that are filled while they are in the first-level cache.
-    const LINES: usize = 128;
-    let count = width.min(rows.len() / depth);
-    for (part, values) in panel.chunks_mut(LINES * width).enumerate() {
-        let from = Strided { values: &rows[part * LINES..], stride: depth };
-        let shape = [count, values.len() / width];
-        transpose(from, Strided { values, stride: width }, shape);
-    }
+    let (from, count) = (Strided { values: rows, stride: depth }, width.min(rows.len() / depth));
+    transpose(from, Strided { values: panel, stride: width }, [count, depth]);
 }
 
 /// A block of the output: up to `TOKENS` tokens by `OUTPUTS` outputs, from output `first`.
@@ -211,9 +216,7 @@ impl Task<'_, '_> {
                 }
             }
         }
-        let sums = scratch.sums.take(OUTPUTS * TOKENS);
-        unpack_panels(blocks, width, tokens, sums);
-        self.product.finish(self.first, sums, self.out);
+        self.product.finish_panels(self.first, blocks, width, self.out);
     }
 
     #[inline(always)]

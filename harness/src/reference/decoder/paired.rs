@@ -5,7 +5,7 @@
 
 use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps};
 
-use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
+use bytemuck::{Zeroable, cast};
 
 use super::gemm::{self, FEW_TOKENS, OUTPUTS, Order, Product, Scratch, TOKENS};
 use super::parallel;
@@ -50,17 +50,19 @@ pub unsafe fn write(product: &Product, matrix: &Matrix, input: &[f32], output: &
         &*if few { pair_up(input, &mut storage) } else { pack_panels(input, pairs, &mut storage) };
     product.for_each_block(output, |Scratch { blocks, sums, .. }, band, first, out| {
         let (input, block) = (&packed[band * TOKENS * pairs..], first..first + out.ncols());
-        let sums = sums.take(OUTPUTS * TOKENS);
         // SAFETY: the caller vouches for the CPU.
         #[cfg_attr(test, allow(unused_unsafe))]
         unsafe {
             if few {
+                let sums = sums.take(OUTPUTS * FEW_TOKENS);
                 by_dots(matrix, block, input, sums);
+                product.finish(first, sums, out);
             } else {
-                by_panels(matrix, block, input, out.nrows(), blocks, sums);
+                let blocks = blocks.take(OUTPUTS * TOKENS);
+                by_panels(matrix, block, input, out.nrows(), blocks);
+                product.finish_panels(first, blocks, WIDTH, out);
             }
         }
-        product.finish(first, sums, out);
     });
 }
 
@@ -103,28 +105,36 @@ fn native_add_products(sum: __m512, a: Pairs, b: Pairs) -> __m512 {
 /// `rows` [ROWS, pairs] times `panel` [pairs, WIDTH], as [`super::tile::product`] does in f32.
 #[inline]
 #[cfg_attr(not(test), target_feature(enable = "avx512f,avx512bf16"))]
-pub fn tile(
+pub fn multiply(
     rows: [&[[u8; 4]]; ROWS],
     panel: &[f32],
+    out: &mut [f32],
+    out_stride: usize,
     fetch_ahead: impl Fn(usize),
-) -> [f32; ROWS * WIDTH] {
+) {
     let panel = panel.as_chunks::<16>().0.as_chunks::<2>().0;
     assert!(rows.iter().all(|row| row.len() >= panel.len()));
     let mut sums = [[__m512::zeroed(); 2]; ROWS];
-    for (start, lines) in (0..).step_by(FETCH_EVERY).zip(panel.chunks(FETCH_EVERY)) {
+    for start in (0..panel.len()).step_by(FETCH_EVERY) {
         fetch_ahead(2 * start);
-        for (k, [left, right]) in (start..).zip(lines) {
+        for k in start..panel.len().min(start + FETCH_EVERY) {
+            let [left, right] = panel[k];
             for row in 0..ROWS {
                 // SAFETY: no row is shorter than the panel.
                 let value = [f32::from_le_bytes(unsafe { *rows[row].get_unchecked(k) }); 16];
-                sums[row][0] = add_products(sums[row][0], value, *left);
-                sums[row][1] = add_products(sums[row][1], value, *right);
+                sums[row][0] = add_products(sums[row][0], value, left);
+                sums[row][1] = add_products(sums[row][1], value, right);
             }
         }
     }
-    let mut tile = [0.0; ROWS * WIDTH];
-    cast_slice_mut(&mut tile).copy_from_slice(cast_slice::<_, u8>(&sums));
-    tile
+    // A reference to the sums, even here, would make the loop above store each one that it changes.
+    let out = &mut out[..(ROWS - 1) * out_stride + WIDTH];
+    for row in 0..ROWS {
+        // SAFETY: `out` was cut above to reach the last row's last value.
+        unsafe {
+            out.as_mut_ptr().add(row * out_stride).cast::<[__m512; 2]>().write_unaligned(sums[row])
+        };
+    }
 }
 
 /// Rows of the matrix from `first`, the last one repeated where the block ends.
@@ -139,20 +149,18 @@ fn by_panels(
     block: std::ops::Range<usize>,
     panels: &[f32],
     tokens: usize,
-    blocks: &mut Aligned,
-    sums: &mut [f32],
+    blocks: &mut [f32],
 ) {
-    let (blocks, fetch) = (blocks.take(OUTPUTS * TOKENS), matrix.prefetcher());
+    let fetch = matrix.prefetcher();
     let panels = panels.chunks(matrix.columns / 2 * WIDTH).take(tokens.div_ceil(WIDTH));
     for first in block.clone().step_by(ROWS) {
         let weights = rows(matrix, first, block.end);
         let fetch = |k| fetch(first + ROWS..first + 2 * ROWS, k);
         for (panel, out) in panels.clone().zip(blocks.chunks_mut(OUTPUTS * WIDTH)) {
             let out = &mut out[(first - block.start) * WIDTH..][..ROWS * WIDTH];
-            out.copy_from_slice(&tile(weights, panel, fetch));
+            multiply(weights, panel, out, WIDTH, fetch);
         }
     }
-    gemm::unpack_panels(blocks, WIDTH, tokens, sums);
 }
 
 #[cfg_attr(not(test), target_feature(enable = "avx512f,avx512bf16"))]

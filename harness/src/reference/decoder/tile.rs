@@ -34,14 +34,6 @@ impl Aligned {
     }
 }
 
-/// Lays a row down as one column of a panel that is `width` wide.
-#[inline(always)]
-pub fn set_column(panel: &mut [f32], width: usize, column: usize, values: &[f32]) {
-    for (line, value) in panel.chunks_exact_mut(width).zip(values) {
-        line[column] = *value;
-    }
-}
-
 /// `rows` [R, depth] times `panel` [depth, width], each sum taken in order of depth.
 /// `fetch_ahead` is told how far along the depth the work is.
 #[inline(always)]

@@ -126,8 +126,9 @@ impl Part<'_> {
                 let lines = std::array::from_fn(|n| bytemuck::cast_slice(&inputs[n * DEPTH..]));
                 for column in (0..matrix.columns).step_by(WIDTH) {
                     let panel = &panels[column * DEPTH..][..depth * WIDTH];
-                    let tile =
-                        paired::tile(lines, panel, |k| fetch(next + k..next + k + share, column));
+                    let mut tile = [0.0; MANY_ROWS * WIDTH];
+                    let fetch = |k| fetch(next + k..next + k + share, column);
+                    paired::multiply(lines, panel, &mut tile, WIDTH, fetch);
                     for (row, terms) in
                         sums.chunks_mut(matrix.columns).zip(tile.as_chunks::<WIDTH>().0)
                     {
