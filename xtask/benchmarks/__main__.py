@@ -7,10 +7,13 @@ from pathlib import Path
 from . import memory, nights, speed, workers
 from .process import Bench
 
+# Those that decide our lead over torch.
+INSTRUCTIONS = ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve", "bf16")
 PARTS = {
     "scoring": speed.scoring,
     "judging": speed.judging,
     "long-row": nights.long_row,
+    "failing-long-row": nights.failing_long_row,
     "second-night": nights.second_night,
     "failing-rows": nights.failing_rows,
     "cores": nights.cores,
@@ -26,9 +29,12 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="cargo xtask bench")
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=list(PARTS))
-    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    listing = Path("/proc/cpuinfo").read_text()
+    cpu = re.findall(r"model name\s*: (.*)", listing)
+    instructions = [name for name in INSTRUCTIONS if name in listing.split()]
     parts = parser.parse_args().parts
-    print(f"{os.cpu_count()} cores: {next(iter(cpu), 'unknown')}. Run on an idle machine.")
+    print(f"{os.cpu_count()} cores: {next(iter(cpu), 'unknown')}, with {', '.join(instructions)}.")
+    print("Run on an idle machine.")
     print("Speed: job, ours, transformers, ratio, memory. Memory: job, time, memory.")
     with tempfile.TemporaryDirectory(dir=os.environ["LOGITDIFF_E2E_DIR"]) as folder:
         bench = Bench(Path(os.environ["LOGITDIFF_BIN"]), Path(folder))

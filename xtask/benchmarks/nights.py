@@ -17,17 +17,28 @@ def ratio(bench: Bench, name: str, ours: float, other: float) -> None:
     bench.note(name, f"{ours:.2f} s", f"{other:.2f} s", f"{ours / other:.2f}")
 
 
+def record_long_row(bench: Bench, name: str, *flags: str) -> Path:
+    [ids], out = speed.prompts(1, LONG_ROW - LONG_STEPS), bench.folder / name
+    file = speed.scenario(bench.folder / "long.toml", [ids], LONG_STEPS, "free", "bf16")
+    bench.logitdiff("record", file, "--backend", "sim", "--out", out, *flags)
+    return out
+
+
 def long_row(bench: Bench) -> None:
-    [ids], folder = speed.prompts(1, LONG_ROW - LONG_STEPS), bench.folder
-    file = speed.scenario(folder / "long.toml", [ids], LONG_STEPS, "free", "bf16")
-    record = ["record", file, "--backend", "sim", "--out"]
-    bench.logitdiff(*record, folder / "healthy")
-    bench.logitdiff(*record, folder / "failing", "--inject", f"tile-edge:at={len(ids) + 5}")
-    [[row]] = (index["rows"] for index in trace_indexes(folder / "healthy"))
-    (folder / "long.json").write_text(json.dumps([[ids + row["tokens"][:-1], LONG_STEPS]]))
-    healthy = bench.logitdiff("judge", folder / "healthy").seconds
-    theirs = float(speed.torch_side("score-twice", folder / "long.json").output)
-    ratio(bench, "transformers' two passes of a 4,096-token row, against ours", theirs, healthy)
+    run, job = record_long_row(bench, "long"), bench.folder / "long.json"
+    [[row]] = (index["rows"] for index in trace_indexes(run))
+    job.write_text(json.dumps([[row["prompt_tokens"] + row["tokens"][:-1], LONG_STEPS]]))
+    ours = bench.logitdiff("judge", run).seconds
+    theirs = float(speed.torch_side("score-twice", job).output)
+    ratio(bench, "transformers' two passes of a 4,096-token row, against ours", theirs, ours)
+    least = float(speed.torch_side("least-seconds", job).output)
+    ratio(bench, "Its matrix products at torch's best rates, against ours", least, ours)
+
+
+def failing_long_row(bench: Bench) -> None:
+    folder = bench.folder
+    healthy = bench.logitdiff("judge", record_long_row(bench, "healthy")).seconds
+    record_long_row(bench, "failing", "--inject", f"tile-edge:at={LONG_ROW - LONG_STEPS + 5}")
     failing = bench.logitdiff(
         "judge", folder / "failing", code=1, awaited=folder / "failing/report.json"
     )

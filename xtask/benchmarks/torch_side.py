@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+import timeit
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,25 @@ def score(model: str, path: str, dtype: Any = torch.float32) -> float:
 
 def score_twice(model: str, path: str) -> float:
     return score(model, path) + score(model, path, torch.bfloat16)
+
+
+def least_seconds(model: str, path: str) -> float:
+    """For the products of a row's two passes, at a square product's best rate in each dtype."""
+    config = transformers.AutoConfig.from_pretrained(model)
+    [(ids, _)] = json.loads(Path(path).read_text())
+    queries, keys = (
+        n * config.head_dim for n in (config.num_attention_heads, config.num_key_value_heads)
+    )
+    weights = config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size)
+    # Each token meets half of the row, once for its scores and once for its values.
+    operations = 2 * config.num_hidden_layers * len(ids) * (weights + len(ids) * queries)
+    plain, narrow = (best_rate(dtype) for dtype in (torch.float32, torch.bfloat16))
+    return operations / plain + operations / max(plain, narrow)
+
+
+def best_rate(dtype: Any, size: int = 2048) -> float:
+    square = torch.randn(size, size).to(dtype)
+    return 2 * size**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=8))
 
 
 def generate_rows(model: str, path: str) -> float:
@@ -84,5 +104,6 @@ if __name__ == "__main__":
     with torch.inference_mode():
         tasks: dict[str, Any] = {"score": score, "generate": generate, "rescore": rescore}
         tasks |= {"score-twice": score_twice, "generate-rows": generate_rows}
+        tasks["least-seconds"] = least_seconds
         tasks["load"] = lambda model: load(model, torch.bfloat16).dtype
         print(tasks[sys.argv[1]](*sys.argv[2:]))

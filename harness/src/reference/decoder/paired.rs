@@ -105,6 +105,7 @@ fn native_add_products(sum: __m512, a: Pairs, b: Pairs) -> __m512 {
 /// `rows` [ROWS, pairs] times `panel` [pairs, WIDTH], as [`super::tile::product`] does in f32.
 #[inline]
 #[cfg_attr(not(test), target_feature(enable = "avx512f,avx512bf16"))]
+#[allow(clippy::needless_range_loop, reason = "an iterator would hold a reference to the sums")]
 pub fn multiply(
     rows: [&[[u8; 4]]; ROWS],
     panel: &[f32],

@@ -210,3 +210,34 @@ impl WithSimd for InF32<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Model, tiny};
+    use crate::support::Silent;
+
+    #[test]
+    fn every_kernel_gives_the_same_weighted_values() {
+        let dir = tempfile::tempdir().unwrap();
+        tiny::write(dir.path(), "llama", 1).unwrap();
+        let model = Model::load(dir.path().to_str().unwrap(), None, &Silent).unwrap();
+        let (config, steps) = (&model.architecture().unwrap(), Dtype::Bf16);
+        let noise = |seed: usize, heads: usize| -> Vec<f32> {
+            (0..90 * heads * config.head_dim)
+                .map(|at| steps.round(((seed + at * at) as f32).sin()))
+                .collect()
+        };
+        let (queries, keys, values) =
+            (&noise(1, config.heads), &noise(2, config.kv_heads), &noise(3, config.kv_heads));
+        let path = &Path { keys: (0..90).rev().collect(), first: 0, first_query: 0 };
+        for (window, positions) in [(usize::MAX, 0..90), (23, 41..77), (24, 88..89)] {
+            let job = &Job { config, layer: 0, queries, keys, values, window, scale: 0.3, steps };
+            let task = || Task { job, path, positions: positions.clone(), kv_head: 1 };
+            let scalar = Arch::Scalar.dispatch(InF32(task(), &mut Scratch::default()));
+            let fastest = task().run(&mut Scratch::default());
+            assert_eq!(fastest.len(), positions.len() * 2 * config.head_dim);
+            assert!(fastest.iter().zip(scalar).all(|(a, b)| (a - b).abs() < 1e-5), "{window}");
+        }
+    }
+}
