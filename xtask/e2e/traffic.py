@@ -52,7 +52,6 @@ EXTRAS: list[Json] = [
     {"frequency_penalty": 1.5},
     {"logit_bias": {"260": 6}},
     {"response_format": {"type": "json_object"}},
-    {"n": 2},
 ]
 
 
@@ -79,14 +78,11 @@ def conversation(rng: random.Random) -> Json:
     return rng.choice(shapes)
 
 
-def request(rng: random.Random, most_tokens: int) -> Json:
+def request(rng: random.Random, choices: int) -> Json:
     is_chat = rng.random() < 0.8
     body = {**conversation(rng)} if is_chat else {"prompt": rng.choice(QUESTIONS)}
-    body |= rng.choice(SAMPLERS) | rng.choice(EXTRAS)
-    if not is_chat:
-        # llama.cpp's second choice loses its prompt if the first ends at once, as these may.
-        body.pop("n", None)
-    body |= {"max_tokens": rng.randint(most_tokens // 2, most_tokens), "seed": rng.getrandbits(30)}
+    body |= rng.choice(SAMPLERS) | rng.choice([*EXTRAS, {"n": choices, "temperature": 0.8}])
+    body |= {"max_tokens": rng.randint(12, 24), "seed": rng.getrandbits(30)}
     if (rivals := rng.choice([None, 0, 1, 5, 5])) is not None:
         body |= {"logprobs": True, "top_logprobs": rivals} if is_chat else {"logprobs": rivals}
     if rng.random() < 0.35:
@@ -115,10 +111,10 @@ def exchange(url: str, body: Json, events: int | None) -> Json:
     return {"status": 200, "response": chunks}
 
 
-def record(url: str, log: Path, count: int, seed: int = 0, most_tokens: int = 24) -> Path:
+def record(url: str, log: Path, count: int, choices: int = 1) -> Path:
     """One line is cut short, as when the gateway was killed while it wrote."""
-    rng = random.Random(seed)
-    bodies = [request(rng, most_tokens) for _ in range(count)]
+    rng = random.Random(0)
+    bodies = [request(rng, choices) for _ in range(count)]
     cancelled = [rng.choice([None] * 5 + [4]) for _ in bodies]
     with ThreadPoolExecutor(4) as pool:
         replies = list(pool.map(exchange, [url] * count, bodies, cancelled))

@@ -66,12 +66,17 @@ pub fn one_or_many(value: &Value) -> &[Value] {
     if value.is_null() || value.is_array() { items(value) } else { std::slice::from_ref(value) }
 }
 
+/// Some loggers write every number as a float, or in quotes.
+fn as_f64(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.parse().ok())
+}
+
 pub fn count(value: &Value) -> Option<usize> {
-    value.as_u64()?.try_into().ok()
+    as_f64(value).filter(|it| *it >= 0.0 && it.fract() == 0.0).map(|it| it as usize)
 }
 
 pub fn id(value: &Value) -> Option<u32> {
-    value.as_u64()?.try_into().ok()
+    count(value)?.try_into().ok()
 }
 
 /// None for an empty list, and for a list of anything else.
@@ -80,7 +85,7 @@ pub fn ids(value: &Value) -> Option<Vec<u32>> {
 }
 
 pub fn number(value: &Value) -> Option<f32> {
-    value.as_f64().map(|value| value as f32).or((value == "NaN").then_some(f32::NAN))
+    as_f64(value).map(|value| value as f32)
 }
 
 /// Not null, false, zero or empty.

@@ -91,7 +91,7 @@ fn records(text: &str) -> impl Iterator<Item = (usize, &str)> {
     };
     let is_frame = |record: &str| {
         ["", "[", "]", "data: [DONE]"].contains(&record)
-            || ["```", "event:", ": ", "#"].iter().any(|start| record.starts_with(start))
+            || ["```", "event:", ": ", "#", "//"].iter().any(|start| record.starts_with(start))
     };
     std::iter::from_fn(record).filter(move |(_, record)| !is_frame(record))
 }

@@ -14,4 +14,4 @@ pub use reply::{Ending, Reply, Server};
 pub use request::{Input, Request};
 pub use shapes::{SERVER_KEYS, pieces};
 pub use steps::{Logprobs, Name};
-pub use stream::{Streams, replies};
+pub use stream::{Streams, replies, replies_in_text};

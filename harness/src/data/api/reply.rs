@@ -65,8 +65,8 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub fn of_text(text: &str, is_streamed: bool) -> Self {
-        Self { text: text.to_owned(), is_streamed, ..Self::default() }
+    pub fn of_text(text: &str) -> Self {
+        Self { text: text.to_owned(), ..Self::default() }
     }
 
     /// Takes in the next chunk of its stream.

@@ -42,6 +42,7 @@ impl Request {
             _ => ids(prompt).map_or(Input::Unreadable, Input::Ids),
         };
         let is_batch = !items(prompt).is_empty()
+            && ids(prompt).is_none_or(|ids| ids.len() == 1)
             && items(prompt).iter().all(|item| item.is_string() || item.is_array());
         let inputs = match prompt {
             Value::Null => Vec::new(),
@@ -58,7 +59,11 @@ impl Request {
             Value::Array(list) => list[..list.len().min(LONGEST_SETTING)].into(),
             other => other.clone(),
         };
-        let settings = settings.map(|(key, value)| (key.clone(), shortened(value))).collect();
+        let setting = |(key, value): (&String, &Value)| {
+            let quoted = json::number(value).filter(|_| value.is_string() && key != "stop");
+            (key.clone(), quoted.map_or_else(|| shortened(value), Value::from))
+        };
+        let settings = settings.map(setting).collect();
         Self { inputs, is_whole, settings }
     }
 

@@ -60,6 +60,7 @@ pub fn read(tokens: &Value, logprobs: &Value, rivals: &Value) -> Vec<Step> {
 /// A token as an id, a text, an object, or SGLang's `[logprob, id, text]`.
 fn candidate(entry: &Value) -> (Option<Name>, Option<f32>) {
     let id = json::id(first([under(entry, &["id", "token_id"]), &entry[1], entry]));
+    let id = id.filter(|_| !entry.is_string());
     let text = first([under(entry, &["token", "text"]), entry]).as_str();
     (id.map(Name::Id).or(text.map(name)), number(first([&entry["logprob"], &entry[0]])))
 }

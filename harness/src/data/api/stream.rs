@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde_json::Value;
 
-use super::json::one_or_many;
+use super::json::{self, one_or_many};
 use super::reply::{Ending, Reply};
 use super::shapes::pieces;
 
@@ -35,6 +35,13 @@ pub fn replies(body: &Value) -> Vec<Reply> {
     let mut choices = Choices::default();
     one_or_many(body).iter().flat_map(pieces).for_each(|piece| choices.add(piece));
     choices.finish()
+}
+
+/// The same, if `text` is a server's reply that a gateway kept as it was sent.
+pub fn replies_in_text(text: &str) -> Option<Vec<Reply>> {
+    let body = text.contains("\"choices\"").then(|| json::body(text))??;
+    let whole = replies(&body).into_iter().map(|reply| Reply { is_streamed: false, ..reply });
+    Some(Vec::from_iter(whole)).filter(|replies| !replies.is_empty())
 }
 
 /// The completions of one request, while its chunks come in.

@@ -99,9 +99,10 @@ fn weak_signs_add_up() {
 
 #[test]
 fn a_short_text_is_salad_if_it_is_odd_throughout() {
-    for text in
-        ["harbourGrid)ven Integer the ofClickque sails...", "ferri90417 lamps;\" mooredDEPTH Mill"]
-    {
+    for text in [
+        "harbourGrid)ven Integer the ofClickque sails...",
+        "[sweep] t=1.4: ferri90417 lamps;\" mooredDEPTH Mill",
+    ] {
         assert_eq!(found(text).map(|it| it.0), Some(Shape::Salad), "{text}");
     }
 }

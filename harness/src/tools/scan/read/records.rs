@@ -1,5 +1,6 @@
 //! Picks the outputs out of parsed values, by the names that servers and libraries give them.
 
+use std::iter::repeat;
 use std::sync::Arc;
 
 use super::literal::Value;
@@ -7,8 +8,7 @@ use super::{Text, is_prose};
 use crate::data::api::{self, Ending, Reply, SERVER_KEYS, Streams};
 
 /// The likeliest first.
-pub const OUTPUT_KEYS: [&str; 27] = [
-    "choices",
+pub const OUTPUT_KEYS: [&str; 26] = [
     "candidates",
     "generated_text",
     "text",
@@ -79,7 +79,10 @@ impl Collector {
 
     fn visit<'a>(&mut self, value: &'a Value, context: Context<'a>) {
         match value {
-            Value::Text { text, line } if context.is_output => self.push(text, *line, context),
+            Value::Text { text, line } if context.is_output => match api::replies_in_text(text) {
+                Some(replies) => replies.into_iter().for_each(|it| self.reply(it, *line, context)),
+                None => self.push(text, *line, context),
+            },
             Value::List(items) if items.first().is_some_and(is_asking) => self.chat(items, context),
             Value::List(items) => {
                 for item in items {
@@ -119,8 +122,11 @@ impl Collector {
         let pieces = if is_from_server { api::pieces(&record.to_json()) } else { Vec::new() };
         if !pieces.is_empty() {
             let choices = record.get("choices").map_or(&[][..], Value::items).iter();
-            let sources = pieces.into_iter().zip(choices.chain(std::iter::repeat(record)));
-            return sources.for_each(|(piece, source)| self.reply(piece, source, context));
+            for (piece, source) in pieces.into_iter().zip(choices.chain(repeat(record))) {
+                let line = source.line_of(&piece.text).unwrap_or(self.last_line());
+                self.reply(piece, line, context);
+            }
+            return;
         }
         // OpenAI's Responses API ends a stream with events that repeat all of it.
         let event = record.get("type").and_then(Value::as_str).unwrap_or_default();
@@ -142,29 +148,24 @@ impl Collector {
         }
     }
 
-    fn reply(&mut self, mut piece: Reply, record: &Value, context: Context) {
-        let line = record.line_of(&piece.text).unwrap_or(self.last_line());
+    fn last_line(&self) -> usize {
+        self.texts.last().map_or(0, |text| text.line)
+    }
+
+    fn push(&mut self, text: &str, line: usize, context: Context) {
+        self.reply(Reply::of_text(text), line, context);
+    }
+
+    fn reply(&mut self, mut piece: Reply, line: usize, context: Context) {
         let gap = if piece.reasoning.is_empty() || piece.text.is_empty() { "" } else { "\n" };
         piece.text = [&piece.reasoning, gap, &piece.text].concat();
         piece.is_streamed |= context.is_streamed;
         // A call of a tool is no empty output, nor is a chunk that only opens or counts a stream.
         let is_frame = piece.calls_tools || piece.is_streamed && piece.ending == Ending::Unstated;
         self.taken += 1;
-        if !is_frame || !piece.text.is_empty() {
-            self.join(piece, line, context);
+        if is_frame && piece.text.is_empty() {
+            return;
         }
-    }
-
-    fn last_line(&self) -> usize {
-        self.texts.last().map_or(0, |text| text.line)
-    }
-
-    fn push(&mut self, text: &str, line: usize, context: Context) {
-        self.taken += 1;
-        self.join(Reply::of_text(text, context.is_streamed), line, context);
-    }
-
-    fn join(&mut self, piece: Reply, line: usize, context: Context) {
         let at = self.streams.place(&piece, self.texts.len());
         if let Some(begun) = self.texts.get_mut(at) {
             begun.text.truncate(if piece.is_cumulative { 0 } else { usize::MAX });

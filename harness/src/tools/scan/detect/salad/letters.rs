@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::super::atoms::{Joint, Kind, Script};
+use super::super::atoms::{Atom, Joint, Kind, Script};
 use super::super::words::{self, Class};
 use super::{Reader, USUAL_RUN};
 
@@ -75,8 +75,7 @@ impl Reader<'_> {
                 !is_capital && words::never_follows(&self.lower(before), &word)
             });
             let is_doubled = before.is_some_and(|before| self.lower(&before) == word);
-            let is_misplaced = is_capital && !is_shouted && self.run > USUAL_RUN;
-            self.run = if is_misplaced { self.run } else { self.run / 4 };
+            self.run /= 4;
             return match (previous, class) {
                 _ if is_doubled && word.len() > 1 && words::never_doubles(&word) => 1.5,
                 (Some(previous), _)
@@ -88,7 +87,6 @@ impl Reader<'_> {
                     2.5
                 }
                 _ if is_unheard_of => 1.8,
-                _ if is_misplaced => 0.3,
                 _ if !self.leads_to_word(at) => -0.1,
                 _ if is_shouted => -0.3,
                 (_, Class::Foreign) => -0.7,
@@ -104,15 +102,9 @@ impl Reader<'_> {
             .filter_map(|back| self.before(at, back))
             .find(|atom| matches!(atom.kind, Kind::Word(_)))
             .map(|atom| atom.span.len());
-        let is_stray_letter = letters.len() == 1
-            && last_length != Some(1)
-            && !is_capital
-            && self.open.is_empty()
-            && self.leads_to_word(at);
         // As in a list of elements: "Si P S".
         let is_tail = |rest: &[char]| matches!(rest, [second] if second.is_lowercase());
         let scrap = match before {
-            _ if is_stray_letter => 0.6,
             // Spelled words and lists of codes keep to one length.
             _ if is_scrap && last_length == Some(letters.len()) => 0.05,
             Some(word) if letters.len() == 1 && is_tail(&self.letters(&word)[1..]) => 0.2,
@@ -182,14 +174,11 @@ impl Reader<'_> {
 
     /// Within brackets, or in a name that is called or assigned to.
     fn is_in_code(&self, at: usize) -> bool {
-        let mut rest = self.atoms[at..]
-            .iter()
-            .take(8)
-            .skip_while(|atom| atom.joint == Joint::Glued && matches!(atom.kind, Kind::Word(_)));
-        let is_used = rest
-            .next()
-            .is_some_and(|next| matches!(next.kind, Kind::Symbol('(' | '=' | '<' | ';')));
-        is_used || self.opened.is_some_and(|opened| at - opened < 12 && !self.open.is_empty())
+        let is_name =
+            |atom: &&Atom| atom.joint == Joint::Glued && matches!(atom.kind, Kind::Word(_));
+        let next = self.atoms[at..].iter().take(8).find(|atom| !is_name(atom));
+        next.is_some_and(|next| matches!(next.kind, Kind::Symbol('(' | '=' | '<' | ';')))
+            || self.opened.is_some_and(|opened| at - opened < 12 && !self.open.is_empty())
     }
 
     pub(super) fn number(&self, at: usize) -> f32 {

@@ -28,7 +28,10 @@ pub fn find(chars: &[char], atoms: &[Atom], echoes: &[Echo]) -> Option<Defect> {
     let unmeant = echoes.iter().filter(|echo| !LAUGHTER.contains(chars[echo.span.start]));
     unmeant.for_each(|echo| add_echo(echo, atoms, &mut weights));
     let (run, weight) = heaviest(weights.iter().copied());
-    let count = atoms.iter().rposition(|atom| atom.kind != Kind::Symbol('.')).unwrap_or(0) + 1;
+    // Neither a label before the text nor the dots that cut it short are part of it.
+    let start = atoms[..run.start].iter().rposition(|atom| atom.kind == Kind::Symbol(':'));
+    let end = atoms.iter().rposition(|atom| atom.kind != Kind::Symbol('.')).unwrap_or(0);
+    let count = (end + 1).saturating_sub(start.map_or(0, |colon| colon + 1));
     let is_throughout = run.len() > 1 && weight >= 0.33 * count as f32;
     if weight < if is_throughout { ENOUGH_THROUGHOUT } else { ENOUGH } {
         return None;

@@ -44,13 +44,14 @@ impl Reader<'_> {
     /// indented less than the last, or right after what it closes. Lists have "a)".
     fn closing_bracket(&mut self, at: usize, bracket: char) -> f32 {
         let follows_word = self.word_before(at).is_some_and(|word| word.span.len() > 1);
+        let is_doubled = self.symbol_before(at, 1) == Some(bracket);
         match (self.open.pop(), self.atoms[at].joint) {
             (Some(expected), _) if expected == bracket => {
                 self.run = 0;
                 -1.2
             }
             (Some(_), _) => 1.5,
-            (None, Joint::Glued) if bracket != ']' && !follows_word => 0.0,
+            (None, Joint::Glued) if !follows_word && (bracket != ']' || is_doubled) => 0.0,
             (None, Joint::Line | Joint::Aligned) if self.is_dedented => 0.0,
             (None, _) => 1.1,
         }
