@@ -38,9 +38,9 @@ mod worker;
 
 pub use cli::main;
 pub use data::{
-    Admission, Backend, Capabilities, Description, Dtype, Failure, FailureKind, Feed, Finding,
-    FlaggedRow, Outcome, Output, Padding, Report, Sampling, Scenario, Scores, Session, Shape,
-    Symptom, Verdict,
+    Admission, Backend, Capabilities, Description, Dtype, Failure, FailureKind, Feature,
+    FeatureValue, Feed, Finding, FlaggedRow, Outcome, Output, Padding, Region, Report, Sampling,
+    Scenario, Scores, Session, Shape, Symptom, Term, Verdict,
 };
 pub use pipeline::{CheckOptions, JudgeOptions, Run};
 pub use support::{Error, Progress, Silent};

@@ -102,7 +102,7 @@ function stepSentences(row, index) {
     }
   }
   if (step.forbidden) sentences.push("The device's own logits do not allow its token.");
-  if (step.fragile) sentences.push("A router nearly ties here, so the noise includes choosing another expert.");
+  if (step.fragile) sentences.push("A router nearly ties here, so rounding may have chosen another expert.");
   return sentences.join(" ");
 }
 

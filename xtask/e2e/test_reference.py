@@ -33,7 +33,7 @@ OPTIONS = {
     "linear-parameters": {"rope_parameters": {**LINEAR, "rope_theta": 5e4}},
     "llama3-parameters": {"rope_parameters": {**LLAMA3, "rope_theta": 5e5}},
 }
-FAMILIES = ["llama", "gpt2", "mistral", "qwen2", "qwen3", "gemma3", "phi3", "granite"]
+FAMILIES = ["llama", "gpt2", "mistral", "qwen2", "qwen3", "gemma3", "phi3", "granite", "granitemoe"]
 FAMILIES += ["mixtral", "qwen3_moe", "gpt_oss"]
 # Tiny models' windows end at 24, and their RoPE scaling starts at 64.
 IDS = [[(7 * i * i + row) % 512 for i in range(n)] for row, n in enumerate([1, 40, 64, 65, 200])]

@@ -13,6 +13,7 @@ import transformers
 from logitdiff.engine import Setup
 from logitdiff.hf.loading import load
 from logitdiff.hf.scoring import ScoringEngine
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 ONSET = 5
@@ -150,7 +151,7 @@ def scorer(folder, **options):
 
 def score(scoring, rows, dtype="f32"):
     rows = [{"tokens": tokens, "prompt_length": length} for tokens, length in rows]
-    query = {"dtype": dtype, "generate": 0, "hidden_states": False, "router_tie": None}
+    query = {"dtype": dtype, "generate": 0, "hidden_states": False, "routers": False}
     return scoring.score({**query, "rows": rows})[0][0]
 
 
@@ -196,3 +197,34 @@ def test_too_little_memory_is_refused_before_the_device_runs(logitdiff, tiny_mod
     flags = ["--backend", "sim", "--model", tiny_model(), "--reference", "transformers"]
     refused = logitdiff("run", *flags, "--max-memory", "300MB", "--out", "run").expect(2)
     assert "raise --max-memory" in refused.stderr and not (tmp_path / "run").exists()
+
+
+def test_both_references_see_the_same_near_ties_and_a_wrong_slot_among_them(
+    logitdiff, tiny_model, tmp_path
+):
+    flags = ["--backend", "sim", "--model", tiny_model("mixtral"), "--batch", 4, "--steps", 16]
+    margins = []
+    for reference in ["candle", "transformers"]:
+        own = [*flags, "--reference", reference, "--reference-python", sys.executable]
+        logitdiff("run", *own, "--out", tmp_path / reference).expect(0)
+        with safe_open(next((tmp_path / reference).glob("stats/*-forced*")), "numpy") as file:
+            rows = json.loads(bytes(file.get_tensor("json")))["rows"]
+        margins.append([step["near_tie"]["margin"] for row in rows for step in row["steps"]])
+        logitdiff("run", *own, "--inject", "row-stride:slot=3", "--search-budget", 0).expect(1)
+    # Mixtral's routers choose among probabilities, which hide the logits' mean.
+    assert margins[0] == pytest.approx(margins[1], rel=0.5, abs=1e-3)
+
+
+def test_a_slot_of_a_hybrid_mixture_that_is_fed_wrong_tokens_fails(tiny_model, tmp_path):
+    folder = families.write("qwen3_next", tmp_path / "model", tiny_model())
+    model = engine(folder)
+
+    def other_tokens(_, inputs):
+        [ids] = inputs
+        if ids.shape == (4, 1):
+            return torch.cat([ids[:3], (ids[3:] + 7) % 500])
+
+    model.get_input_embeddings().register_forward_pre_hook(other_tokens)
+    ld.run(model, model=folder, batch=[4], steps=16, quiet=True, out="run")
+    report = json.loads((tmp_path / "run" / "report.json").read_text())
+    assert {row["slot"] for it in report["findings"] for row in it["rows"]} == {3}

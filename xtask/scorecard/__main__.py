@@ -1,9 +1,11 @@
 import argparse
 import hashlib
+import math
 import os
+import time
 from pathlib import Path
 
-from . import coarse, healthy, kinds, planted, resampling, strengths, table
+from . import coarse, experts, healthy, kinds, planted, regions, resampling, strengths, table
 from .bench import Bench, Jobs
 from .prompts import SETS
 
@@ -23,6 +25,9 @@ PARTS = {
     "blind": blind_jobs,
     "independent": healthy.independent_jobs,
     "independent-tiny": healthy.tiny_jobs,
+    "independent-experts": experts.healthy_jobs,
+    "experts": experts.jobs,
+    "regions": regions.jobs,
     "coarse": coarse.jobs,
     "uniform": coarse.uniform_jobs,
     "accepted": coarse.accepted_jobs,
@@ -37,13 +42,16 @@ def main() -> None:
     parser.add_argument("--set", choices=SETS, default="report", help="the prompts and seeds")
     parser.add_argument("--parts", nargs="*", choices=PARTS | FIXTURES, default=list(PARTS))
     parser.add_argument("--only", default="", help="run only the jobs whose name holds this")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="then start no more jobs")
     args = parser.parse_args()
 
     binary = Path(os.environ["LOGITDIFF_BIN"])
     home = Path(os.environ["LOGITDIFF_E2E_DIR"]).parent / "scorecard" / args.set
     # Results of different builds are never mixed.
     results = home / hashlib.sha256(binary.read_bytes()).hexdigest()[:12]
-    bench = Bench(binary, SETS[args.set], home / "inputs", results, args.only)
+    bench = Bench(
+        binary, SETS[args.set], home / "inputs", results, args.only, time.monotonic() + args.seconds
+    )
     for part in args.parts:
         bench.run(part, (PARTS | FIXTURES)[part](bench))
     print(f"\n{table.render(bench)}\nEach job's result is in {results}")

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,6 +22,15 @@ SMOL = "HuggingFaceTB/SmolLM2-135M"
 SMOL_CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# Tiny mixtures of experts: a family, and the keys that differ from its tiny model's.
+MIXTURES: dict[str, tuple[str, Json]] = {
+    "mixtral-4": ("mixtral", {}),
+    "mixtral-8": ("mixtral", {"num_local_experts": 8, "num_hidden_layers": 8}),
+    "mixtral-top1": ("mixtral", {"num_local_experts": 8, "num_experts_per_tok": 1}),
+    "qwen3_moe-64": ("qwen3_moe", {"num_experts": 64, "num_experts_per_tok": 8}),
+    "granitemoe-8": ("granitemoe", {}),
+}
 
 
 @dataclass
@@ -31,6 +41,7 @@ class Bench:
     """What other engines gave, which does not depend on the binary."""
     results: Path
     only: str
+    deadline: float
 
     def call(self, *args: object, env: dict[str, str] | None = None) -> str:
         command = [str(self.binary), *map(str, args)]
@@ -39,7 +50,7 @@ class Bench:
         # Jobs run side by side, one to a core, and never meet another build's goldens.
         environment |= {"RAYON_NUM_THREADS": "1", "XDG_CACHE_HOME": str(self.results / "cache")}
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        if done.returncode not in (0, 1):
+        if done.returncode not in (0, 1, 4):
             raise RuntimeError(f"{command} exited {done.returncode}: {done.stderr[-2000:]}")
         return done.stdout
 
@@ -58,7 +69,8 @@ class Bench:
 
     def tiny(self, family: str, seed: int = 0) -> str:
         seed += self.sample.rng("tiny").randrange(10**6)
-        flags = ["--family", family, "--seed", seed]
+        name, config = MIXTURES.get(family, (family, {}))
+        flags = ["--family", name, "--seed", seed, "--config", json.dumps(config)]
         return str(self.input(f"{family}-{seed}", lambda to: self.call("tiny-model", to, *flags)))
 
     @contextmanager
@@ -73,7 +85,7 @@ class Bench:
 
         def finish(name: str) -> None:
             path = folder / f"{name}.json"
-            if self.only in name and not path.exists():
+            if self.only in name and not path.exists() and time.monotonic() < self.deadline:
                 path.with_suffix(".partial").write_text(json.dumps({"job": name, **jobs[name]()}))
                 path.with_suffix(".partial").rename(path)
                 print(f"{part}: {name}", flush=True)
@@ -96,6 +108,7 @@ def outcome(report: Json) -> Json:
     findings = report["findings"]
     return {
         "alarm": report["verdict"] == "fail",
+        "verdict": report["verdict"],
         "causes": [finding["cause"] for finding in findings],
         "summaries": [finding["summary"] for finding in findings],
         "level": max(batch["level"] or 0 for batch in report["batches"]),

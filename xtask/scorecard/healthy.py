@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 
 from . import peers, planted, rows
-from .bench import DISTILGPT2, GPT2, SMOL, SMOL_CHAT, Bench, Jobs, Json, outcome, short
+from .bench import DISTILGPT2, GPT2, MIXTURES, SMOL, SMOL_CHAT, Bench, Jobs, Json, outcome, short
 
 DTYPES = ("f32", "f16", "bf16")
 FAMILIES = "llama gpt2 mistral qwen2 qwen3 gemma3 phi3 granite mixtral qwen3_moe"
@@ -77,7 +77,9 @@ def tiny(bench: Bench, index: int, count: int, steps: int) -> Json:
     rng, families = bench.sample.rng(f"tiny-{index}"), FAMILIES.split()
     # transformers rotates Phi-3's whole batch by its longest row, which is no healthy engine.
     families.remove("phi3")
-    model = bench.tiny(families[index % len(families)], rng.randrange(4))
+    families += MIXTURES
+    family = families[index % len(families)]
+    model = bench.tiny(family, rng.randrange(4))
     dtype, kernel = rng.choice(["bf16", "bf16", "f16", "f32"]), rng.choice(["eager", "sdpa"])
     prompts = [
         " ".join(rng.sample(bench.sample.texts, rng.choice([1, 1, 2]))) for _ in range(count)
@@ -86,6 +88,7 @@ def tiny(bench: Bench, index: int, count: int, steps: int) -> Json:
     capture = bench.input(f"tiny-{index}.safetensors", partial(make, attention=kernel))
     report = planted.check(bench, capture, model, "--dtype", dtype)
     shape = "1,024 steps" if steps > 1000 else "batch 32" if count == 32 else "up to 12 rows"
+    shape = "experts" if "moe" in family or "mixtral" in family else shape
     return {"engine": f"transformers, tiny models, {shape}", "dtype": dtype, **outcome(report)}
 
 

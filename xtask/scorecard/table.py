@@ -7,6 +7,7 @@ from statistics import median
 
 from . import peers, planted
 from .bench import Bench, Json
+from .experts import REFERENCES
 from .kinds import GRADUAL
 
 OURS = "logitdiff"
@@ -42,6 +43,7 @@ class Limits:
 
 def false_alarms(bench: Bench) -> str:
     independent = bench.saved("independent") + bench.saved("independent-tiny")
+    independent += bench.saved("independent-experts")
     groups = {"`sim`, tiny models": bench.saved("simulated")}
     groups |= grouped(independent, lambda run: run["engine"])
     lines: list[list[object]] = [
@@ -93,6 +95,24 @@ def coarse_devices(bench: Bench) -> str:
         *(f"Accepted: {run}" for run in bench.saved("accepted")),
     ]
     return "\n".join(lines) + "\n"
+
+
+def with_experts(bench: Bench) -> str:
+    healthy, runs = bench.saved("independent-experts"), bench.saved("experts")
+    lines: list[list[object]] = []
+    for name in REFERENCES if healthy else ():
+        levels = [run["by"][name]["level"] for run in healthy]
+        faulty = [run["by"][name] for run in runs if "by" in run]
+        gross = [run for run in faulty if run["level"] >= 2 * median(levels)]
+        caught = [share(it, lambda run: run["alarm"]) for it in (faulty, gross)]
+        lines.append([f"Granite, against {name}", f"{min(levels):.2f}-{max(levels):.2f}", *caught])
+    for model, own in grouped([it for it in runs if "model" in it], lambda it: it["model"]).items():
+        lines.append([f"`sim`, {model}", "-", share(own, lambda run: run["alarm"]), "-"])
+    return markdown(["Experts", "Healthy level", "Faults caught", "Of twice that level"], lines)
+
+
+def found_regions(bench: Bench) -> str:
+    return f"Random regions found: {share(bench.saved('regions'), lambda run: run['is_right'])}.\n"
 
 
 def kind(run: Json) -> str:
@@ -273,6 +293,8 @@ def render(bench: Bench) -> str:
     limits = [Limits(healthy, by_model) for by_model in (False, True)]
     tables = [
         false_alarms(bench),
+        with_experts(bench),
+        found_regions(bench),
         coarse_devices(bench),
         injected(bench),
         in_transformers(bench),

@@ -59,6 +59,8 @@ pub struct Accepted {
     pub rows: Vec<Measured>,
     /// The part of the twin's error that is not the weights', which are the same in every run.
     pub varying_share: f32,
+    /// The twin is the one that the rows were measured with.
+    pub has_same_twin: bool,
 }
 
 impl Accepted {

@@ -33,9 +33,9 @@ pub struct Flag {
     pub row: usize,
     pub sign: Sign,
     pub onset: usize,
-    /// The error in the first steps that show it, as a multiple of the twin's.
+    /// The typical error of the wrong steps, as a multiple of what the `scope` holds it against,
     pub ratio: Option<f32>,
-    /// The same, from the onset for as long as it lasts.
+    /// and of the twin's.
     pub level: Option<f32>,
     /// The row shows the fault only together with others.
     pub pooled: bool,
@@ -52,7 +52,7 @@ pub enum Question {
     /// What is wrong with these rows?
     Cause(Vec<Flag>),
     /// Does the error of these rows point the way of a known fault?
-    Direction { rows: Vec<usize>, budget: f64 },
+    Direction { rows: Vec<usize>, false_alarm_rate: f64 },
 }
 
 /// The answers so far.
@@ -97,6 +97,8 @@ pub struct Direction {
     /// All rows that may carry it, once the sample shows it.
     pub all: Vec<Alignment>,
     pub onsets: BTreeMap<usize, usize>,
+    /// No row could be replayed.
+    pub is_untested: bool,
 }
 
 /// How one row's error lines up with a replayed fault, step by step.

@@ -5,7 +5,7 @@ use std::path::Path;
 use jiff::civil::Date;
 use serde::Deserialize;
 
-use crate::data::Dtype;
+use crate::data::{Dtype, Region};
 use crate::support::{Error, Result, files, input};
 
 const SCHEMA: u32 = 1;
@@ -34,6 +34,9 @@ pub struct Known {
     pub batch: Vec<usize>,
     /// With none, any slot.
     pub slots: Option<Vec<usize>>,
+    /// With none, any step of any row.
+    #[serde(default)]
+    pub region: Region,
     pub cause: String,
     /// The largest error of any row, as a multiple of what rounding alone costs.
     pub max_level: Option<f32>,

@@ -13,6 +13,17 @@ pub struct Level {
 }
 
 impl Level {
+    pub const TWIN: Self = Self { prefill: [1.0; 3], decode: [1.0; 3] };
+
+    pub fn at(&self, step: usize) -> [f32; 3] {
+        if step == 0 { self.prefill } else { self.decode }
+    }
+
+    /// In the gap between two tokens.
+    pub fn of_picks(&self, step: usize) -> f32 {
+        self.at(step)[0].max(self.at(step)[1])
+    }
+
     /// The medians of `rows`, over their first `steps` steps. None without logits.
     pub fn of(rows: &[&Measured], steps: usize) -> Option<Self> {
         let over = |steps: std::ops::Range<usize>| {
@@ -27,17 +38,17 @@ impl Level {
         Some(Self { prefill: prefill.or(decode)?, decode: decode.or(prefill)? })
     }
 
-    /// The row, as if the twin rounded this coarsely.
+    /// The row, for replays to explain: as if the twin rounded this coarsely.
     pub fn as_noise(&self, row: &Measured) -> Measured {
         let mut row = row.clone();
         for (index, step) in row.steps.iter_mut().enumerate() {
-            let [head, plain, peak] = if index == 0 { self.prefill } else { self.decode };
+            let [head, plain, peak] = self.at(index);
             if let Some(errors) = &mut step.errors {
                 errors.head.noise *= head;
                 errors.plain.noise *= plain;
                 errors.peak.noise *= peak;
             }
-            step.pick.iter_mut().for_each(|pick| pick.noise *= head.max(plain));
+            step.pick.iter_mut().for_each(|pick| pick.noise *= self.of_picks(index));
         }
         row
     }

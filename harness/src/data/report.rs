@@ -1,12 +1,15 @@
 //! `report.json`: the verdict on one run.
 
+use std::path::Path;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::{
     BatchFailure, Comparison, Covered, Description, Finding, Harm, History, Layers, Measured,
-    ModelId, Recipe, Repeatability, Step, Verdict,
+    ModelId, Recipe, Repeatability, Step, Verdict, upgrade,
 };
+use crate::support::{Result, files};
 
 /// Fields are only ever added.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -207,6 +210,12 @@ pub struct Example {
 
 impl Report {
     pub(crate) const SCHEMA: u32 = 1;
+
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        let mut json = files::read_versioned(path, Self::SCHEMA)?;
+        upgrade::report(&mut json);
+        serde_json::from_value(json).map_err(|error| files::damaged(path, &error))
+    }
 
     /// The run passes only because its findings are listed.
     pub(crate) fn passes_as_known(&self) -> bool {

@@ -4,7 +4,7 @@ use half::bf16;
 use ndarray::Array2;
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Draw, Row};
+use crate::data::{Draw, NearTie, Row};
 use crate::support::median;
 
 /// How many times the twin's error a healthy device may show: it may round in a few more places.
@@ -42,8 +42,9 @@ pub struct Step {
     pub non_finite: bool,
     /// The standard deviation of the reference's logits.
     pub spread: f32,
-    /// A router nearly tied here, so the noise includes choosing another expert.
-    pub fragile: bool,
+    /// In a mixture of experts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub near_tie: Option<NearTie>,
     /// How far the token's reference logit is below the reference's best.
     pub regret: f32,
     /// The token's negative log-probability under the reference, and its expected value.
@@ -140,6 +141,13 @@ impl Step {
     /// The device gave all of its logits, and they are finite.
     pub fn has_all_logits(&self) -> bool {
         self.errors.is_some() && self.sparse_errors.is_empty()
+    }
+
+    /// Rounding could well have chosen another expert for this token.
+    pub fn is_fragile(&self) -> bool {
+        let of_pick = self.pick.as_ref().map(|pick| pick.noise / std::f32::consts::SQRT_2);
+        let noise = self.errors.map(|it| it.head.noise).or(of_pick).unwrap_or(0.0);
+        self.near_tie.is_some_and(|tie| tie.margin * self.spread < 2.0 * noise)
     }
 
     /// The device's token is not one of the reference's best.

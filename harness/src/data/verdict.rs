@@ -1,9 +1,11 @@
 //! The answer, in the shape that users script against. Add fields; never rename one.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::data::Pass;
+use crate::data::{Feature, Pass, Region};
 
 /// The cause of an error that coarser numerics explain. It is no kind of fault.
 pub const ROUNDING: &str = "rounding";
@@ -25,6 +27,9 @@ pub enum Verdict {
 #[non_exhaustive]
 pub struct Finding {
     pub summary: String,
+    /// The steps that are wrong. Each term is there because clean steps lie outside it.
+    #[serde(default)]
+    pub region: Region,
     /// A kind from `logitdiff faults`, or `rounding`, or null where none was confirmed.
     pub cause: Option<String>,
     /// With no cause: the kind that the evidence points to without confirming it.
@@ -57,9 +62,6 @@ pub struct Finding {
     /// The size of the fault: the median `ratio` of its rows.
     #[serde(default)]
     pub level: Option<f32>,
-    /// What `level` is a multiple of, in words, where that is not the rounding noise.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) unit: Option<String>,
     /// The TOML that would list it as a known failure, where it is not one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) known_failure_entry: Option<String>,
@@ -67,10 +69,6 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub(crate) fn unit(&self) -> &str {
-        self.unit.as_deref().unwrap_or("the rounding noise")
-    }
-
     pub(crate) fn has_nan(&self) -> bool {
         self.rows.iter().any(|row| row.symptom == Some(Symptom::NonFinite))
     }
@@ -102,6 +100,9 @@ pub struct FlaggedRow {
     /// recovers, the median is over its wrong steps.
     #[serde(default)]
     pub ratio: Option<f32>,
+    /// At the onset, the features that the other fields do not give, unless they are 0.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) features: BTreeMap<Feature, usize>,
 }
 
 impl FlaggedRow {

@@ -2,37 +2,42 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::data::{ALLOWANCE, Finding, Flag, FlaggedRow, Measured, Report, Scope, Sign, level};
-use crate::judge::Case;
+use super::region::{self, Phrases};
+use crate::data::{
+    ALLOWANCE, Edge, Feature, Finding, Flag, FlaggedRow, Measured, Report, Scope, Sign, level,
+};
+use crate::judge::{Case, Fault};
 use crate::support::words;
 
-/// More runs of slots than this are counted, not listed.
-const RUNS_LISTED: usize = 4;
-
-/// Gives the case's finding its words. `rows` have the noise that its flags were measured by.
-pub fn explain(rows: &[Measured], case: &Case, report: &Report, finding: &mut Finding) {
-    let Case { flags, diagnosis, direction } = case;
-    let is_accepted = report.acceptance.as_ref().is_some_and(|it| it.reason.is_some());
-    finding.unit = match flags[0].scope {
-        Scope::Local => Some("the device's own usual error".into()),
-        _ => is_accepted.then(|| "the accepted error".into()),
-    };
-    let unit = &finding.unit().to_owned();
+/// Gives the case's finding its words.
+pub fn explain(
+    rows: &[Measured],
+    case: &Case,
+    edges: &[Edge],
+    report: &Report,
+    finding: &mut Finding,
+) {
+    let Case { fault, diagnosis, direction } = case;
+    let flags = &fault.flags;
     finding.summary = match (flags[0].scope, flags[0].sign, finding.level) {
         (Scope::Uniform, Sign::Changed, _) => {
             "The backend's numerics are coarser than in the accepted run".into()
         }
         (Scope::Uniform, _, Some(level)) => {
-            let limits =
-                report.batches.iter().filter_map(|batch| batch.limit).filter(|_| !is_accepted);
-            let limit = words::times(limits.reduce(f32::max).unwrap_or(ALLOWANCE));
+            let limit = report.batches.iter().filter_map(|batch| batch.limit).reduce(f32::max);
+            let limit = limit.unwrap_or(ALLOWANCE);
+            let against = match level > limit {
+                true => format!("the limit is {}x", words::times(limit)),
+                false => "its logits have moved from the accepted run's".into(),
+            };
+            let when =
+                if fault.region.is_empty() { "the prefill" } else { "the first decode step" };
             format!(
-                "Every row errs {}: uniformly {}x {unit}; the limit is {limit}x",
-                when(&finding.rows),
+                "Every row errs from {when}: uniformly {}x the rounding noise; {against}",
                 words::times(level)
             )
         }
-        _ => summary(rows, flags, &finding.rows),
+        _ => summary(rows, fault, edges, &finding.rows),
     };
     let in_vain = (diagnosis.tried > 0).then(|| {
         format!(
@@ -48,11 +53,8 @@ pub fn explain(rows: &[Measured], case: &Case, report: &Report, finding: &mut Fi
         format!("The error is no larger than rounding can be, but it has a direction{how}.")
     });
     // The terminal shows the last sentence.
-    let parts = [
-        Vec::from_iter(in_vain),
-        evidence(rows, flags, unit),
-        Vec::from_iter(diagnosis.reason.clone()),
-    ];
+    let parts =
+        [Vec::from_iter(in_vain), evidence(rows, flags), Vec::from_iter(diagnosis.reason.clone())];
     finding.evidence = parts.concat();
     if !diagnosis.untried.is_empty() {
         let kinds = words::list(&diagnosis.untried);
@@ -83,13 +85,29 @@ pub fn replay(fault: &str, rows: usize, [before, after]: [f32; 2]) -> String {
     format!("The reference with {fault} {outcome}.")
 }
 
-fn summary(rows: &[Measured], flags: &[Flag], hit: &[FlaggedRow]) -> String {
-    let mut slots: BTreeMap<usize, BTreeSet<usize>> = BTreeMap::new();
-    hit.iter().for_each(|row| _ = slots.entry(row.batch).or_default().insert(row.slot));
-    let all_sizes: BTreeSet<usize> = rows.iter().map(|row| row.row.batch).collect();
-    let clean: Vec<usize> =
-        all_sizes.into_iter().filter(|batch| !slots.contains_key(batch)).collect();
-    let (who, plural, at) = subject(rows, flags, &slots);
+fn summary(rows: &[Measured], fault: &Fault, edges: &[Edge], hit: &[FlaggedRow]) -> String {
+    let flags = &fault.flags;
+    let last_slot = hit.iter().map(|row| row.slot).max().unwrap_or(0);
+    let Phrases { who, is_plural, when: bounds, mut clean } =
+        region::phrases(fault, edges, last_slot);
+    let wrong: BTreeSet<usize> = hit.iter().map(|row| row.batch).collect();
+    let of_its_sizes = rows.iter().filter(|it| wrong.contains(&it.row.batch)).count();
+    let there = flags.len() + fault.clean_rows;
+    // A region that is far from pure is only where the fault lies, and not all of it is wrong.
+    let (who, plural) = match who {
+        Some(who) if 10 * fault.clean_rows <= flags.len() => (who, is_plural),
+        None if of_its_sizes == 1 => ("the row".into(), false),
+        None if fault.clean_rows == 0 && hit.len() == of_its_sizes => ("all rows".into(), true),
+        None if fault.clean_rows == 0 && bounds.is_some() => ("rows".into(), true),
+        None if fault.clean_rows == 0 => {
+            (format!("{} of {}", hit.len(), words::count(of_its_sizes, "row")), hit.len() > 1)
+        }
+        who => {
+            let among =
+                who.map_or(String::new(), |who| format!(" ({})", who.trim_end_matches(',')));
+            (format!("{} of {}{among}", flags.len(), words::count(there, "row")), flags.len() > 1)
+        }
+    };
     let all = |sign| flags.iter().all(|flag| flag.sign == sign);
     let is_sampled = flags.iter().all(|flag| !rows[flag.row].row.sampling.is_greedy());
     let (verb, rest) = match flags[0].sign {
@@ -109,60 +127,25 @@ fn summary(rows: &[Measured], flags: &[Flag], hit: &[FlaggedRow]) -> String {
         _ if all(Sign::Tokens) => (["gives", "give"], " wrong tokens"),
         _ => (["goes", "go"], " wrong"),
     };
-    let tail = match clean.len() {
-        0 => String::new(),
-        1 => format!("; batch {} is clean", clean[0]),
-        _ => format!("; batches {} are clean", words::list(clean)),
+    let spared = &rows.iter().map(|row| row.row.batch).collect::<BTreeSet<_>>() - &wrong;
+    clean.extend(match spared.len() {
+        0 => None,
+        1 => Some(format!("batch {} is clean", words::list(spared))),
+        _ => Some(format!("batches {} are clean", words::list(spared))),
+    });
+    let is_bounded = fault.region.keys().any(|it| matches!(it, Feature::Step | Feature::Position));
+    let is_scattered =
+        fault.region.get(&Feature::Step).is_some_and(|it| it.to.is_none() && it.from.is_some())
+            && fault.region.keys().filter(|it| it.changes_along_a_row()).count() == 1;
+    let when = match bounds {
+        // Tokens go wrong some time after their logits do, and rows may each have their own onset.
+        Some(bounds) if is_bounded && !is_scattered && !all(Sign::Tokens) => bounds,
+        Some(live) if !is_bounded => live,
+        _ => when(hit),
     };
-    words::capitalised(&format!(
-        "{who} {}{rest} {}{at}{tail}",
-        verb[usize::from(plural)],
-        when(hit)
-    ))
-}
-
-/// Who is hit, whether that is plural, and at which batch sizes if that is not said yet.
-fn subject(
-    rows: &[Measured],
-    flags: &[Flag],
-    slots: &BTreeMap<usize, BTreeSet<usize>>,
-) -> (String, bool, String) {
-    let at = format!(" at batch {}", words::list(slots.keys()));
-    let there = || rows.iter().filter(|row| slots.contains_key(&row.row.batch));
-    let every_hit = |test: fn(&Measured) -> bool| {
-        flags.iter().all(|flag| test(&rows[flag.row]))
-            && there().any(|row| !test(row))
-            && flags.len() >= 4.max(there().filter(|row| test(row)).count() * 4 / 5)
-    };
-    let named = |slots: &BTreeSet<usize>| match slots.len() {
-        1 => format!("slot {}", words::list(slots)),
-        _ => format!("slots {}", words::list(words::runs(slots))),
-    };
-    // Where the fault is faint, it is chance which of its rows stand out.
-    let most_runs = if flags.iter().all(|flag| flag.pooled) { 1 } else { RUNS_LISTED };
-    let follows_slots = flags.iter().all(|flag| rows[flag.row].row.slot_known)
-        && slots
-            .iter()
-            .all(|(&batch, own)| own.len() < batch && words::runs(own).len() <= most_runs);
-    if flags.len() == there().count() && flags.len() > 1 {
-        ("all rows".into(), true, at)
-    } else if follows_slots && slots.len() == 1 {
-        let own = slots.values().flatten().copied().collect();
-        (named(&own), own.len() > 1, at)
-    } else if follows_slots {
-        let each = slots.iter().map(|(batch, own)| format!("{} at batch {batch}", named(own)));
-        (words::list(each), true, String::new())
-    } else if every_hit(|row| row.row.is_padded()) {
-        ("padded rows".into(), true, at)
-    } else if every_hit(|row| row.row.reused_slot) {
-        ("rows in reused slots".into(), true, at)
-    } else {
-        (
-            format!("{} of {}", flags.len(), words::count(there().count(), "row")),
-            flags.len() > 1,
-            at,
-        )
-    }
+    let tail: String = clean.iter().map(|clause| format!("; {clause}")).collect();
+    let (verb, sizes) = (verb[usize::from(plural)], words::list(wrong));
+    words::capitalised(&format!("{who} {verb}{rest} {when} at batch {sizes}{tail}"))
 }
 
 fn when(hit: &[FlaggedRow]) -> String {
@@ -188,7 +171,7 @@ fn when(hit: &[FlaggedRow]) -> String {
     }
 }
 
-fn evidence(rows: &[Measured], flags: &[Flag], unit: &str) -> Vec<String> {
+fn evidence(rows: &[Measured], flags: &[Flag]) -> Vec<String> {
     if flags.iter().all(|flag| flag.level.is_none()) {
         let is_by_depth =
             |flag: &&Flag| flag.sign == Sign::Tokens && rows[flag.row].row.sampling.is_greedy();
@@ -212,10 +195,9 @@ fn evidence(rows: &[Measured], flags: &[Flag], unit: &str) -> Vec<String> {
             words::count(pooled, "row")
         ));
     }
-    lines.extend(
-        level(others)
-            .map(|level| format!("The other rows are at {}x {unit}.", words::times(level))),
-    );
+    lines.extend(level(others).map(|level| {
+        format!("The other rows are at {}x the rounding noise.", words::times(level))
+    }));
     lines
 }
 

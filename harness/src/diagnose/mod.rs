@@ -7,6 +7,7 @@ mod describe;
 mod fit;
 mod lanes;
 mod pattern;
+mod region;
 mod replay;
 mod rounding;
 mod sampler;
@@ -31,9 +32,9 @@ const RECOGNISING: u64 = 2000;
 
 pub fn answer(replayer: &mut Replayer, question: Question, evidence: &mut Evidence) -> Result<()> {
     match question {
-        Question::Direction { rows, budget } => {
+        Question::Direction { rows, false_alarm_rate } => {
             replayer.progress.begin("Looking for faults below the noise", 0);
-            evidence.direction = Some(screen::direction(replayer, rows, budget)?);
+            evidence.direction = Some(screen::direction(replayer, rows, false_alarm_rate)?);
         }
         Question::Cause(flags) => {
             let diagnosis = match flags[0].sign {

@@ -19,6 +19,10 @@ const FIRST_STEPS: usize = 12;
 /// What a later look may replay.
 const MORE_TOKENS: usize = 3000;
 const MORE_STEPS: usize = 32;
+/// Replaying a longer prompt would cost a healthy run about as much again as its verdict.
+const LONGEST_PROMPT: usize = 1024;
+/// Where there are prompts shorter than this, only those are replayed.
+const SHORT_PROMPT: usize = 256;
 
 /// A fault's direction, and the least share of it that rounding cannot account for.
 #[derive(Clone, Copy)]
@@ -48,7 +52,7 @@ fn candidates(replayer: &Replayer) -> Vec<Candidate> {
         candidates.push((fp8.in_decode(), 0.3));
     }
     let candidate = |(fault, least)| Candidate { hypothesis: Hypothesis::Attention(fault), least };
-    // Near-ties make a router's noise so high that wrong weights can hide in it.
+    // Wrong weights for the chosen experts can be as small as a healthy flip.
     let router = [MlpFault::RouterNormalisation, MlpFault::EqualExperts]
         .map(|fault| Candidate { hypothesis: Hypothesis::Mlp(fault), least: 0.5 });
     let router = router.into_iter().filter(|_| config.experts.is_some());
@@ -60,9 +64,12 @@ fn usable(replayer: &Replayer, among: impl IntoIterator<Item = usize>) -> Vec<us
     let is_usable = |&index: &usize| {
         let Measured { row, steps, .. } = &replayer.rows[index];
         let has_logits = steps.iter().filter(|step| step.errors.is_some()).count() > 2;
-        has_logits && row.prompt_tokens.len() < 256 && replayer.fits(index, MORE_STEPS)
+        has_logits && row.prompt_tokens.len() <= LONGEST_PROMPT && replayer.fits(index, MORE_STEPS)
     };
-    among.into_iter().filter(is_usable).collect()
+    let usable: Vec<usize> = among.into_iter().filter(is_usable).collect();
+    let is_short = |row: &usize| replayer.rows[*row].position(0) < SHORT_PROMPT;
+    let short: Vec<usize> = usable.iter().copied().filter(is_short).collect();
+    if short.len() < FIRST_ROWS { usable } else { short }
 }
 
 /// As many of `order` as take about `tokens` to replay.
@@ -107,11 +114,21 @@ pub fn fainter_rows(
     Ok(align(replayer, &[Candidate { hypothesis, least: 0.0 }], &open, MORE_STEPS)?.remove(0))
 }
 
-/// `budget` only spares replays that the judge would have no use for.
-pub fn direction(replayer: &mut Replayer, among: Vec<usize>, budget: f64) -> Result<Direction> {
+/// `false_alarm_rate` only spares replays that the judge would have no use for.
+pub fn direction(
+    replayer: &mut Replayer,
+    among: Vec<usize>,
+    false_alarm_rate: f64,
+) -> Result<Direction> {
     let rows = replayer.rows;
     // Padded rows in later slots are open to the most kinds, and short ones cost least.
+    let has_logits = among.iter().any(|&row| rows[row].ratio(0).is_some());
     let mut order = usable(replayer, among);
+    let Some(shortest) = order.iter().map(|&row| rows[row].position(MORE_STEPS)).min() else {
+        return Ok(Direction { is_untested: has_logits, ..Direction::default() });
+    };
+    // Long prompts get as many rows as short ones.
+    let more_tokens = MORE_TOKENS.max(24 * shortest);
     order.sort_by_key(|&index| {
         let row = &rows[index].row;
         let length = row.prompt_tokens.len();
@@ -133,7 +150,7 @@ pub fn direction(replayer: &mut Replayer, among: Vec<usize>, budget: f64) -> Res
     };
 
     let mut second = Vec::new();
-    for tokens in (1..=4).map(|look| look * MORE_TOKENS / 12) {
+    for tokens in (1..=4).map(|look| look * more_tokens / 12) {
         let mut more = within(rows, &order, tokens);
         more.retain(|&row| second.iter().all(|seen: &Alignment| seen.row != row));
         second.extend(align(replayer, &[candidate], &more, MORE_STEPS)?.remove(0));
@@ -149,12 +166,12 @@ pub fn direction(replayer: &mut Replayer, among: Vec<usize>, budget: f64) -> Res
         candidates: candidates.len(),
         least_share: candidate.least,
         sample: second,
-        all: Vec::new(),
         onsets: onsets(rows, candidate.hypothesis),
+        ..Direction::default()
     };
-    if aligned::shown(rows, &direction, budget).is_some() {
+    if aligned::shown(rows, &direction, false_alarm_rate).is_some() {
         order.sort_unstable();
-        let carriers = within(rows, &order, 4 * MORE_TOKENS);
+        let carriers = within(rows, &order, 4 * more_tokens);
         direction.all = align(replayer, &[candidate], &carriers, MORE_STEPS)?.remove(0);
     }
     Ok(direction)

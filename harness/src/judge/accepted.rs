@@ -3,33 +3,33 @@
 use std::collections::HashMap;
 
 use half::bf16;
+use ndarray::Array1;
 
-use crate::data::{Acceptance, Accepted, CellId, Flag, Gauge, Measured, Row, Sign, Step};
+use crate::data::{ALLOWANCE, Acceptance, Accepted, CellId, Flag, Gauge, Measured, Row, Sign};
 use crate::support::{kernels, median, vectors};
 
 /// Two runs' rounding differs by the root of 2 times that of one. The rest is a margin, since a
 /// step counts by the worse of two comparisons.
 const BETWEEN_RUNS: f32 = 1.25 * std::f32::consts::SQRT_2;
-/// A change that is new rounding undoes half its own power of the old error. A fault undoes none.
+/// Rounding anew is anticorrelated with the old error, at 0.5, and a mend at 1. A fault is at 0.
 const UNDONE_BY_ROUNDING: f32 = 0.3;
 
 pub struct Held {
-    /// With the accepted error as their noise.
-    pub rows: Vec<Measured>,
-    /// The rows that have the accepted tokens throughout.
-    pub matched: Vec<usize>,
+    /// By row and step, where the accepted run had the same tokens.
+    changes: Vec<Vec<Option<Change>>>,
+    is_excused: bool,
+    /// The rows whose error may have a direction that is news.
+    pub open_to_direction: Vec<usize>,
     /// Where forced rows first differ in any bit.
     pub changed: Vec<Flag>,
-    /// Every step of every row has the accepted logits, to the bit.
-    pub is_unchanged: bool,
     pub acceptance: Acceptance,
 }
 
 /// One step's error less the accepted one.
 struct Change {
-    row: usize,
-    step: usize,
+    /// In the head's space, or else at `ids`.
     error: Vec<f32>,
+    ids: Vec<u32>,
     /// Its root mean square over the logits, and the twin's part of that which varies between runs.
     gauge: Gauge,
     /// Its projection on the accepted error, over its own power.
@@ -41,8 +41,9 @@ pub fn hold(rows: &[Measured], accepted: &Accepted) -> Held {
     for old in &accepted.rows {
         by_prompt.entry((old.row.batch, &old.row.prompt_tokens)).or_default().push(old);
     }
-    let (mut changes, mut matched, mut changed, mut compared) =
-        (Vec::new(), Vec::new(), Vec::new(), 0);
+    let blank = |row: &Measured| row.steps.iter().map(|_| None).collect();
+    let mut changes: Vec<Vec<Option<Change>>> = rows.iter().map(blank).collect();
+    let (mut is_same, mut changed, mut compared) = (vec![false; rows.len()], Vec::new(), 0);
     for (index, new) in rows.iter().enumerate() {
         let shared = |old: &Measured| {
             let same = old.row.fed().iter().zip(new.row.fed()).take_while(|(a, b)| a == b).count();
@@ -56,70 +57,80 @@ pub fn hold(rows: &[Measured], accepted: &Accepted) -> Held {
         else {
             continue;
         };
-        let (steps, before) = (shared(old), changes.len());
-        changes.extend(
-            (0..steps).filter_map(|step| change([new, old], index, step, accepted.varying_share)),
-        );
-        matched.extend((changes.len() - before == new.steps.len()).then_some(index));
+        let steps = shared(old);
+        (0..steps).filter(|_| accepted.has_same_twin).for_each(|step| {
+            changes[index][step] = change([new, old], step, accepted.varying_share)
+        });
+        let differs = (0..steps).find(|&step| new.steps[step].digest != old.steps[step].digest);
+        is_same[index] = steps == new.steps.len() && differs.is_none();
         if new.row.forced.is_some() && steps == new.steps.len() {
             compared += 1;
-            let differs = (0..steps).find(|&step| new.steps[step].digest != old.steps[step].digest);
             changed.extend(differs.map(|onset| Flag::new(index, Sign::Changed, onset)));
         }
     }
-
     // Quantised activations or a quantised cache round quite otherwise after any harmless change.
-    let large = || changes.iter().filter(|change| change.gauge.ratio() > 1.0);
+    let large = || changes.iter().flatten().flatten().filter(|change| change.gauge.ratio() > 1.0);
     let is_rounding = median(large().map(|it| it.undone)) > Some(UNDONE_BY_ROUNDING);
     let usual = median(large().map(|it| it.gauge.ratio())).filter(|_| is_rounding).unwrap_or(1.0);
-
-    let hold = |row: &Measured| {
-        accepted.baseline.level_at(row.row.batch).map_or_else(|| row.clone(), |it| it.as_noise(row))
-    };
-    let mut held: Vec<Measured> = rows.iter().map(hold).collect();
-    for Change { row, step, error, gauge, .. } in changes {
-        let (Measured { steps, residuals, .. }, gauge) =
-            (&mut held[row], Gauge { noise: usual * gauge.noise, ..gauge });
-        let own = &mut steps[step];
-        own.errors
-            .iter_mut()
-            .filter(|it| gauge.ratio() > it.head.ratio())
-            .for_each(|it| it.head = gauge);
-        // A replay must explain what is new, and not the accepted error.
-        if accepted.baseline.reason.is_some() && own.sparse_errors.is_empty() {
-            residuals
-                .row_mut(step)
-                .iter_mut()
-                .zip(error)
-                .for_each(|(kept, it)| *kept = bf16::from_f32(it));
-        }
+    for change in changes.iter_mut().flatten().flatten() {
+        // A step that has come nearer to the reference is no worse than it was.
+        change.gauge.noise *=
+            if change.undone > 0.5 { usual.max(change.gauge.ratio()) } else { usual };
     }
+
+    let is_matched = |row: &usize| changes[*row].iter().all(Option::is_some);
+    let (matched, is_excused) =
+        ((0..rows.len()).filter(is_matched).count(), accepted.baseline.reason.is_some());
+    // An excused error has a direction of its own, which only the same outputs take off.
+    let is_open = |row: &usize| !is_same[*row] && (!is_excused || is_matched(row) && !is_rounding);
     let forced = rows.iter().filter(|row| row.row.forced.is_some()).count();
     let acceptance = Acceptance {
         reason: accepted.baseline.reason.clone(),
         started: accepted.baseline.started.clone(),
-        rows_held_to_outputs: matched.len(),
-        rows_held_to_level: rows.len() - matched.len(),
+        rows_held_to_outputs: matched,
+        rows_held_to_level: rows.len() - matched,
         bit_identical: (!changed.is_empty() || compared > 0 && compared == forced)
             .then_some(changed.is_empty()),
     };
-    let is_same = |(new, old): (&Measured, &Measured)| {
-        let is_same = |(new, old): (&Step, &Step)| new.digest.is_some() && new.digest == old.digest;
-        new.row == old.row && new.steps.iter().zip(&old.steps).all(is_same)
-    };
-    let is_unchanged =
-        rows.len() == accepted.rows.len() && rows.iter().zip(&accepted.rows).all(is_same);
-    Held { rows: held, matched, changed, is_unchanged, acceptance }
+    let open_to_direction = (0..rows.len()).filter(is_open).collect();
+    Held { changes, is_excused, open_to_direction, changed, acceptance }
 }
 
-fn change(
-    [new, old]: [&Measured; 2],
-    row: usize,
-    step: usize,
-    varying_share: f32,
-) -> Option<Change> {
+impl Held {
+    /// By row and step: the change as a multiple of its limit.
+    pub fn heights(&self) -> Vec<Vec<Option<f32>>> {
+        let height = |change: &Option<Change>| Some(change.as_ref()?.gauge.ratio() / ALLOWANCE);
+        self.changes.iter().map(|row| row.iter().map(height).collect()).collect()
+    }
+
+    /// Leaves replays what is new to explain, and not the accepted error.
+    pub fn take_off(&self, rows: &mut [Measured]) {
+        for (Measured { steps, residuals, .. }, changes) in rows.iter_mut().zip(&self.changes) {
+            for (index, (step, change)) in steps.iter_mut().zip(changes).enumerate() {
+                let Some((Change { error, ids, gauge, .. }, errors)) =
+                    change.as_ref().zip(step.errors.as_mut())
+                else {
+                    continue;
+                };
+                if gauge.ratio() > errors.head.ratio() {
+                    errors.head = *gauge;
+                }
+                if self.is_excused && ids.is_empty() {
+                    residuals
+                        .row_mut(index)
+                        .assign(&error.iter().copied().map(bf16::from_f32).collect::<Array1<_>>());
+                } else if self.is_excused {
+                    step.sparse_errors = ids.iter().copied().zip(error.iter().copied()).collect();
+                }
+            }
+        }
+    }
+}
+
+fn change([new, old]: [&Measured; 2], step: usize, varying_share: f32) -> Option<Change> {
     let head = new.steps[step].errors?.head;
     old.steps[step].errors?;
+    let mut ids = Vec::new();
     let [own, theirs]: [Vec<f32>; 2] = match [new, old].map(|it| &it.steps[step].sparse_errors[..])
     {
         [[], []]
@@ -129,9 +140,11 @@ fn change(
             [new, old].map(|it| it.residuals.row(step).iter().map(|x| x.to_f32()).collect())
         }
         [own, theirs] => {
-            let pairs = own
-                .iter()
-                .filter_map(|(id, a)| Some((*a, theirs.iter().find(|it| it.0 == *id)?.1)));
+            let pairs = own.iter().filter_map(|(id, error)| {
+                let other = theirs.iter().find(|it| it.0 == *id)?;
+                ids.push(*id);
+                Some((*error, other.1))
+            });
             let mut both: [Vec<f32>; 2] = pairs.unzip::<_, _, _, _>().into();
             for errors in &mut both {
                 let mean = vectors::mean(errors);
@@ -142,17 +155,15 @@ fn change(
     };
     let error: Vec<f32> = own.iter().zip(&theirs).map(|(a, b)| a - b).collect();
     let power = kernels::dot(&error, &error);
-    let size = head.error * (power / kernels::dot(&own, &own).max(f32::MIN_POSITIVE)).sqrt();
+    let of_norm = |row: &Measured, values: &[f32]| {
+        let power = kernels::dot(values, values);
+        Some(row.steps[step].errors?.head.error / power.sqrt()).filter(|_| power > 0.0)
+    };
+    let size = power.sqrt() * of_norm(new, &own).or(of_norm(old, &theirs)).unwrap_or(0.0);
     // Errors are stored in bf16.
     let noise = (BETWEEN_RUNS * varying_share * head.noise).max(head.error / 128.0);
     let undone = -kernels::dot(&error, &theirs) / power.max(f32::MIN_POSITIVE);
-    (own.len() > 1).then_some(Change {
-        row,
-        step,
-        error,
-        gauge: Gauge { error: size, noise },
-        undone,
-    })
+    (own.len() > 1).then_some(Change { error, ids, gauge: Gauge { error: size, noise }, undone })
 }
 
 /// None without a forced pass that gave logits.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::band::critical_value;
+use super::control::WEIGHT_OF_DIRECTION;
 use crate::data::{Alignment, Direction, Measured};
 use crate::support::median;
 
@@ -61,10 +61,11 @@ pub fn nomination(rows: &[Alignment], least_share: f32) -> Option<f32> {
 }
 
 /// The mean cosine, if it is more than a healthy device shows.
-pub fn shown(rows: &[Measured], direction: &Direction, budget: f64) -> Option<f32> {
+pub fn shown(rows: &[Measured], direction: &Direction, false_alarm_rate: f64) -> Option<f32> {
     let Direction { sample: alignments, least_share, candidates, .. } = direction;
     let sets: [fn(&Measured) -> bool; 2] = [|_| true, |row| row.row.slot > 0];
-    let critical = critical_value(budget, 2 * sets.len() * candidates);
+    // Each candidate may show with either sign.
+    let prior = (WEIGHT_OF_DIRECTION / (2 * sets.len() * candidates.max(&1)) as f32).ln();
     let shown_by = |is_in: fn(&Measured) -> bool| {
         let members = || alignments.iter().filter(|alignment| is_in(&rows[alignment.row]));
         let mut by_prompt: BTreeMap<&[u32], Vec<&Alignment>> = BTreeMap::new();
@@ -72,8 +73,11 @@ pub fn shown(rows: &[Measured], direction: &Direction, budget: f64) -> Option<f3
             by_prompt.entry(&rows[member.row].row.prompt_tokens).or_default().push(member);
         }
         let (mean, deviation) = together(by_prompt.into_values());
-        let is_wrong =
-            mean.abs() > ALLOWED + critical * deviation && share(members()).abs() > *least_share;
+        // The normal likelihood ratio, averaged over the sizes that the true cosine may have.
+        let sigmas = ((mean.abs() - ALLOWED) / deviation).max(0.0);
+        let evidence = sigmas * sigmas / 2.0 - (1.0 + sigmas / 2.0).ln();
+        let is_wrong = prior + evidence >= -false_alarm_rate.ln() as f32
+            && share(members()).abs() > *least_share;
         is_wrong.then_some(mean)
     };
     sets.into_iter().filter_map(shown_by).max_by(|a, b| a.abs().total_cmp(&b.abs()))
@@ -118,7 +122,7 @@ mod tests {
         let rows: Vec<Measured> = (0..8).map(row).collect();
         let direction =
             Direction { sample: alignments.clone(), candidates: 1, ..Direction::default() };
-        shown(&rows, &direction, 2e-4).map(|cosine| carriers(&alignments, cosine).0)
+        shown(&rows, &direction, 0.01).map(|cosine| carriers(&alignments, cosine).0)
     }
 
     #[test]

@@ -1,12 +1,12 @@
 //! Tests a sampler's randomness: draws must be uniform, and independent between steps and rows.
 //!
 //! Each flaw is a rival model of the draws. Its likelihood ratio against a sound sampler has a
-//! mean of at most 1, whatever algorithm that sampler uses, so Ville's inequality gives the budget.
+//! mean of at most 1, whatever algorithm that sampler uses.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::picks::mixture;
-use crate::data::{CellId, Draw, Flag, Measured, Mistake, Sign, Step};
+use crate::data::{CellId, Draw, Measured, Mistake, Step};
 
 /// How many equal parts a rival cuts the range of the random number into. The coarser cut
 /// tolerates logits that are not quite the sampler's own.
@@ -65,14 +65,11 @@ impl Sampled<'_> {
     }
 }
 
-pub fn judge(rows: &[Measured], budget: f64) -> Vec<Flag> {
+/// The likeliest flaw, with the evidence that any of them holds. None where no row samples.
+pub fn strongest(rows: &[Measured]) -> Option<Rival> {
     let rivals = rivals(rows, |_| false);
-    let bar = (rivals.len() as f64 / budget).ln() as f32;
-    let flag = |row: usize| {
-        let is_own = rows[row].steps.first().is_some_and(Step::has_all_logits);
-        Flag { pooled: true, ..Flag::new(row, if is_own { Sign::Picks } else { Sign::Tokens }, 0) }
-    };
-    rivals.iter().take(1).filter(|it| it.evidence > bar).flat_map(Rival::rows).map(flag).collect()
+    let evidence = mixture(&Vec::from_iter(rivals.iter().map(|it| it.evidence)));
+    rivals.into_iter().next().filter(|it| !it.by_row.is_empty()).map(|it| Rival { evidence, ..it })
 }
 
 /// Strongest first, and with the tokens that the settings rule out counted too.
@@ -204,7 +201,7 @@ mod tests {
             Measured::example(Row { tokens, sampling, ..Row::example(slot, 24) }, steps)
         };
         let rows: Vec<Measured> = (0..4).map(row).collect();
-        (!judge(&rows, 0.001).is_empty()).then(|| explanations(&rows)[0].flaw)
+        super::strongest(&rows).filter(|it| it.evidence > 1000f32.ln()).map(|it| it.flaw)
     }
 
     fn random(seed: u64) -> f32 {

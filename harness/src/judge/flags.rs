@@ -1,111 +1,218 @@
-//! Statistics in, flagged rows out.
+//! From the test to the rows that are wrong, each with its onset and its level.
 
-use super::accepted::{self, Held};
-use super::{logits, tokens, uniform};
-use crate::data::{Accepted, Flag, Known, Level, Measured, Scope, Sensitivity, Sign};
+use rayon::prelude::*;
 
-/// With fewer tokens than this and no logits, even salad could go unnoticed.
-pub const FEWEST_TOKENS_ALONE: usize = 8;
+use super::accepted::Held;
+use super::channel::{Channel, Rival};
+use super::control::{Control, WEIGHT_OF_DRAWS};
+use super::draws;
+use super::scan::{self, Regions, Scan};
+use crate::data::{Flag, Measured, Sign, Step};
+use crate::support::median;
 
-/// What a team has settled beforehand.
-#[derive(Clone, Default)]
-pub struct Policy {
-    /// The chance that a whole healthy run fails.
-    pub false_alarm_rate: f64,
-    /// The level of the last accepted run, which can tighten the band.
-    pub accepted_level: Option<f32>,
-    pub accepted: Option<Accepted>,
-    /// Any change in the accepted run's forced pass is a finding.
-    pub requires_identical: bool,
-    /// The rows were measured against a recording, and say where they differ from it.
-    pub is_paired: bool,
-    pub known: Vec<Known>,
-    /// Each of these keeps the run from being a pass.
-    pub doubts: Vec<String>,
+/// The evidence that a row needs of its own to share in spikes or wrong tokens that are shown by others.
+const OWN_EVIDENCE: f32 = 3.0;
+/// Each round takes the best region, and the next looks at what is left.
+const MOST_ROUNDS: usize = 6;
+
+pub struct Test<'a> {
+    pub rows: &'a [Measured],
+    pub regions: &'a Regions<'a>,
+    /// With the logarithms of their prior weights.
+    pub channels: Vec<(Channel, f32)>,
+    /// The evidence at which a run fails.
+    pub bar: f32,
 }
 
-impl Policy {
-    pub fn new(false_alarm_rate: f64, accepted_level: Option<f32>) -> Self {
-        Self { false_alarm_rate, accepted_level, ..Self::default() }
+impl<'a> Test<'a> {
+    pub fn new(
+        rows: &'a [Measured],
+        regions: &'a Regions,
+        control: &Control,
+        held: Option<&Held>,
+        rate: f64,
+    ) -> Self {
+        Self { rows, regions, channels: control.channels(rows, held), bar: -rate.ln() as f32 }
+    }
+
+    /// At most one flag for a row's logits, and one for its tokens.
+    pub fn flags(&self) -> Vec<Flag> {
+        // By row: for the logits and for the tokens, whether it was flagged only with others.
+        let mut found: Vec<[Option<bool>; 2]> = vec![[None; 2]; self.rows.len()];
+        let mut draws = draws::strongest(self.rows);
+        for _ in 0..MOST_ROUNDS {
+            let scan = |(channel, weight): &(Channel, f32)| {
+                let is_taken =
+                    |(row, [logits, tokens]): (&Measured, &[Option<bool>; 2])| match channel
+                        .is_of_tokens()
+                    {
+                        // Wrong logits give wrong tokens, which are then no news.
+                        true => {
+                            tokens.is_some() || logits.is_some() && token_sign(row) == Sign::Tokens
+                        }
+                        false => logits.is_some(),
+                    };
+                let taken: Vec<bool> = self.rows.iter().zip(&found).map(is_taken).collect();
+                (!channel.is_blank()).then(|| (self.regions.scan(channel, &taken), *weight, taken))
+            };
+            let scans: Vec<_> = self.channels.par_iter().map(scan).collect();
+            let of_draws = draws.as_ref().map_or(f32::MIN, |it| it.evidence + WEIGHT_OF_DRAWS.ln());
+            let parts = scans.iter().flatten().map(|(scan, weight, _)| scan.evidence + weight);
+            if scan::total(parts.chain([of_draws])) < self.bar {
+                break;
+            }
+            // No one region may reach the bar, and then the best stands for their sum.
+            let best = |(scan, weight, _): &(Scan, f32, _)| {
+                weight
+                    + scan
+                        .alone
+                        .iter()
+                        .copied()
+                        .chain(scan.pool.map(|it| it.evidence))
+                        .fold(f32::MIN, f32::max)
+            };
+            let bar =
+                scans.iter().flatten().map(best).fold(of_draws, f32::max).min(self.bar) - 1e-3;
+            let (mut alone, mut pools) = (Vec::new(), Vec::new());
+            for ((channel, _), scanned) in self.channels.iter().zip(&scans) {
+                let Some((scan, weight, taken)) = scanned else { continue };
+                let side = usize::from(channel.is_of_tokens());
+                alone.extend(
+                    (0..taken.len())
+                        .filter(|&row| scan.alone[row] + weight >= bar)
+                        .map(|row| (row, side)),
+                );
+                for pool in scan.pool.into_iter().filter(|it| it.evidence + weight >= bar) {
+                    let mut members = Vec::from_iter(
+                        self.regions.members(channel, pool).filter(|it| !taken[it.0]),
+                    );
+                    let most = members.iter().map(|it| it.1).fold(0.0, f32::max);
+                    let needed = if channel.rivals[pool.rival].is_lasting() {
+                        1e-3
+                    } else {
+                        OWN_EVIDENCE.min(most)
+                    };
+                    members.retain(|it| it.1 >= needed);
+                    pools.extend(members.into_iter().map(|(row, _)| (row, side)));
+                }
+            }
+            pools.extend(
+                draws
+                    .take_if(|_| of_draws >= bar)
+                    .iter()
+                    .flat_map(|it| it.rows())
+                    .map(|row| (row, 1)),
+            );
+            for (rows, is_pooled) in [(alone, false), (pools, true)] {
+                rows.into_iter()
+                    .for_each(|(row, side)| _ = found[row][side].get_or_insert(is_pooled));
+            }
+        }
+        let of_row = |(row, &[logits, tokens]): (usize, &[Option<bool>; 2])| {
+            let tokens =
+                tokens.filter(|_| logits.is_none() || token_sign(&self.rows[row]) == Sign::Picks);
+            [logits.map(|it| self.flag_logits(row, it)), tokens.map(|it| self.flag_tokens(row, it))]
+        };
+        found.iter().enumerate().flat_map(of_row).flatten().collect()
+    }
+
+    pub fn flag_logits(&self, row: usize, pooled: bool) -> Flag {
+        let channels = self.channels.iter().map(|it| &it.0).filter(|it| !it.is_of_tokens());
+        let stretches: Vec<_> = channels
+            .map(|it| Stretch::find(it, row, self.bar - self.regions.row_prior()))
+            .collect();
+        let most = stretches.iter().map(|it| it.evidence).fold(0.0, f32::max);
+        // The head's space is the sharpest, and the one that reports show.
+        let channel = stretches.iter().position(|it| it.evidence >= 0.7 * most).unwrap_or(0);
+        let (Stretch { onset, rival, .. }, heights) =
+            (stretches[channel], &self.channels[channel].0.heights[row]);
+        let steps = || (onset..heights.len()).filter(|&step| heights[step].is_some());
+        let lasting = median(steps().filter_map(|step| heights[step])).unwrap_or(0.0);
+        // Where most steps are right, the level is that of the others.
+        let least = rival.map(|it| it.threshold).filter(|&it| lasting < 1.5 && it >= 2.0);
+        let wrong = || steps().filter(|&step| heights[step] > least);
+        let of_twin =
+            |step: usize| Some(self.rows[row].steps[step].errors?.channels()[channel % 3].ratio());
+        let ratio =
+            median(wrong().filter_map(|step| heights[step])).map(|it| it * crate::data::ALLOWANCE);
+        Flag {
+            ratio,
+            level: median(wrong().filter_map(of_twin)),
+            pooled,
+            ..Flag::new(row, Sign::Logits, onset)
+        }
+    }
+
+    fn flag_tokens(&self, row: usize, pooled: bool) -> Flag {
+        let channel = &self.channels[self.channels.len() - 1].0;
+        let Stretch { onset, end, evidence, .. } =
+            Stretch::find(channel, row, self.bar - self.regions.row_prior());
+        // A harmless flip can open the stretch, so the onset is its first token of real weight.
+        let weight = |ratios: &[f32]| ratios.iter().copied().fold(0.0, f32::max);
+        let weights = || channel.steps(row).take(end).skip(onset).map(weight);
+        let heaviest = weights().fold(0.0, f32::max);
+        let onset = onset + weights().position(|it| it >= heaviest / 3.0).unwrap_or(0);
+        // Unfair draws have no one token that is to blame.
+        let is_placed = evidence > 0.0 && (!pooled || self.rows[row].row.sampling.is_greedy());
+        Flag {
+            pooled,
+            ..Flag::new(row, token_sign(&self.rows[row]), if is_placed { onset } else { 0 })
+        }
     }
 }
 
-pub struct Judgement {
-    /// By row. A row has at most one flag of each sign and scope.
-    pub flags: Vec<Flag>,
-    /// By row: the highest healthy level.
-    pub limits: Vec<f32>,
-    pub(super) held: Option<Held>,
-    /// Where the error is uniform: the rows with that error as their noise.
-    own: Option<Vec<Measured>>,
-    /// Enough was compared for the lack of flags to mean something.
-    pub conclusive: bool,
-    /// None without logits.
-    pub sensitivity: Option<Sensitivity>,
+fn token_sign(row: &Measured) -> Sign {
+    if row.steps.iter().any(Step::has_all_logits) { Sign::Picks } else { Sign::Tokens }
 }
 
-impl Judgement {
-    /// The rows whose noise flags of `scope` are measured by. `rows` are those that were judged.
-    pub fn rows<'r>(&'r self, rows: &'r [Measured], scope: Scope) -> &'r [Measured] {
-        let own = self.own.as_deref().filter(|_| scope == Scope::Local);
-        own.or(self.held.as_ref().map(|held| &held.rows[..])).unwrap_or(rows)
+/// Where a row's evidence lies.
+#[derive(Clone, Copy, Default)]
+struct Stretch {
+    /// Of the first stretch to reach the bar, or else of the best, so that it is the first fault's.
+    onset: usize,
+    end: usize,
+    /// Of the best stretch.
+    evidence: f32,
+    rival: Option<Rival>,
+}
+
+impl Stretch {
+    fn find(channel: &Channel, row: usize, bar: f32) -> Self {
+        let (mut best, steps) =
+            (Self { evidence: f32::MIN, ..Self::default() }, channel.steps(row).len());
+        let mut open = vec![(f32::MIN, 0); channel.rivals.len()];
+        for (step, ratios) in channel.steps(row).enumerate() {
+            let (prior, is_placed) = (scan::start_prior(step, steps), best.evidence >= bar);
+            for (((sum, start), ratio), rival) in open.iter_mut().zip(ratios).zip(&channel.rivals) {
+                // A stretch starts with a step that speaks for it.
+                if *sum <= prior || *ratio > 0.0 && *start == usize::MAX {
+                    (*sum, *start) = (sum.max(prior), if *ratio > 0.0 { step } else { usize::MAX });
+                }
+                *sum += ratio;
+                if *sum + rival.prior > best.evidence && *start != usize::MAX {
+                    (best.evidence, best.rival) = (*sum + rival.prior, Some(*rival));
+                    if !is_placed {
+                        (best.onset, best.end) = (*start, step + 1);
+                    }
+                }
+            }
+        }
+        best
     }
 }
 
-pub fn flag(measured: &[Measured], policy: &Policy) -> Judgement {
-    let held = policy.accepted.as_ref().map(|accepted| accepted::hold(measured, accepted));
-    let rows = held.as_ref().map_or(measured, |held| &held.rows);
-    let logits::Outcome { mut flags, sensitivity, mut limits } =
-        above_noise(rows, policy.false_alarm_rate, policy.accepted_level);
-    let own: Option<Vec<Measured>> = uniform::own_level(rows, &flags)
-        .map(|level| rows.iter().map(|row| level.as_noise(row)).collect());
-    if let Some(own) = &own {
-        let local = above_noise(own, policy.false_alarm_rate, None).flags;
-        flags = uniform::set_apart(rows, flags, &local);
-        flags.extend(local.into_iter().map(|flag| Flag { scope: Scope::Local, ..flag }));
-    }
-    flags.extend(held.iter().filter(|_| policy.requires_identical).flat_map(|held| &held.changed));
-    for (row, measured) in measured.iter().enumerate().filter(|_| policy.requires_identical) {
-        let onset = measured.steps.iter().position(|step| step.differs);
-        flags.extend(onset.map(|onset| Flag::new(row, Sign::Changed, onset)));
-    }
-    flags.sort_by_key(|flag| (flag.row, flag.sign));
-    for (limit, row) in limits.iter_mut().zip(measured) {
-        let accepted = policy.accepted.as_ref().and_then(|it| it.baseline.level_at(row.row.batch));
-        *limit *= accepted.map_or(1.0, |level| level.decode[0]);
-    }
-    let steps: usize = rows.iter().map(|row| row.steps.len()).sum();
-    let conclusive = sensitivity.is_some() || steps >= FEWEST_TOKENS_ALONE;
-    Judgement { flags, limits, held, own, conclusive, sensitivity }
-}
-
-/// The budget is shared out, so that the whole run stays within it however many rows it has.
-fn above_noise(rows: &[Measured], budget: f64, accepted_level: Option<f32>) -> logits::Outcome {
-    let mut found = logits::judge(rows, budget * 0.6, accepted_level);
-    let mut by_row = vec![None; rows.len()];
-    found.flags.iter().for_each(|flag| by_row[flag.row] = Some(*flag));
-    // Wrong logits give wrong tokens, which are then no news.
-    let is_news = |flag: &Flag| match by_row[flag.row] {
-        Some(other) if other.sign == Sign::NonFinite && other.onset <= flag.onset + 1 => false,
-        other => other.is_none() || flag.sign == Sign::Picks,
+/// What is wrong whatever the noise.
+pub fn outright(rows: &[Measured], requires_identical: bool) -> Vec<Flag> {
+    let of_row = |(index, row): (usize, &Measured)| {
+        let first = |test: fn(&Step) -> bool| row.steps.iter().position(test);
+        let onsets = [
+            (Sign::NonFinite, first(|step| step.non_finite)),
+            (Sign::Tokens, (row.row.tokens.is_empty() && row.steps.is_empty()).then_some(0)),
+            (Sign::Picks, first(|step| step.forbidden)),
+            (Sign::Text, row.text_damage.map(|damage| damage.step)),
+            (Sign::Changed, first(|step| step.differs).filter(|_| requires_identical)),
+        ];
+        onsets.into_iter().filter_map(move |(sign, onset)| Some(Flag::new(index, sign, onset?)))
     };
-    found.flags.extend(tokens::judge(rows, budget * 0.3).into_iter().filter(is_news));
-    for (row, measured) in rows.iter().enumerate() {
-        found
-            .flags
-            .extend(measured.text_damage.map(|damage| Flag::new(row, Sign::Text, damage.step)));
-    }
-    found
-}
-
-/// Whether no row stands out from the others, whatever their level.
-pub fn is_uniform(rows: &[Measured], policy: &Policy) -> bool {
-    let flags = flag(rows, policy).flags;
-    let level = Level::of(&Vec::from_iter(rows), usize::MAX);
-    // An error that is barely above the limit flags only some of its rows.
-    let is_faint = level.is_some_and(|level| {
-        let rows: Vec<Measured> = rows.iter().map(|row| level.as_noise(row)).collect();
-        level.decode[0] < 2.0 && above_noise(&rows, policy.false_alarm_rate, None).flags.is_empty()
-    });
-    is_faint || flags.iter().all(|flag| flag.scope == Scope::Uniform)
+    rows.iter().enumerate().flat_map(of_row).collect()
 }

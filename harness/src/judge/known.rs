@@ -6,8 +6,12 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use jiff::civil::Date;
+use serde_json::json;
 
-use crate::data::{BatchSummary, Finding, FlaggedRow, Known, Manifest, NO_CAUSE, Symptom, Verdict};
+use crate::data::{
+    BatchSummary, Excess, Feature, Finding, FlaggedRow, Known, Manifest, NO_CAUSE, Reach, Region,
+    Verdict,
+};
 use crate::support::words;
 
 /// To list one of these is to say that there is NaN.
@@ -31,6 +35,15 @@ impl Known {
         self.cause == finding.cause.as_deref().unwrap_or(NO_CAUSE)
     }
 
+    fn reach(&self) -> Reach {
+        Reach {
+            region: self.region.clone(),
+            max_level: self.max_level,
+            nan: self.nan || NAN_CAUSES.contains(&self.cause.as_str()),
+            tokens: self.tokens || self.max_level.is_none(),
+        }
+    }
+
     fn is_about(&self, finding: &Finding, row: &FlaggedRow) -> bool {
         self.has_cause_of(finding)
             && self.batch.contains(&row.batch)
@@ -40,17 +53,15 @@ impl Known {
     /// Why the entry does not cover a row that it is about.
     fn objection(&self, row: &FlaggedRow, run: &Manifest) -> Option<String> {
         let day = run.started.get(..10).and_then(|day| day.parse::<Date>().ok());
-        let allows_nan = self.nan || NAN_CAUSES.contains(&self.cause.as_str());
         if let Some(last) = self.expires.filter(|&last| day.is_none_or(|day| day > last)) {
-            Some(format!("expired on {last}"))
-        } else if row.symptom == Some(Symptom::NonFinite) && !allows_nan {
-            Some("does not cover NaN without `nan = true`".into())
-        } else if !row.has_wrong_logits() && self.max_level.is_some() && !self.tokens {
-            Some("has a max_level, so it does not cover wrong tokens, which have no level, without `tokens = true`".into())
-        } else {
-            let bound = self.max_level.filter(|&bound| row.ratio > Some(bound))?;
-            Some(format!("covers an error of at most {bound} times the rounding noise"))
+            return Some(format!("expired on {last}"));
         }
+        Some(match self.reach().excess(row)? {
+            Excess::Place => "has a region that some wrong rows lie outside".into(),
+            Excess::Nan => "does not cover NaN without `nan = true`".into(),
+            Excess::Tokens => "has a max_level, so it does not cover wrong tokens, which have no level, without `tokens = true`".into(),
+            Excess::Level => format!("covers an error of at most {} times the rounding noise", self.max_level?),
+        })
     }
 
     fn remark(&self, what: &str) -> String {
@@ -88,26 +99,33 @@ fn bound(finding: &Finding) -> Option<f32> {
 }
 
 fn entry_for(finding: &Finding, run: &Manifest) -> String {
-    let quoted = |text: &str| serde_json::Value::from(text).to_string();
     let folder = Path::new(&run.model.name).file_name().filter(|_| run.model.fingerprint.is_some());
     let model = folder.and_then(|name| name.to_str()).unwrap_or(&run.model.name);
     let batches: BTreeSet<usize> = finding.rows.iter().map(|row| row.batch).collect();
-    let lines = [
-        Some("[[known]]".to_owned()),
-        Some(format!("model = {}", quoted(model))),
-        Some(format!("scenario = {}", quoted(&run.scenario))),
-        Some(format!("dtype = \"{}\"", run.precision.dtype)),
-        run.label.as_deref().map(|label| format!("label = {}", quoted(label))),
-        Some(format!("batch = {:?}", Vec::from_iter(batches))),
-        Some(format!("cause = {}", quoted(finding.cause.as_deref().unwrap_or(NO_CAUSE)))),
-        bound(finding).map(|bound| format!("max_level = {bound}")),
-        finding.has_nan().then(|| "nan = true".to_owned()),
-        (bound(finding).is_some() && !finding.rows.iter().all(FlaggedRow::has_wrong_logits))
-            .then(|| "tokens = true".to_owned()),
-        Some("reason = \"Why this may pass, and where it is tracked\"".to_owned()),
-        Some("# expires = YYYY-MM-DD".to_owned()),
-    ];
-    lines.into_iter().flatten().map(|line| line + "\n").collect()
+    let mut region = finding.region.clone();
+    region.retain(|&feature, term| {
+        let alone = Region::from([(feature, term.clone())]);
+        feature != Feature::Batch && finding.rows.iter().all(|row| row.is_in(&alone))
+    });
+    let has_tokens =
+        bound(finding).is_some() && !finding.rows.iter().all(FlaggedRow::has_wrong_logits);
+    let keys = json!({
+        "model": model,
+        "scenario": run.scenario,
+        "dtype": run.precision.dtype,
+        "label": run.label,
+        "batch": batches,
+        "region": region,
+        "cause": finding.cause.as_deref().unwrap_or(NO_CAUSE),
+        "max_level": bound(finding).map(|bound| bound as u64),
+        "nan": finding.has_nan().then_some(true),
+        "tokens": has_tokens.then_some(true),
+        "reason": "Why this may pass, and where it is tracked",
+    });
+    // TOML has no null, so those keys are left out.
+    let line = |(key, value)| Some(format!("{key} = {}\n", toml::Value::try_from(value).ok()?));
+    let lines: String = keys.as_object().into_iter().flatten().filter_map(line).collect();
+    format!("[[known]]\n{lines}# expires = YYYY-MM-DD\n")
 }
 
 /// A complaint for each entry that names a batch size which ran and did not show it.

@@ -4,27 +4,33 @@
 
 mod accepted;
 pub mod aligned;
-mod band;
 mod cases;
+mod channel;
+mod control;
 mod coverage;
+mod describe;
 pub mod draws;
+mod faults;
+mod features;
 mod flags;
+mod judgement;
 pub mod known;
-mod logits;
-mod onset;
+mod null;
 mod picks;
-mod pooled;
 pub mod reach;
 pub mod repeats;
 mod ruling;
-mod segments;
+mod scan;
+mod sensitivity;
 mod symptom;
-mod tokens;
-mod uniform;
 
 pub use cases::Case;
-pub use flags::{Policy, flag, is_uniform};
+pub use faults::Fault;
+pub use judgement::{Judgement, Policy};
 pub use ruling::{Ruling, rule};
+pub use scan::is_above_limit;
 
+#[cfg(test)]
+mod samples;
 #[cfg(test)]
 mod tests;

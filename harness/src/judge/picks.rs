@@ -1,7 +1,8 @@
 //! How much a token counts against a healthy device, given how noisy one may be.
 
+use super::null::{FLIP, LATER_FLIP};
 use crate::data::{Pick, RIVALS, Step};
-use crate::support::kernels::log_sum_exp;
+use crate::support::{Quadrature, kernels::log_sum_exp};
 
 /// Rivals to a greedy device: its error is this many times the noise, on this share of its steps.
 const NOISIER: [(f32, f32); RIVALS] =
@@ -14,15 +15,25 @@ const ABSURD: f32 = 40.0;
 pub fn evidence(step: &Step, limit: f32) -> [f32; RIVALS] {
     let Some(Pick { shortfall, others, noise }) = &step.pick else { return step.evidence };
     let (shortfall, noise) = (*shortfall, limit * noise);
-    if shortfall > ABSURD * noise && shortfall > 2.0 * step.spread {
+    // Another expert moves the gap by about this much, with this chance.
+    let swing = step.near_tie.map_or(0.0, |tie| tie.swing * step.spread * std::f32::consts::SQRT_2);
+    let flip =
+        step.near_tie.map_or(0.0, |_| FLIP * if step.is_fragile() { 1.0 } else { LATER_FLIP })
+            as f32;
+    if shortfall > ABSURD * noise && shortfall > 2.0 * step.spread + 3.0 * swing {
         return [ABSURD; RIVALS];
     }
-    let chance = |noise: f32| {
+    let plain = |noise: f32| {
         let others: f32 = others.iter().map(|gap| odds(gap / noise)).sum();
         odds(shortfall / noise) / (odds(shortfall / noise) + others)
     };
+    let chance = |noise: f32| match flip > 0.0 {
+        true => (1.0 - flip) * plain(noise) + flip * plain(noise.in_quadrature(swing)),
+        false => plain(noise),
+    };
+    let healthy = chance(noise);
     NOISIER.map(|(times, share)| {
-        (1.0 - share + share * chance(noise * times) / chance(noise)).ln().min(MOST_FROM_ONE_TOKEN)
+        (1.0 - share + share * chance(noise * times) / healthy).ln().min(MOST_FROM_ONE_TOKEN)
     })
 }
 

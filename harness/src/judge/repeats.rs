@@ -22,8 +22,17 @@ pub fn add(report: &mut Report, rows: &[Measured]) {
     }
     let spans_sizes =
         |same: &&Vec<usize>| same.iter().any(|&row| rows[row].row.batch != rows[same[0]].row.batch);
-    let batch_invariant = agree(rows, by_tokens.values().filter(spans_sizes), &flagged)
-        .filter(|_| deterministic != Some(false));
+    let batch_invariant = agree(rows, by_tokens.values().filter(spans_sizes), &flagged);
+    // The sound rows may agree, while a fault hits a prompt in one slot and spares it in another.
+    let is_mixed = |same: &Vec<usize>| {
+        same.iter().any(|row| flagged.contains(row) != flagged.contains(&same[0]))
+    };
+    let batch_invariant = match flagged.is_empty() {
+        _ if deterministic == Some(false) => None,
+        true => batch_invariant,
+        false if by_tokens.values().any(is_mixed) => Some(false),
+        false => batch_invariant.filter(|&is_invariant| !is_invariant),
+    };
     let Some(is_deterministic) = deterministic else { return };
     report.repeatability = Some(Repeatability { deterministic, batch_invariant });
     report.notes.push(
@@ -31,6 +40,7 @@ pub fn add(report: &mut Report, rows: &[Measured]) {
             (false, _) => "The device is not deterministic: repeats of one batch differ. That alone is no fault",
             (true, None) => "The device is deterministic",
             (true, Some(true)) => "The device is deterministic and batch-invariant",
+            (true, Some(false)) if !flagged.is_empty() => "The device is deterministic",
             (true, Some(false)) => "The device is deterministic, but not batch-invariant. That alone is no fault",
         }
         .into(),

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::cases::{Case, Inquiry};
 use super::coverage::{self, Coverage};
-use super::flags::{FEWEST_TOKENS_ALONE, Judgement, Policy};
-use super::{accepted, known};
+use super::judgement::{Judgement, Policy};
+use super::{Fault, accepted, known};
 use crate::data::{
     ALLOWANCE, Acceptance, BatchSummary, Description, Diagnosis, Evidence, Finding, Flag, Manifest,
     Measured, Quality, Question, ROUNDING, Recipe, Report, Scope, Sign, SlotSummary, Verdict,
@@ -16,6 +16,11 @@ use crate::support::words;
 /// The level below which a device cannot be rounding as it was declared to.
 const FINER_THAN_DECLARED: f32 = 0.6;
 
+/// One batch size's level may be this many times another's before that is worth a warning.
+const UNEVEN: f32 = 3.0;
+const UNTESTED_DIRECTION: &str = "Faults within the noise, which only their direction shows: no row \
+    has three steps of logits and is short enough to replay";
+
 pub struct Ruling {
     /// Its findings have no words yet.
     pub report: Report,
@@ -25,19 +30,14 @@ pub struct Ruling {
     pub open: Option<Question>,
 }
 
-/// `judgement` is what [`flag`](super::flag) made of the same rows and policy.
-pub fn rule(
-    manifest: &Manifest,
-    rows: &[Measured],
-    policy: &Policy,
-    judgement: &Judgement,
-    evidence: &Evidence,
-) -> Ruling {
-    let mut inquiry = Inquiry { rows: judgement.rows(rows, Scope::Rows), evidence, open: None };
-    let mut cases = inquiry.cases(&judgement.flags);
+pub fn rule(manifest: &Manifest, judgement: &Judgement, evidence: &Evidence) -> Ruling {
+    let Judgement { rows, policy, .. } = *judgement;
+    let mut inquiry = Inquiry { rows, judgement, evidence, open: None };
+    let mut cases = inquiry.cases();
     cases.extend(coarser_numerics(manifest, rows, policy));
     let marked = |cases: &[Case]| {
-        let mut findings: Vec<Finding> = cases.iter().map(|case| case.finding(rows)).collect();
+        let mut findings: Vec<Finding> =
+            cases.iter().map(|case| case.finding(rows, judgement)).collect();
         let notes = known::mark(&mut findings, &policy.known, manifest);
         (findings, notes)
     };
@@ -52,21 +52,21 @@ pub fn rule(
 
     // A known failure must not hide a faint fault in the rows that it spares.
     let wrong = || cases.iter().zip(&findings).filter(|(case, _)| case.is_in_forward_pass());
-    // An unchanged run was searched for one before it was accepted.
-    let is_unchanged = judgement.held.as_ref().is_some_and(|held| held.is_unchanged);
-    if !is_unchanged && wrong().all(|(_, finding)| finding.known.is_some()) {
+    if wrong().all(|(_, finding)| finding.known.is_some()) {
         let flagged: HashSet<usize> =
-            wrong().flat_map(|(case, _)| &case.flags).map(|flag| flag.row).collect();
+            wrong().flat_map(|(case, _)| case.flags()).map(|flag| flag.row).collect();
         coverage.gaps.extend((!flagged.is_empty()).then(|| {
             let rows = words::count(flagged.len(), "row");
             format!("Faults smaller than a known failure, in the {rows} that it hits")
         }));
-        // An accepted error has a direction of its own, which only its outputs take off.
-        let held = judgement.held.as_ref().filter(|held| held.acceptance.reason.is_some());
-        let mut spared =
-            held.map_or_else(|| (0..rows.len()).collect(), |held| held.matched.clone());
+        let open = judgement.held.as_ref().map(|held| held.open_to_direction.clone());
+        let mut spared = open.unwrap_or_else(|| (0..rows.len()).collect());
         spared.retain(|row| !flagged.contains(row));
-        if let Some(case) = inquiry.by_direction(spared, policy) {
+        let is_untested = evidence.direction.as_ref().is_some_and(|it| it.is_untested);
+        coverage.gaps.extend(is_untested.then(|| UNTESTED_DIRECTION.into()));
+        if !spared.is_empty()
+            && let Some(case) = inquiry.by_direction(spared, policy.false_alarm_rate)
+        {
             cases.insert(0, case);
             (findings, notes) = marked(&cases);
         }
@@ -74,12 +74,10 @@ pub fn rule(
 
     let sizes: BTreeSet<usize> = manifest.cells.iter().map(|cell| cell.batch).collect();
     let summary = |batch| {
-        let limits = rows.iter().zip(&judgement.limits).filter(|(row, _)| row.row.batch == batch);
+        let own = (0..rows.len()).filter(|&row| rows[row].row.batch == batch);
+        let limit = own.map(|row| judgement.control.limit(row, 1, 0)).reduce(f32::max);
         let summary = summarise(batch, rows, &findings, &coverage, manifest);
-        BatchSummary {
-            limit: summary.level.and(limits.map(|(_, &limit)| limit).reduce(f32::max)),
-            ..summary
-        }
+        BatchSummary { limit: summary.level.and(limit), ..summary }
     };
     let batches: Vec<BatchSummary> = sizes.into_iter().map(summary).collect();
     notes.extend(known::now_passing(&policy.known, manifest, &findings, &batches));
@@ -96,12 +94,14 @@ pub fn rule(
             "Whether the logits are bit-identical: no accepted run forced the same tokens".into(),
         );
     }
-    coverage.gaps.extend((!judgement.conclusive && !rows.is_empty()).then(|| {
-        format!("Most faults: without logits, a verdict needs at least {FEWEST_TOKENS_ALONE} steps")
-    }));
+    let is_failed = batches.iter().any(|batch| batch.verdict == Verdict::Fail);
+    let sensitivity = (!is_failed).then(|| judgement.sensitivity()).flatten();
+    let weakness = judgement.weakness(sensitivity).filter(|_| !is_failed);
+    coverage.gaps.extend(weakness.clone().filter(|_| !rows.is_empty()));
+    notes.extend(uneven_batches(&batches, &findings));
     let whole = if !manifest.failures.is_empty() {
         Verdict::Error
-    } else if judgement.conclusive && doubts.is_empty() {
+    } else if weakness.is_none() && doubts.is_empty() {
         Verdict::Pass
     } else {
         Verdict::Inconclusive
@@ -125,7 +125,7 @@ pub fn rule(
         quality_of_numerics,
         forced_digest: accepted::forced_digest(rows),
         numerics: Some(numerics),
-        sensitivity: judgement.sensitivity.filter(|_| verdict == Verdict::Pass),
+        sensitivity: sensitivity.filter(|_| verdict == Verdict::Pass),
         false_alarm_rate: policy.false_alarm_rate,
         batches,
         examples: Vec::new(),
@@ -156,8 +156,23 @@ fn coarser_numerics(manifest: &Manifest, rows: &[Measured], policy: &Policy) -> 
         declare: now.flags(&was),
         ..Diagnosis::default()
     };
-    let case = Case { flags: (0..rows.len()).map(flag).collect(), diagnosis, direction: None };
+    let fault = Fault { flags: (0..rows.len()).map(flag).collect(), ..Fault::default() };
+    let case = Case { fault, diagnosis, direction: None };
     (now.is_coarser_than(&was) && !rows.is_empty()).then_some(case)
+}
+
+/// Kernels change with the batch size, and a far coarser one may be a mistake that the limit allows.
+fn uneven_batches(batches: &[BatchSummary], findings: &[Finding]) -> Option<String> {
+    let levels = || {
+        batches.iter().filter_map(|it| Some((it.level?, it.batch))).filter(|_| findings.is_empty())
+    };
+    let (low, best) = levels().min_by(|a, b| a.0.total_cmp(&b.0))?;
+    let (high, worst) = levels().max_by(|a, b| a.0.total_cmp(&b.0))?;
+    // In f32, levels far below 1 are the order of sums, which any batch size changes.
+    (high > UNEVEN * low.max(0.02)).then(|| {
+        let [low, high] = [low, high].map(words::level);
+        format!("Warning: batch {worst} errs far more than batch {best} ({high} against {low}), though both are within the limit")
+    })
 }
 
 /// Numerics that are declared too coarse blind the test, and a twin excuses whatever harm it copies.

@@ -8,8 +8,7 @@ use super::quantised::Scheme;
 use super::rope::Rope;
 use crate::support::{Error, Result};
 
-const FAMILIES: &str =
-    "llama, gpt2, mistral, qwen2, qwen3, gemma3, phi3, granite, mixtral, qwen3_moe or gpt_oss";
+const FAMILIES: &str = "llama, gpt2, mistral, qwen2, qwen3, gemma3, phi3, granite, granitemoe, mixtral, qwen3_moe or gpt_oss";
 
 /// Keys that change the maths, unless they are null or false.
 const UNIMPLEMENTED: [&str; 9] = [
@@ -142,10 +141,13 @@ impl Config {
         if layers > MOST_LAYERS {
             return Err(fields.invalid("num_hidden_layers", format!("it is above {MOST_LAYERS}")));
         }
-        let biased = matches!(family, Llama | Qwen3 | Gemma3 | Granite | Qwen3Moe | GptOss)
-            && fields.or("attention_bias", false)?;
+        let biased =
+            matches!(family, Llama | Qwen3 | Gemma3 | Granite | GraniteMoe | Qwen3Moe | GptOss)
+                && fields.or("attention_bias", false)?;
         let granite = |key| match family {
-            Granite => Ok::<_, Error>(fields.optional_positive(key)?.unwrap_or(1.0) as f32),
+            Granite | GraniteMoe => {
+                Ok::<_, Error>(fields.optional_positive(key)?.unwrap_or(1.0) as f32)
+            }
             _ => Ok(1.0),
         };
         let (rope, local_rope) = Rope::parse(&fields, family, head_dim)?;
@@ -165,7 +167,7 @@ impl Config {
             head_dim,
             context,
             attention_scale: match family {
-                Granite => granite("attention_multiplier")?,
+                Granite | GraniteMoe => granite("attention_multiplier")?,
                 Gemma3 => fields.positive("query_pre_attn_scalar")?.powf(-0.5) as f32,
                 Gpt2 if !fields.or("scale_attn_weights", true)? => 1.0,
                 _ => (head_dim as f64).powf(-0.5) as f32,
@@ -219,6 +221,7 @@ fn standardise(outer: &Fields) -> Result<(Family, Fields)> {
         "gemma3" | "gemma3_text" => Family::Gemma3,
         "phi3" => Family::Phi3,
         "granite" => Family::Granite,
+        "granitemoe" => Family::GraniteMoe,
         "mixtral" => Family::Mixtral,
         "qwen3_moe" => Family::Qwen3Moe,
         "gpt_oss" => Family::GptOss,
@@ -274,7 +277,7 @@ fn activation(fields: &Fields, family: Family) -> Result<Activation> {
 fn windows(fields: &Fields, family: Family, layers: usize) -> Result<Vec<Option<usize>>> {
     use Family::*;
     let slides = match family {
-        Llama | Gpt2 | Granite => false,
+        Llama | Gpt2 | Granite | GraniteMoe => false,
         Qwen2 | Qwen3 | Qwen3Moe => fields.or("use_sliding_window", false)?,
         Mistral | Gemma3 | Phi3 | Mixtral | GptOss => true,
     };
@@ -303,7 +306,7 @@ fn windows(fields: &Fields, family: Family, layers: usize) -> Result<Vec<Option<
 
 fn experts(fields: &Fields, family: Family, layers: usize) -> Result<Option<Experts>> {
     let (intermediate, normalise) = match family {
-        Family::Mixtral | Family::GptOss => ("intermediate_size", true),
+        Family::Mixtral | Family::GptOss | Family::GraniteMoe => ("intermediate_size", true),
         Family::Qwen3Moe => ("moe_intermediate_size", fields.or("norm_topk_prob", false)?),
         _ => return Ok(None),
     };

@@ -12,6 +12,7 @@ pub enum Family {
     Gemma3,
     Phi3,
     Granite,
+    GraniteMoe,
     Mixtral,
     Qwen3Moe,
     GptOss,
@@ -20,7 +21,7 @@ pub enum Family {
 /// Published files leave out some values that equal transformers' defaults.
 pub fn defaults(family: Family) -> Value {
     match family {
-        Family::Llama | Family::Granite => json!({
+        Family::Llama | Family::Granite | Family::GraniteMoe => json!({
             "max_position_embeddings": 2048, "hidden_size": 4096, "intermediate_size": 11008,
             "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 32000,
         }),

@@ -15,7 +15,7 @@ use super::fields::Fields;
 use crate::data::Dtype;
 use crate::support::{Error, Result, files};
 
-pub const FAMILIES: [&str; 11] = [
+pub const FAMILIES: [&str; 12] = [
     "llama",
     "gpt2",
     "mistral",
@@ -24,6 +24,7 @@ pub const FAMILIES: [&str; 11] = [
     "gemma3",
     "phi3",
     "granite",
+    "granitemoe",
     "mixtral",
     "qwen3_moe",
     "gpt_oss",
@@ -124,6 +125,11 @@ fn settings(family: &str) -> Result<Map<String, Value>> {
         "granite" => json!({
             "tie_word_embeddings": true, "embedding_multiplier": 3.0, "logits_scaling": 6.0,
             "residual_multiplier": 0.6, "attention_multiplier": 0.125,
+        }),
+        "granitemoe" => json!({
+            "tie_word_embeddings": true, "embedding_multiplier": 3.0, "logits_scaling": 6.0,
+            "residual_multiplier": 0.6, "attention_multiplier": 0.125,
+            "num_local_experts": 8, "num_experts_per_tok": 4, "intermediate_size": 32,
         }),
         "gpt_oss" => json!({
             "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32, "head_dim": 16,
@@ -258,6 +264,16 @@ impl Tensors<'_> {
                 let part = name(&format!("mlp.experts.{part}_proj"));
                 self.add(format!("{part}_bias"), &[count, outputs], |_, z| 0.05 * z);
                 self.add(part, &[count, inputs, outputs], |_, z| 0.8 * z / (inputs as f32).sqrt());
+            }
+            return;
+        }
+        if family == Family::GraniteMoe {
+            let (count, width) = (experts.count, experts.intermediate);
+            self.linear(&name("block_sparse_moe.router.layer"), [count, hidden], 1.5, false);
+            for (part, inputs, outputs) in [("input", hidden, 2 * width), ("output", width, hidden)]
+            {
+                let part = name(&format!("block_sparse_moe.{part}_linear.weight"));
+                self.add(part, &[count, outputs, inputs], |_, z| 0.8 * z / (inputs as f32).sqrt());
             }
             return;
         }

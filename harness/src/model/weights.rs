@@ -275,22 +275,30 @@ impl Scope<'_> {
 
     fn sparse(&self, experts: &Experts) -> Result<FeedForward> {
         let (hidden, count, width) = (self.config.hidden, experts.count, experts.intermediate);
-        let is_named_apart = self.contains("block_sparse_moe.gate.weight");
-        let block = self.child(if is_named_apart { "block_sparse_moe" } else { "mlp" });
+        // Published checkpoints and transformers' own layout name these differently.
+        let names = [
+            ["block_sparse_moe", "router.layer", "input_linear.weight", "output_linear.weight"],
+            ["block_sparse_moe", "router", "experts.gate_up_proj", "experts.down_proj"],
+            ["block_sparse_moe", "gate", "experts.gate_up_proj", "experts.down_proj"],
+            ["mlp", "gate", "experts.gate_up_proj", "experts.down_proj"],
+        ];
+        let has_router =
+            |[block, router, ..]: &[&str; 4]| self.contains(&format!("{block}.{router}.weight"));
+        let [block, router, gate_up, down] = names.into_iter().find(has_router).unwrap_or(names[3]);
+        let block = self.child(block);
         let expert = |index| {
-            if !block.contains("experts.gate_up_proj") {
+            if !block.contains(gate_up) {
                 return block.child(&format!("experts.{index}")).mlp(width);
             }
             let stacked = |name, rows, columns| {
-                let matrix =
-                    block.tensor(&format!("experts.{name}"), &[count, rows, columns], index);
+                let matrix = block.tensor(name, &[count, rows, columns], index);
                 matrix.map(|matrix| Linear { matrix, bias: None })
             };
-            let [gate, up] = stacked("gate_up_proj", 2 * width, hidden)?.split([width; 2]);
-            Ok(Mlp { gate: Some(gate), up, down: stacked("down_proj", hidden, width)? })
+            let [gate, up] = stacked(gate_up, 2 * width, hidden)?.split([width; 2]);
+            Ok(Mlp { gate: Some(gate), up, down: stacked(down, hidden, width)? })
         };
         Ok(FeedForward::Sparse {
-            router: block.linear("gate", count, hidden, false)?,
+            router: block.linear(router, count, hidden, false)?,
             experts: (0..count).map(expert).collect::<Result<_>>()?,
         })
     }

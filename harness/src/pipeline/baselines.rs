@@ -10,7 +10,7 @@ use crate::data::{
     Symptom, Verdict, baseline,
 };
 use crate::diagnose;
-use crate::judge::{self, Policy};
+use crate::judge::{Judgement, Policy};
 use crate::reference::fault::kinds::kv_scale;
 use crate::reference::golden;
 use crate::reference::measure::Reference;
@@ -36,18 +36,19 @@ pub fn hold(
     };
     let (rows, mut varying_share) =
         (baseline.outputs(&dir, reference.map(|it| it.kind.name()))?, 1.0);
+    let has_same_twin = reference.zip(baseline.numerics).is_none_or(|(it, was)| was == it.recipe);
     if let Some(reference) = reference {
         if let Some(candle) = reference.candle() {
             varying_share = diagnose::varying_share(candle, &rows)?;
         }
         // Levels are multiples of one twin's error, and say nothing of another's.
-        if baseline.numerics.is_some_and(|numerics| numerics != reference.recipe) {
+        if !has_same_twin {
             baseline.levels.clear();
         } else {
             policy.accepted_level = Some(baseline.level).filter(|_| baseline.reason.is_none());
         }
     }
-    policy.accepted = Some(Accepted { baseline, rows, varying_share });
+    policy.accepted = Some(Accepted { baseline, rows, varying_share, has_same_twin });
     Ok(Vec::new())
 }
 
@@ -155,7 +156,7 @@ fn reviewed(folder: &Folder, reason: Option<&str>) -> Result<(Baseline, Owner, V
     let is_clean =
         report.findings.iter().all(|it| {
             report.baseline.is_some() && it.cause.as_deref().is_none_or(|it| it == ROUNDING)
-        }) && judge::flag(&rows, &policy).flags.is_empty();
+        }) && Judgement::new(&rows, &policy).faults.is_empty();
     if let Some(why) = objection(&report, &rows, &policy).filter(|_| !is_clean) {
         return Err(refusal(&why, "fix that first, or list it with --known-failures"));
     } else if !is_clean && reason.is_none() {
@@ -200,6 +201,6 @@ fn objection(report: &Report, rows: &[Measured], policy: &Policy) -> Option<Stri
     }
     let mut by_batch: BTreeMap<usize, Vec<Measured>> = BTreeMap::new();
     rows.iter().for_each(|row| by_batch.entry(row.row.batch).or_default().push(row.clone()));
-    let uneven = by_batch.into_iter().find(|(_, rows)| !judge::is_uniform(rows, policy));
+    let uneven = by_batch.into_iter().find(|(_, rows)| !Judgement::new(rows, policy).is_uniform());
     uneven.map(|(batch, _)| format!("at batch {batch}, some rows have a fault of their own"))
 }

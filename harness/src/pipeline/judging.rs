@@ -1,14 +1,15 @@
 //! The reference's half of a run: measure, judge, replay, judge again, and explain.
 
+use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
 
 use super::{Run, advice, baselines, examples, layers, reduce, reports};
 use crate::data::{
-    Description, Evidence, Known, Manifest, Measured, Owner, Question, ROUNDING, Report, Scope,
-    Verdict, share_of_rate,
+    Description, Edges, Evidence, Known, Manifest, Measured, Owner, Question, ROUNDING, Report,
+    Scope, Verdict, share_of_rate,
 };
 use crate::diagnose::{self, Replayer};
-use crate::judge::{self, Policy, Ruling, known};
+use crate::judge::{self, Judgement, Policy, Ruling, known};
 use crate::model::Model;
 use crate::reference::fault::KINDS;
 use crate::reference::golden::{Store, Unusable};
@@ -116,6 +117,12 @@ impl Run {
         let (rows, pieces) = folder.rows(manifest)?;
         let scenario = folder.saved_scenario().unwrap_or_default();
         let edges = model.as_ref().map(|model| scenario.edges(model.edges(), &manifest.backend));
+        policy.edges = edges.iter().flat_map(Edges::all).collect();
+        policy.special_ids = model
+            .iter()
+            .flat_map(|it| it.config.eos.iter().chain(&it.config.pad))
+            .copied()
+            .collect();
         let covered = edges.and_then(|edges| judge::reach::covered(&rows, &edges));
         let complete = |mut report: Report| {
             report.covered.clone_from(&covered);
@@ -168,31 +175,35 @@ pub fn examine(
     Search { budget, mut announce }: Search,
     progress: &dyn Progress,
 ) -> Result<Report> {
-    let (judgement, mut evidence) = (judge::flag(rows, policy), Evidence::default());
-    let replayer = |scope| {
-        reference
-            .and_then(Reference::candle)
-            .map(|it| Replayer::new(it, judgement.rows(rows, scope), budget, progress))
-    };
-    let mut replayers = [Scope::Rows, Scope::Local].map(replayer);
+    let (judgement, mut evidence) = (Judgement::new(rows, policy), Evidence::default());
+    let views = [Scope::Rows, Scope::Local].map(|scope| {
+        LazyCell::new({
+            let judgement = &judgement;
+            move || judgement.view(scope)
+        })
+    });
+    let (mut replayers, mut budget) = ([None, None], budget);
     let mut is_announced = false;
     loop {
-        let Ruling { mut report, cases, open } =
-            judge::rule(manifest, rows, policy, &judgement, &evidence);
+        let Ruling { mut report, cases, open } = judge::rule(manifest, &judgement, &evidence);
         let is_local =
             matches!(&open, Some(Question::Cause(flags)) if flags[0].scope == Scope::Local);
         let mut findings = std::mem::take(&mut report.findings);
         for (case, finding) in cases.iter().zip(&mut findings) {
-            diagnose::explain(judgement.rows(rows, case.flags[0].scope), case, &report, finding);
+            diagnose::explain(rows, case, &policy.edges, &report, finding);
             finding.advice = advice::of(case, rows, manifest, &report.reference.name);
         }
         report.findings = findings;
         reports::add_meanings(&mut report);
         let Some(question) = open else { return Ok(report) };
-        let Some(replayer) = &mut replayers[usize::from(is_local)] else {
+        let Some(candle) = reference.and_then(Reference::candle) else {
             diagnose::answer_by_pattern(rows, question, &mut evidence);
             continue;
         };
+        let view = usize::from(is_local);
+        let replayer = replayers[view]
+            .get_or_insert_with(|| Replayer::new(candle, &views[view], budget, progress));
+        replayer.budget = budget.unwrap_or(replayer.budget);
         let fails = report.verdict == Verdict::Fail;
         report.notes.push(UNFINISHED.into());
         if let Some(announce) = announce.take_if(|_| fails) {
@@ -203,8 +214,7 @@ pub fn examine(
             Err(Error::Interrupted) if is_announced && fails => return Ok(report),
             answered => answered?,
         }
-        let left = replayer.budget;
-        replayers.iter_mut().flatten().for_each(|it| it.budget = left);
+        budget = Some(replayer.budget);
     }
 }
 

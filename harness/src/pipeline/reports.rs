@@ -32,7 +32,7 @@ pub fn read(folder: &Folder) -> Result<Report> {
         let cause = format!("{} has not been judged", folder.path().display());
         return Err(Error::input(cause, "run `logitdiff judge` on it first"));
     }
-    let mut report = files::read_versioned(&folder.report(), Report::SCHEMA)?;
+    let mut report = Report::read(&folder.report())?;
     add_meanings(&mut report);
     Ok(report)
 }
@@ -145,7 +145,7 @@ fn side(path: &Path) -> Result<Side> {
         && !file.ends_with(Manifest::FILE);
     match Folder::open(path) {
         folder if file.is_file() && (is_copy || folder.is_err()) => {
-            Ok(Loaded::new(files::read_versioned(&file, Report::SCHEMA)?, None, None).into())
+            Ok(Loaded::new(Report::read(&file)?, None, None).into())
         }
         folder => load(&folder?).map(Side::from),
     }

@@ -159,7 +159,7 @@ fn clearest_measure(row: &Measured, onset: Option<usize>) -> Measure {
 fn steps(measured: &Measured, gauge: fn(&Errors) -> Gauge, vocabulary: &mut Vocabulary) -> String {
     let (row, mut digits) = (&measured.row, Digits::default());
     for (index, step) in measured.steps.iter().enumerate() {
-        let bits = [step.non_finite, step.forbidden, step.fragile];
+        let bits = [step.non_finite, step.forbidden, step.is_fragile()];
         digits.push(bits.iter().rfold(0, |all, &bit| all * 2 + usize::from(bit)));
         let gauge = step.errors.as_ref().map(gauge);
         digits.push_size(gauge.map(Gauge::ratio));

@@ -73,7 +73,7 @@ fn against_noise(level: f32) -> String {
 /// The one size that every rendering gives for a finding. A uniform one's summary has it already.
 pub fn multiple(finding: &Finding) -> Option<String> {
     let level = finding.level.filter(|_| !finding.uniform)?;
-    Some(format!("{}x {}", words::times(level), finding.unit()))
+    Some(format!("{}x the rounding noise", words::times(level)))
 }
 
 pub fn size(finding: &Finding) -> Option<String> {

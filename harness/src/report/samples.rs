@@ -37,6 +37,7 @@ pub fn finding(cause: Option<&str>, batch: usize, slots: &[usize], step: usize) 
     };
     parsed(json!({
         "summary": "Slots 1-3 go wrong from the first decode step at batch 4; batch 1 is clean",
+        "region": {"batch": {"in": [batch]}, "slot": {"in": slots}, "step": {"from": step}},
         "cause": cause, "meaning": cause.and_then(meaning),
         "rows": slots.iter().map(row).collect::<Vec<_>>(),
         "level": 40.0, "evidence": ["The other rows are at 1.0x the rounding noise."],

@@ -159,6 +159,13 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     write(path, to_json(value)?.as_bytes())
 }
 
+pub fn damaged(path: &Path, error: &serde_json::Error) -> Error {
+    Error::input(
+        format!("{} is damaged, or not written by logitdiff: {error}", path.display()),
+        "copy it again from its source, or repeat the command that wrote it",
+    )
+}
+
 /// Parses JSON that we stored. One whose `schema` is newer than `newest` is refused, and an older
 /// one goes through `upgrade` first.
 pub fn parse_upgraded<T: DeserializeOwned>(
@@ -172,12 +179,7 @@ pub fn parse_upgraded<T: DeserializeOwned>(
         schema: u32,
     }
     let json = json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json);
-    let damaged = |e| {
-        Error::input(
-            format!("{} is damaged, or not written by logitdiff: {e}", path.display()),
-            "copy it again from its source, or repeat the command that wrote it",
-        )
-    };
+    let damaged = |error| damaged(path, &error);
     let Version { schema } = serde_json::from_slice(json).map_err(damaged)?;
     if schema > newest {
         return Err(too_new(path.display(), schema.into(), newest));

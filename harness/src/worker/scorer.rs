@@ -13,9 +13,7 @@ use crate::support::Silent;
 #[derive(Default)]
 pub struct RowScores {
     pub logits: Vec<f32>,
-    /// The logits with each near-tie of a router settled the other way.
-    pub contrary: Vec<f32>,
-    pub router_margins: Vec<f32>,
+    pub router_choices: Vec<f32>,
     pub hidden_states: Vec<f32>,
     tokens: Vec<u32>,
 }
@@ -78,9 +76,9 @@ impl Scorer {
             return Err(self.process.violation("did not answer `score` with `scored`"));
         };
         let mut payload = &frame.payload[..];
-        let [logits, contrary, router_margins, hidden_states] =
+        let [logits, router_choices, hidden_states] =
             arrays.map(|array| wire::take(&array, &mut payload).unwrap_or_default());
-        Ok(RowScores { logits, contrary, router_margins, hidden_states, tokens })
+        Ok(RowScores { logits, router_choices, hidden_states, tokens })
     }
 
     /// The greedy continuation of `prefix`.

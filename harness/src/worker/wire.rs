@@ -61,8 +61,8 @@ pub struct Query<'a> {
     pub dtype: Dtype,
     /// Asks for this many greedy tokens instead of logits.
     pub generate: usize,
-    /// Asks for routers' margins, and for contrary logits if any is below this.
-    pub router_tie: Option<f32>,
+    /// Asks for the routers' choices too.
+    pub routers: bool,
     /// Asks for these instead of logits, of a single row.
     pub hidden_states: bool,
     /// A file of f32 hidden states, which each block starts from.
@@ -75,7 +75,7 @@ impl<'a> Query<'a> {
             rows,
             dtype: Dtype::F32,
             generate: 0,
-            router_tie: None,
+            routers: false,
             hidden_states: false,
             given: None,
         }
@@ -109,9 +109,9 @@ pub enum Message {
     Outputs {
         rows: Vec<Row>,
     },
-    /// Logits, contrary logits, router margins and hidden states.
+    /// Logits, routers' choices and hidden states.
     Scored {
-        arrays: [Array; 4],
+        arrays: [Array; 3],
         tokens: Vec<u32>,
     },
     Released {

@@ -208,3 +208,36 @@ fn a_wrong_tensor_or_config_key_is_offered_no_flags() {
         }
     }
 }
+
+#[test]
+fn an_accepted_device_passes_once_mended_and_on_part_of_its_run() {
+    let bench = Bench::new("llama");
+    let night = |numerics: &str, flags: &str| undeclared(&bench, numerics, flags, "o");
+    night("--kv-cache fp8:none", SHORT).expect(1);
+    bench.run("golden accept o --reason 'an fp8 cache'").expect(0);
+    for flags in ["--batch 1 --steps 16", "--batch 4 --steps 16", "--batch 1,4 --steps 9"] {
+        night("--kv-cache fp8:none", flags).expect(0);
+    }
+    for mended in ["", "--dtype f32"] {
+        night(mended, SHORT).expect(0);
+    }
+}
+
+#[test]
+fn a_gross_slot_beside_a_known_uniform_error_has_its_own_level_and_is_not_covered() {
+    let bench = Bench::new("llama");
+    let night = |fault: &str, out: &str| {
+        undeclared(&bench, "--weights fp8", &format!("{SHORT} {fault}"), out).expect(1);
+        bench.run(&format!("judge {out} --search-budget 0 --known-failures known.toml --json"))
+    };
+    bench.write("known.toml", "");
+    let uniform = night("", "old").expect(1).json();
+    bench.write("known.toml", uniform["findings"][0]["known_failure_entry"].as_str().unwrap());
+    night("", "old").expect(0);
+    let both = night("--inject row-stride:slot=3", "new").expect(1).json();
+    let alone = bench.simulate(&format!("{SHORT} --inject row-stride:slot=3")).expect(1).json();
+    let [beside, alone] = [&both, &alone].map(|it| it["findings"][0]["level"].as_f64().unwrap());
+    assert!((0.8..1.25).contains(&(beside / alone)), "{beside} and {alone}");
+    assert!(both["findings"][0]["known"].is_null() && both["findings"][1]["known"].is_string());
+    bench.run("diff old new").expect(1);
+}

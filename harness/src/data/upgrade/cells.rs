@@ -1,4 +1,4 @@
-//! Upgrades the files of one cell: its trace and its statistics.
+//! Upgrades the files that hold rows: traces, statistics and goldens.
 
 use serde_json::{Value, json};
 
@@ -7,6 +7,9 @@ use crate::support::Result;
 
 /// The id of a run from logitdiff 0.1, which gave none.
 pub(super) const UNRECORDED: &str = "unrecorded";
+
+/// The reference version of a mixture of experts whose noise held every near-tie reversed.
+const WITH_CONTRARY_TWIN: u32 = 0;
 
 pub(super) fn fill(json: &mut Value, key: &str, value: impl serde::Serialize) {
     if let Some(fields) = json.as_object_mut().filter(|it| it.get(key).is_none_or(Value::is_null)) {
@@ -29,5 +32,17 @@ pub fn statistics(json: &mut Value, checksum: &str) -> Result<()> {
     if let Some(pieces) = json["pieces"].as_object_mut() {
         pieces.retain(|_, it| !it.to_string().contains(char::REPLACEMENT_CHARACTER));
     }
-    trace(json)
+    trace(json)?;
+    let rows = json["rows"].as_array().into_iter().flatten();
+    if rows.filter_map(|row| row["steps"].as_array()).flatten().any(|it| it["fragile"] == true) {
+        json["origin"]["reference"] = WITH_CONTRARY_TWIN.into();
+    }
+    Ok(())
+}
+
+pub fn golden(header: &mut Value, has_routers: bool) -> Result<()> {
+    if has_routers {
+        header["reference"] = WITH_CONTRARY_TWIN.into();
+    }
+    Ok(())
 }

@@ -6,5 +6,5 @@
 mod cells;
 mod runs;
 
-pub use cells::{statistics, trace};
-pub use runs::{baseline, layers, manifest, suite};
+pub use cells::{golden, statistics, trace};
+pub use runs::{baseline, layers, manifest, report, suite};

@@ -1,5 +1,6 @@
 //! Upgrades what describes a run, a suite or a baseline, often from the files beside it.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -64,6 +65,40 @@ pub fn suite(json: &mut Value, dir: &Path) -> Result<()> {
         (json["id"], json["own_members"]) = (UNRECORDED.into(), own.into());
     }
     Ok(())
+}
+
+/// Programs read reports, so their schema stays 1, and any report may be an old one.
+pub fn report(json: &mut Value) {
+    let Some(findings) = json.get("findings").and_then(Value::as_array).cloned() else { return };
+    let uniform = findings.iter().find(|it| it["uniform"] == true);
+    for (index, mut finding) in findings.iter().cloned().enumerate() {
+        // Levels were multiples of the accepted error, or of the device's own uniform one.
+        let accepted =
+            json["baseline"].as_f64().filter(|_| json["acceptance"]["reason"].is_string());
+        let own = uniform.filter(|it| **it != finding).and_then(|it| it["level"].as_f64());
+        let unit = accepted.unwrap_or(1.0) * own.unwrap_or(1.0);
+        let unit = if finding["unit"].is_string() { unit } else { 1.0 };
+        let convert = |level: &mut Value| *level = json!(level.as_f64().map(|it| it * unit));
+        finding.get_mut("level").map(convert);
+        let rows = finding.get_mut("rows").and_then(Value::as_array_mut).into_iter().flatten();
+        rows.filter_map(|row| row.get_mut("ratio")).for_each(convert);
+
+        let values = |key: &str| -> BTreeSet<u64> {
+            finding["rows"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(|it| it[key].as_u64())
+                .collect()
+        };
+        let region = json!({
+            "batch": {"in": values("batch")},
+            "slot": {"in": values("slot")},
+            "step": {"from": values("step").first()},
+        });
+        fill(&mut finding, "region", region);
+        json["findings"][index] = finding;
+    }
 }
 
 pub fn baseline(json: &mut Value) -> Result<()> {

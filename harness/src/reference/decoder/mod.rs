@@ -17,7 +17,6 @@ mod paired;
 mod panel;
 mod parallel;
 mod product;
-mod routing;
 mod score;
 mod tile;
 mod transposed;
@@ -36,7 +35,6 @@ use crate::support::Result;
 use gemm::Order;
 use memory::Budget;
 use operand::Prepared;
-use routing::Routing;
 
 /// The part of a layer that mixes tokens: RoPE, the cache and the softmax.
 pub trait Attention {
@@ -103,7 +101,6 @@ pub struct Decoder<'m> {
     order: Order,
     budget: Budget,
     prepared: Arc<Prepared>,
-    routing: Routing,
     mlp_fault: Option<MlpFault>,
 }
 
@@ -111,16 +108,7 @@ impl<'m> Decoder<'m> {
     pub fn new(model: &'m Network, recipe: Recipe) -> Self {
         let (rounding, order) = (Rounding::Eager, Order::Fixed);
         let (budget, prepared) = (Budget::new(None), Arc::default());
-        Self {
-            model,
-            recipe,
-            rounding,
-            order,
-            budget,
-            prepared,
-            routing: Routing::Plain,
-            mlp_fault: None,
-        }
+        Self { model, recipe, rounding, order, budget, prepared, mlp_fault: None }
     }
 
     /// This decoder with other numerics. The two share the weights that they convert alike.
@@ -136,14 +124,6 @@ impl<'m> Decoder<'m> {
     pub fn with_rounding(self, rounding: Rounding) -> Self {
         let order = if rounding == Rounding::Fused { Order::Adaptive } else { Order::Fixed };
         Self { rounding, order, ..self }
-    }
-
-    /// This decoder, noting each choice of experts with a margin below `tie`, and a contrary one.
-    /// Given the same rows afterwards, the contrary one settles each of those the other way.
-    pub fn with_contrary(&self, tie: f32) -> (Self, Self) {
-        let ties = Arc::default();
-        let noting = Self { routing: Routing::Noting(tie, Arc::clone(&ties)), ..self.clone() };
-        (noting, Self { routing: Routing::Contrary(ties), ..self.clone() })
     }
 
     pub fn with_mlp_fault(self, mlp_fault: Option<MlpFault>) -> Self {

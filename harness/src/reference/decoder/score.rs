@@ -6,6 +6,7 @@ use ndarray::{Array2, Array4, ArrayViewMut2, Axis, s};
 
 use super::packed::{Path, Place, Turns};
 use super::{Attention, Block, Decoder, Qkv};
+use crate::data::NearTie;
 use crate::support::{Error, Progress, Result, Silent};
 
 /// Tokens beyond its first row that a pack takes. More would use memory and save no time.
@@ -21,9 +22,8 @@ pub struct Sequence<'a> {
 pub struct Scored {
     /// Final hidden states from the prompt's last position on, so that row `s` is step `s`.
     pub hidden: Array2<f32>,
-    /// For each step, the least relative error of a router's input, in any layer, that would
-    /// typically choose another expert. Empty for a dense model.
-    pub router_margin: Vec<f32>,
+    /// For each step. Empty for a dense model.
+    pub near_ties: Vec<NearTie>,
 }
 
 /// Rows that go through the layers together.
@@ -137,7 +137,7 @@ impl Decoder<'_> {
         progress: &dyn Progress,
     ) -> Result<Vec<Scored>> {
         rows.iter().try_for_each(|row| self.admit(*row))?;
-        let is_sparse = self.model.config.experts.is_some();
+        let experts = self.model.config.experts.as_ref();
         let mut scored = vec![Scored::default(); rows.len()];
         for pack in self.packs(rows) {
             // Where tokens share a scale, each of them counts.
@@ -145,10 +145,12 @@ impl Decoder<'_> {
             let pass = self.run_pack(&pack, read, progress, |_, _, _| {})?;
             for (path, &index) in pack.paths.iter().zip(&pack.rows) {
                 let kept = &path.keys[first_kept(index)..];
-                let margins = kept.iter().map(|&token| pass.router_margins[token]);
+                let near_tie = |&token: &usize| {
+                    Some(NearTie::new(pass.router_margins[token], experts?.chosen))
+                };
                 scored[index] = Scored {
                     hidden: pass.hidden.select(Axis(0), kept),
-                    router_margin: if is_sparse { margins.collect() } else { Vec::new() },
+                    near_ties: kept.iter().map_while(near_tie).collect(),
                 };
             }
         }

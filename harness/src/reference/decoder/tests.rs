@@ -41,7 +41,7 @@ fn a_row_scores_the_same_bits_in_any_company() {
             let steps = row.tokens.len() - row.prompt_len + 1;
             assert_eq!(scored.hidden.nrows(), steps);
             let margins = if model.network().unwrap().config.experts.is_some() { steps } else { 0 };
-            assert_eq!(scored.router_margin.len(), margins);
+            assert_eq!(scored.near_ties.len(), margins);
         }
     }
 }

@@ -9,11 +9,11 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype as Stored, SafeTensors};
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Dtype, Recipe};
+use crate::data::{Dtype, NearTie, Recipe, upgrade};
 use crate::reference::decoder::Scored;
 use crate::support::{Error, Result, files};
 
-pub const SCHEMA: u32 = 1;
+pub const SCHEMA: u32 = 2;
 /// One key holds all metadata, because safetensors writes several in no fixed order.
 const METADATA: &str = "logitdiff";
 const CHECKSUM: &str = "blake3";
@@ -55,9 +55,8 @@ fn checksum<'a>(header: &str, tensors: impl Iterator<Item = &'a [u8]>) -> blake3
 }
 
 pub fn write(path: &Path, header: &Header, golden: &Golden) -> Result<()> {
-    let margins = Array2::from_shape_fn((golden.exact.router_margin.len(), 1), |(step, _)| {
-        golden.exact.router_margin[step]
-    });
+    let near_ties = golden.exact.near_ties.iter().map(|tie| [tie.margin, tie.swing]);
+    let margins = Array2::from(near_ties.collect::<Vec<_>>());
     let arrays =
         [Some(&golden.exact.hidden), golden.twin.as_ref().map(|t| &t.hidden), Some(&margins)];
     let encode = |(name, array): (&'static str, Option<&Array2<f32>>)| {
@@ -97,9 +96,10 @@ pub fn read(path: &Path) -> Result<(Header, Golden)> {
     let (_, metadata) = SafeTensors::read_metadata(&bytes).map_err(|_| damaged())?;
     let json =
         metadata.metadata().as_ref().and_then(|all| all.get(METADATA)).ok_or_else(damaged)?;
-    let header: Header = files::parse_upgraded(json.as_bytes(), SCHEMA, path, |_| Ok(()))?;
     let file = SafeTensors::deserialize(&bytes).map_err(|_| damaged())?;
     let views = TENSORS.map(|name| file.tensor(name).ok());
+    let upgrade = |header: &mut _| upgrade::golden(header, views[2].is_some());
+    let header: Header = files::parse_upgraded(json.as_bytes(), SCHEMA, path, upgrade)?;
     let hash = checksum(json, views.iter().flatten().map(TensorView::data));
     if !file.tensor(CHECKSUM).is_ok_and(|stored| hash == *stored.data()) {
         return Err(damaged());
@@ -108,9 +108,11 @@ pub fn read(path: &Path) -> Result<(Header, Golden)> {
         view.as_ref().map(|view| values(view).ok_or_else(damaged)).transpose()
     };
     let [exact, twin, margins] = &views;
-    let router_margin = decode(margins)?.into_iter().flatten().collect();
-    let exact = Scored { hidden: decode(exact)?.ok_or_else(damaged)?, router_margin };
-    let twin = decode(twin)?.map(|hidden| Scored { hidden, router_margin: Vec::new() });
+    let margins = Vec::from_iter(decode(margins)?.into_iter().flatten());
+    let near_ties =
+        margins.as_chunks().0.iter().map(|&[margin, swing]| NearTie { margin, swing }).collect();
+    let exact = Scored { hidden: decode(exact)?.ok_or_else(damaged)?, near_ties };
+    let twin = decode(twin)?.map(|hidden| Scored { hidden, near_ties: Vec::new() });
     Ok((header, Golden { exact, twin }))
 }
 

@@ -16,6 +16,7 @@ use crate::support::{Error, Result, files};
 pub use file::{Golden, Header, read};
 
 const STATES: &str = "states";
+const STALE: &str = "is stale: the model or the reference has changed";
 const EXTENSION: &str = "safetensors";
 
 /// What to do about a golden that is stale or damaged. It is never used either way.
@@ -156,6 +157,9 @@ impl Store {
                 {
                     Lookup::Found(golden)
                 }
+                Ok((header, _)) if header.reference != REFERENCE_VERSION => {
+                    unusable(vec![path], STALE)
+                }
                 _ => unusable(vec![path], "is damaged"),
             };
         }
@@ -166,7 +170,7 @@ impl Store {
             |path: &&PathBuf| read(path).is_ok_and(|(header, _)| header.model == self.model);
         match same.filter(is_stale).cloned().collect::<Vec<_>>() {
             stale if stale.is_empty() => Lookup::Absent,
-            stale => unusable(stale, "is stale: the model or the reference has changed"),
+            stale => unusable(stale, STALE),
         }
     }
 

@@ -7,10 +7,11 @@ use rayon::prelude::*;
 use super::compare::{Observed, compare};
 use super::expected::{Expected, Twin};
 use super::{Position, Reference};
-use crate::data::{Measured, Scores, Step, Trace};
+use crate::data::{Measured, NearTie, Scores, Step, Trace};
 use crate::reference::golden::Golden;
-use crate::reference::source::router_tie;
 use crate::support::{Error, Result, kernels::dot};
+
+const FLOOR_HEADROOM: f32 = 30.0;
 
 /// One row at one of the block's positions.
 struct Visit {
@@ -113,9 +114,13 @@ impl Reference<'_> {
                 if let Some(projected) = projected.as_ref().filter(|_| is_full(&step)) {
                     self.keep_projection(slice(projected.row(index)), &mut step, row, visit.step);
                 }
-                let margins = &states[block[visit.position].context].exact.router_margin;
-                let tie = router_tie(self.recipe);
-                step.fragile = margins.get(visit.step).is_some_and(|&margin| margin < tie);
+                let Golden { exact, twin } = &states[block[visit.position].context];
+                // Without a twin, the noise is a floor that f32 engines stay far below.
+                let headroom = if twin.is_some() { 1.0 } else { FLOOR_HEADROOM };
+                step.near_tie = exact
+                    .near_ties
+                    .get(visit.step)
+                    .map(|&it| NearTie { margin: headroom * it.margin, ..it });
                 row.steps[visit.step] = step;
             }
         }

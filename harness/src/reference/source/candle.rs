@@ -2,7 +2,7 @@
 
 use ndarray::{Array4, ArrayView2, Axis};
 
-use super::interface::{Source, router_tie};
+use super::interface::Source;
 use crate::data::{Description, Recipe};
 use crate::model::{Model, Network};
 use crate::reference::decoder::{Decoder, HeadSpace, Sequence, memory};
@@ -12,7 +12,7 @@ use crate::support::{Progress, Result, Silent};
 pub struct Candle<'m> {
     pub model: &'m Network,
     pub exact: Decoder<'m>,
-    /// None for a dense model in plain f32.
+    /// None in plain f32.
     pub twin: Option<Decoder<'m>>,
     pub recipe: Recipe,
     pub head: HeadSpace,
@@ -24,8 +24,7 @@ impl<'m> Candle<'m> {
         let model = files.network()?;
         memory::Load::default().check(&model.config, memory)?;
         let decoder = |recipe| Decoder::new(model, recipe).with_memory(memory);
-        let twin =
-            (recipe != Recipe::EXACT || model.config.experts.is_some()).then(|| decoder(recipe));
+        let twin = (recipe != Recipe::EXACT).then(|| decoder(recipe));
         let head = HeadSpace::new(files, model.weights.head.clone(), model.config.logit_scale)?;
         let mut candle = Self { model, exact: decoder(Recipe::EXACT), twin, recipe, head, memory };
         candle.ignore_rounding_of_head()?;
@@ -71,8 +70,7 @@ impl Source for Candle<'_> {
     }
 
     fn states(&self, rows: &[Sequence], progress: &dyn Progress) -> Result<Vec<Golden>> {
-        let (noting, contrary) = self.exact.with_contrary(router_tie(self.recipe));
-        let exact = || noting.score(rows, progress);
+        let exact = || self.exact.score(rows, progress);
         let twin = || self.twin.as_ref().map(|twin| twin.score(rows, progress)).transpose();
         // Side by side, each fills the cores that the other leaves idle, for twice the memory.
         let (exact, twin) =
@@ -81,17 +79,7 @@ impl Source for Candle<'_> {
         if twin.is_none() {
             progress.advance(rows.iter().map(|row| row.tokens.len() as u64).sum());
         }
-        let mut twin = twin.unwrap_or_default();
-        if self.model.config.experts.is_some() {
-            // Rounding can settle a near-tie between experts either way, which reaches later
-            // steps through the cache. So what the other way would change is noise too.
-            let others = contrary.score(rows, &Silent)?;
-            for ((twin, exact), other) in twin.iter_mut().zip(&exact).zip(others) {
-                twin.hidden += &(other.hidden - &exact.hidden);
-                twin.hidden.mapv_inplace(|value| self.recipe.dtype.round(value));
-            }
-        }
-        let mut twin = twin.into_iter();
+        let mut twin = twin.into_iter().flatten();
         Ok(exact.into_iter().map(|exact| Golden { exact, twin: twin.next() }).collect())
     }
 

@@ -2,13 +2,10 @@
 
 use ndarray::{Array4, ArrayView2};
 
-use crate::data::{Description, Recipe};
+use crate::data::Description;
 use crate::reference::decoder::{HeadSpace, Sequence};
 use crate::reference::golden::Golden;
 use crate::support::{Progress, Result};
-
-/// A router's margin is a near-tie below this many of the dtype's relative steps.
-const ROUTER_TIE: f32 = 7.0;
 
 /// A model in f32, and its twin, which rounds as the device claims to.
 ///
@@ -42,10 +39,4 @@ pub trait Source: Sync {
 
     /// Greedy continuations, unless they would take loading the model.
     fn generate(&self, prefixes: &[Vec<u32>], length: usize) -> Result<Option<Vec<Vec<u32>>>>;
-}
-
-/// The margin below which the device's rounding could choose another expert.
-pub fn router_tie(recipe: Recipe) -> f32 {
-    let least = if recipe.is_quantised() { (recipe.coarseness() / 2.0).max(0.015) } else { 1e-5 };
-    ROUTER_TIE * recipe.dtype.ulp(1.0).max(least)
 }

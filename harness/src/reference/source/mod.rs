@@ -7,5 +7,5 @@ mod worker;
 
 pub use candle::Candle;
 pub use choice::{Choice, Kind};
-pub use interface::{Source, router_tie};
+pub use interface::Source;
 pub use worker::Workers;

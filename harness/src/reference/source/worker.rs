@@ -8,8 +8,10 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::choice::{Choice, Kind};
-use super::interface::{Source, router_tie};
-use crate::data::{Description, Dtype, Failure, FailureKind, Outcome, Recipe, Scenario};
+use super::interface::Source;
+use crate::data::{
+    Description, Dtype, Failure, FailureKind, NearTie, Outcome, Recipe, RouterChoice, Scenario,
+};
 use crate::model::Model;
 use crate::reference::decoder::{HeadSpace, Scored, Sequence};
 use crate::reference::golden::Golden;
@@ -169,8 +171,7 @@ impl<'m> Workers<'m> {
     fn goldens(&self, rows: &[Sequence]) -> Result<Vec<Golden>> {
         let asked: Vec<QueryRow> = rows.iter().map(query_row).collect();
         let (dtype, query) = (self.recipe.dtype, Query::new(&asked));
-        let with_ties = Query { router_tie: Some(router_tie(self.recipe)), ..query };
-        let scores = self.score(with_ties, false)?;
+        let scores = self.score(Query { routers: true, ..query }, false)?;
         let exact = self.matrix(rows, scores.logits)?;
         let mut twin = None;
         if dtype != Dtype::F32 {
@@ -184,24 +185,33 @@ impl<'m> Workers<'m> {
             }
             twin = Some(rounded);
         }
-        // As in our decoder, what settling a router's near-ties the other way changes is noise too.
-        if !scores.contrary.is_empty() {
-            let change = self.matrix(rows, scores.contrary)? - &exact;
-            twin = Some(change + twin.as_ref().unwrap_or(&exact));
-        }
+        let near_ties = near_ties(&scores.router_choices, exact.nrows());
         let mut end = 0;
         let golden = |row: &Sequence| {
             let own = end..end + steps(row);
             end = own.end;
-            let scored = |all: &Array2<f32>, margins: &[f32]| Scored {
+            let scored = |all: &Array2<f32>, near_ties: &[NearTie]| Scored {
                 hidden: all.slice(s![own.clone(), ..]).to_owned(),
-                router_margin: margins.get(own.clone()).unwrap_or_default().to_vec(),
+                near_ties: near_ties.get(own.clone()).unwrap_or_default().to_vec(),
             };
             let twin = twin.as_ref().map(|twin| scored(twin, &[]));
-            Golden { exact: scored(&exact, &scores.router_margins), twin }
+            Golden { exact: scored(&exact, &near_ties), twin }
         };
         Ok(rows.iter().map(golden).collect())
     }
+}
+
+/// `choices` has four numbers for each step and router: a [`RouterChoice`], and how many were chosen.
+fn near_ties(choices: &[f32], steps: usize) -> Vec<NearTie> {
+    let of_step = |routers: &[[f32; 4]]| {
+        let margin = |&[last_chosen, first_rejected, spread, _]: &[f32; 4]| {
+            RouterChoice { last_chosen, first_rejected, spread }.margin()
+        };
+        let chosen = routers.iter().map(|it| it[3]).fold(f32::MAX, f32::min);
+        NearTie::new(routers.iter().map(margin).fold(1.0, f32::min), chosen as usize)
+    };
+    let choices = choices.as_chunks().0;
+    choices.chunks((choices.len() / steps.max(1)).max(1)).map(of_step).collect()
 }
 
 fn steps(row: &Sequence) -> usize {

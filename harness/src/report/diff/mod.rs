@@ -1,14 +1,14 @@
 //! Two saved runs, or two suites: what broke, was fixed, drifted and changed.
 
 mod coverage;
-mod matching;
 mod outcome;
 mod text;
 
 use std::collections::BTreeMap;
 
 use super::setup;
-use crate::data::{BatchFailure, Finding, Report, Verdict};
+use crate::data::{BatchFailure, Excess, Finding, Report, Verdict};
+use crate::support::words;
 pub use coverage::Side;
 pub use outcome::Diff;
 use outcome::{Drift, RunDiff, Trouble};
@@ -71,16 +71,16 @@ fn compare(old: Option<&Side>, new: Option<&Side>) -> RunDiff {
 impl RunDiff {
     fn compare_findings(&mut self, old: &Report, new: &Report, lost: &coverage::Lost) {
         for finding in &new.findings {
-            let same = |earlier: &&Finding| matching::is_same(earlier, finding);
+            let same = |earlier: &&Finding| earlier.is_same_fault(finding);
             let earlier: Vec<&Finding> = old.findings.iter().filter(same).collect();
             let mut trouble = Trouble::from(finding);
-            if let Some(how) = matching::worsening(&old.findings, finding) {
+            if let Some(how) = worsening(&old.findings, finding) {
                 trouble.summary += &format!(". It has worsened {how}");
                 self.broke.push(Trouble { worsened: true, ..trouble });
             } else if earlier.is_empty() {
                 self.broke.push(trouble);
-            } else if let Some(spread) = matching::spread(&earlier, finding) {
-                trouble.summary += &format!(". It has spread {spread}");
+            } else if !earlier.iter().any(|it| it.covers(finding)) {
+                trouble.summary += &format!(". It has spread from: {}", earlier[0].summary);
                 self.broke.push(trouble);
             } else {
                 self.remaining.push(trouble);
@@ -89,11 +89,11 @@ impl RunDiff {
         // A finding that NEW could not have seen, or that a worse one hides, is not known to be gone.
         let is_fixed = |earlier: &&Finding| {
             let follows = |finding: &Finding| {
-                matching::is_same(earlier, finding)
-                    || matching::worsening(std::slice::from_ref(*earlier), finding).is_some()
+                earlier.is_same_fault(finding)
+                    || worsening(std::slice::from_ref(*earlier), finding).is_some()
             };
             !new.findings.iter().any(follows)
-                && !matching::is_hidden(earlier, &new.findings)
+                && !earlier.is_hidden_by(&new.findings)
                 && !earlier.rows.iter().all(|row| lost.touches(row.batch))
         };
         self.fixed.extend(old.findings.iter().filter(is_fixed).map(Trouble::from));
@@ -118,6 +118,21 @@ impl RunDiff {
                 && !new.errors.iter().any(|error| error.batch == earlier.batch)
         };
         self.fixed.extend(old.errors.iter().filter(is_fixed).map(Trouble::from));
+    }
+}
+
+/// How `new` is worse than every finding of `old` in the same place, in words.
+fn worsening(old: &[Finding], new: &Finding) -> Option<String> {
+    let there = || old.iter().filter(|it| it.overlaps(new));
+    match there().map(|it| it.excess(new)).min()?? {
+        Excess::Nan => Some("to NaN".into()),
+        Excess::Level => {
+            let size = |it: &Finding| it.level.into_iter().chain(it.worst_ratio()).reduce(f32::max);
+            let [from, to] =
+                [there().filter_map(size).reduce(f32::max)?, size(new)?].map(words::times);
+            Some(format!("from at most {from}x to {to}x the rounding noise"))
+        }
+        Excess::Place | Excess::Tokens => None,
     }
 }
 

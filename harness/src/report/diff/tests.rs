@@ -44,20 +44,19 @@ fn a_finding_that_was_not_looked_for_again_is_not_fixed() {
 
 #[test]
 fn a_fault_is_the_same_though_its_rows_vary_or_its_cause_goes_unconfirmed() {
-    assert_eq!(tally(failing(), with(finding(None, 4, &[0, 2, 3], 2))), (false, [0, 0, 1]));
-    assert_eq!(tally(with(finding(None, 4, &[1, 2], 1)), failing()), (false, [0, 0, 1]));
+    assert_eq!(tally(failing(), with(finding(None, 4, &[2, 3], 2))), (false, [0, 0, 1]));
+    assert_eq!(tally(with(finding(None, 4, &[1, 2, 3], 2)), failing()), (false, [0, 0, 1]));
 }
 
 #[test]
 fn another_fault_or_one_that_spreads_is_worse() {
-    let mut fainter = finding(None, 4, &[1, 2, 3], 1);
-    fainter.rows.iter_mut().for_each(|row| row.ratio = Some(2.0));
+    let larger = Finding { level: Some(130.0), ..finding(None, 4, &[1, 2, 3], 1) };
     for other in [
         finding(Some("pad-leak"), 4, &[1, 2, 3], 1),
         finding(None, 4, &[1, 2, 3], 20),
         finding(None, 4, &[0], 1),
         finding(Some("row-stride"), 1, &[0], 1),
-        fainter,
+        larger,
     ] {
         assert!(diff(failing(), with(other.clone())).worse, "{other:?}");
     }

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Recipe, Report, Verdict};
+use crate::data::{Finding, FlaggedRow, Recipe, Region, Report, Verdict};
 use crate::report::phrases;
 use crate::report::setup::{self, Setup};
 
 pub const SCHEMA: u32 = 1;
+const ROWS_KEPT: usize = 8;
 
 /// Runs are compared only within a series.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -49,6 +50,20 @@ pub struct Found {
     pub known: Option<String>,
     #[serde(default)]
     pub size: Option<String>,
+    /// Enough of the finding to tell it from another.
+    #[serde(default)]
+    region: Region,
+    #[serde(default)]
+    level: Option<f32>,
+    #[serde(default)]
+    some_rows: Vec<FlaggedRow>,
+}
+
+impl Found {
+    pub fn outline(&self) -> Finding {
+        let Self { cause, region, level, some_rows: rows, .. } = self.clone();
+        Finding { cause, region, level, rows, ..Finding::default() }
+    }
 }
 
 impl Entry {
@@ -78,6 +93,14 @@ impl Entry {
             cause: finding.cause.clone(),
             known: finding.known.clone(),
             size: phrases::multiple(finding),
+            region: finding.region.clone(),
+            level: finding.level,
+            some_rows: finding
+                .rows
+                .iter()
+                .step_by(finding.rows.len() / ROWS_KEPT + 1)
+                .cloned()
+                .collect(),
         });
         let levels = report.batches.iter().filter_map(|batch| Some((batch.batch, batch.level?)));
         Self {

@@ -53,14 +53,7 @@ fn news(earlier: &[Entry], run: &Entry) -> Vec<String> {
     let Some(previous) = earlier.last() else { return Vec::new() };
     let compared = earlier.iter().rfind(|run| run.has_result());
     let before = &compared.unwrap_or(previous).findings;
-    let is_new = |found: &&Found| {
-        let may_be = |old: &Found| {
-            old.cause == found.cause
-                || (old.cause.is_none() || found.cause.is_none())
-                    && run.findings.len() <= before.len()
-        };
-        !before.iter().any(may_be)
-    };
+    let is_new = |found: &&Found| !before.iter().any(|old| old.outline().covers(&found.outline()));
     let mut news: Vec<String> = run.findings.iter().filter(is_new).map(sentence).collect();
     if !run.has_result() && run.verdict != previous.verdict {
         news.push(run.summary.clone());

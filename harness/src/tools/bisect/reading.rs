@@ -1,7 +1,5 @@
 //! Reads what a test did as good, bad or skipped.
 
-use std::collections::BTreeSet;
-
 use serde::{Deserialize, Serialize};
 
 use crate::data::{FailureKind, Finding, FlaggedRow};
@@ -64,7 +62,7 @@ pub struct Target {
 impl Target {
     /// The bad end's finding at `chosen`, or else its first that the good end lacks.
     pub fn new(at_bad: &[Finding], at_good: &[Finding], chosen: Option<usize>) -> Option<Self> {
-        let is_new = |finding: &&Finding| !at_good.iter().any(|old| same(old, finding));
+        let is_new = |finding: &&Finding| !at_good.iter().any(|old| old.covers(finding));
         let finding = match chosen {
             Some(index) => at_bad.get(index)?,
             None => at_bad.iter().find(is_new).or(at_bad.first())?,
@@ -73,10 +71,12 @@ impl Target {
     }
 
     fn read(&self, attempt: &Attempt) -> (Mark, String) {
-        if let Some(again) = attempt.findings.iter().find(|found| same(found, &self.finding)) {
+        if let Some(again) =
+            attempt.findings.iter().find(|found| found.is_same_fault(&self.finding))
+        {
             return (Mark::Bad, again.summary.clone());
         }
-        let is_new = |found: &&Finding| !self.background.iter().any(|old| same(old, found));
+        let is_new = |found: &&Finding| !self.background.iter().any(|old| old.covers(found));
         if let Some(other) = attempt.findings.iter().filter(is_new).find(|it| self.is_hidden_by(it))
         {
             (Mark::Skipped, format!("another finding may hide it: {}", other.summary))
@@ -94,37 +94,13 @@ impl Target {
     /// that takes any of them may even be ours, seen faintly. Wrong tokens or text leave the
     /// logits in plain view.
     fn is_hidden_by(&self, other: &Finding) -> bool {
-        let (ours, theirs) = (rows(&self.finding), rows(other));
-        if is_in_logits(&self.finding) && !is_in_logits(other) {
-            false
-        } else if self.finding.cause.is_some() && other.cause.is_some() {
-            ours.is_subset(&theirs)
-        } else {
-            !ours.is_disjoint(&theirs)
-        }
+        let is_in_logits = |it: &Finding| it.rows.iter().any(FlaggedRow::has_wrong_logits);
+        let may_be_ours = self.finding.cause.is_none() || other.cause.is_none();
+        self.finding.is_hidden_by(std::slice::from_ref(other))
+            || may_be_ours
+                && other.overlaps(&self.finding)
+                && is_in_logits(&self.finding) == is_in_logits(other)
     }
-}
-
-fn is_in_logits(finding: &Finding) -> bool {
-    finding.rows.iter().any(FlaggedRow::has_wrong_logits)
-}
-
-fn rows(finding: &Finding) -> BTreeSet<(usize, usize, &str)> {
-    finding.rows.iter().map(|row| (row.batch, row.slot, row.prompt.as_str())).collect()
-}
-
-/// The same cause, or where one is unknown, mostly the same rows from the same phase.
-fn same(a: &Finding, b: &Finding) -> bool {
-    if let (Some(a), Some(b)) = (&a.cause, &b.cause) {
-        return a == b;
-    }
-    let in_prefill = |finding: &Finding| {
-        2 * finding.rows.iter().filter(|row| row.step == 0).count() > finding.rows.len()
-    };
-    let (of_a, of_b) = (rows(a), rows(b));
-    2 * of_a.intersection(&of_b).count() >= of_a.len().max(of_b.len())
-        && in_prefill(a) == in_prefill(b)
-        && is_in_logits(a) == is_in_logits(b)
 }
 
 /// The mark, and the reason for it.
@@ -163,11 +139,17 @@ mod tests {
     use std::ops::Range;
 
     use super::*;
+    use crate::data::{Feature, Term};
 
     fn finding(cause: Option<&str>, slots: Range<usize>, step: usize) -> Finding {
         let row = |slot| FlaggedRow { batch: 8, slot, step, ..FlaggedRow::default() };
         Finding {
             cause: cause.map(Into::into),
+            region: [
+                (Feature::Slot, Term::among(slots.clone())),
+                (Feature::Step, Term::range(Some(step), None)),
+            ]
+            .into(),
             rows: slots.map(row).collect(),
             ..Finding::default()
         }

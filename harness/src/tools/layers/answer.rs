@@ -14,7 +14,7 @@ pub fn found(finding: usize, batch: usize, rows: usize, profile: &Profile) -> La
         BlockError { layer: index / 2, block, own, total }
     };
     let blocks: Vec<BlockError> = profile.blocks.iter().enumerate().map(error).collect();
-    let first_bad = profile.first_bad().map(|index| blocks[index]);
+    let first_bad = profile.first_bad.map(|index| blocks[index]);
     let (outcome, summary) = match (first_bad, blocks.last()) {
         (Some(first), _) => (Outcome::Found, blame(first)),
         (None, Some(last)) if last.total <= ALLOWANCE => (
@@ -38,7 +38,7 @@ pub fn found(finding: usize, batch: usize, rows: usize, profile: &Profile) -> La
         rows,
         steps: profile.steps,
         over: profile.over,
-        limit: profile.limit(),
+        limit: profile.limit.max(ALLOWANCE),
         blocks,
     }
 }

@@ -1,9 +1,10 @@
 //! From each step's ratios to the block to blame. Numbers in, numbers out.
 
 use crate::data::{ALLOWANCE, layers::LARGEST, layers::Over};
+use crate::judge::is_above_limit;
 
-/// How far a healthy block's ratio strays in one step, as a logarithm.
-const SCATTER_OF_ONE_STEP: f32 = 1.4;
+/// The logits are known to be wrong, so the question is only which block comes first.
+const WRONG_BLOCK_RATE: f32 = 0.2;
 
 /// A block's error, as multiples of the twin's.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,6 +17,7 @@ pub struct Ratios {
 
 /// One step of one row.
 pub struct Sample {
+    pub row: usize,
     pub sets: Vec<Over>,
     pub blocks: Vec<Ratios>,
 }
@@ -26,6 +28,9 @@ pub struct Profile {
     pub over: Over,
     pub steps: usize,
     pub blocks: Vec<Ratios>,
+    pub first_bad: Option<usize>,
+    /// The least steady error that would have been called bad.
+    pub limit: f32,
 }
 
 impl Profile {
@@ -34,7 +39,7 @@ impl Profile {
     pub fn earliest(samples: &[Sample]) -> Self {
         let profiles = [Over::Wrong, Over::Prefill, Over::Onset].map(|set| Self::new(set, samples));
         let profiles = profiles.into_iter();
-        profiles.min_by_key(|profile| profile.first_bad().unwrap_or(usize::MAX)).unwrap_or_default()
+        profiles.min_by_key(|profile| profile.first_bad.unwrap_or(usize::MAX)).unwrap_or_default()
     }
 
     fn new(over: Over, samples: &[Sample]) -> Self {
@@ -47,16 +52,19 @@ impl Profile {
         let of_block =
             |block| Ratios { own: median(block, |it| it.own), total: median(block, |it| it.total) };
         let count = samples.first().map_or(0, |sample| sample.blocks.len());
-        Self { over, steps: samples.len(), blocks: (0..count).map(of_block).collect() }
-    }
-
-    /// The highest median that is still healthy.
-    pub fn limit(&self) -> f32 {
-        ALLOWANCE * (SCATTER_OF_ONE_STEP / (self.steps.max(1) as f32).sqrt()).exp()
-    }
-
-    pub fn first_bad(&self) -> Option<usize> {
-        self.blocks.iter().position(|block| block.own > self.limit())
+        let is_bad = |ratio: &dyn Fn(&Sample) -> f32| {
+            let rows = samples.chunk_by(|a, b| a.row == b.row);
+            let ratios = Vec::from_iter(
+                rows.map(|row| row.iter().map(|it| ratio(it).min(LARGEST)).collect()),
+            );
+            is_above_limit(&ratios, WRONG_BLOCK_RATE / count as f32)
+        };
+        let blocks: Vec<Ratios> = (0..count).map(of_block).collect();
+        let levels = std::iter::successors(Some(ALLOWANCE), |level| Some(level * 1.05)).take(120);
+        let limit = levels.into_iter().find(|&level| is_bad(&|_| level)).unwrap_or(ALLOWANCE);
+        let first_bad = (0..count)
+            .find(|&block| blocks[block].own > ALLOWANCE && is_bad(&|it| it.blocks[block].own));
+        Self { over, steps: samples.len(), blocks, first_bad, limit }
     }
 }
 
@@ -66,12 +74,16 @@ mod tests {
 
     fn steps(count: usize, set: Over, own: [f32; 3]) -> Vec<Sample> {
         let blocks = own.map(|own| Ratios { own, total: 1.0 }).to_vec();
-        let sample = |_| Sample { sets: vec![Over::Wrong, set], blocks: blocks.clone() };
+        let sample = |step: usize| Sample {
+            row: step / 4,
+            sets: vec![Over::Wrong, set],
+            blocks: blocks.clone(),
+        };
         (0..count).map(sample).collect()
     }
 
     fn first_bad(parts: impl IntoIterator<Item = Vec<Sample>>) -> Option<usize> {
-        Profile::earliest(&parts.into_iter().flatten().collect::<Vec<_>>()).first_bad()
+        Profile::earliest(&parts.into_iter().flatten().collect::<Vec<_>>()).first_bad
     }
 
     #[test]

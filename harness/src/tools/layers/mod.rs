@@ -13,7 +13,7 @@ use crate::data::{
     ALLOWANCE, Cell, FlaggedRow, Layers, Measured, Output, Scope, Shape, Sign, layers::Outcome,
     layers::Over, plan,
 };
-use crate::judge::{self, Policy};
+use crate::judge::{Judgement, Policy};
 use crate::reference::measure::Reference;
 use crate::support::{Error, Progress, Result};
 use crate::tools::rerun::{Device, Failed};
@@ -103,8 +103,11 @@ pub fn find(
         let sets = steps_to_compare(&rows[row], onset..states.len());
         let steps: Vec<usize> = sets.keys().copied().collect();
         let ratios = compare::ratios(reference, &rows[row].row, &states, &steps)?;
-        samples
-            .extend(sets.into_values().zip(ratios).map(|(sets, blocks)| Sample { sets, blocks }));
+        samples.extend(sets.into_values().zip(ratios).map(|(sets, blocks)| Sample {
+            row,
+            sets,
+            blocks,
+        }));
         progress.advance(1);
     }
     progress.end();
@@ -171,8 +174,8 @@ impl Target {
     fn onsets(&self, rerun: &[Measured]) -> BTreeMap<usize, usize> {
         let Range { start, end } = self.cell;
         let rows = [&self.saved[..start], rerun, &self.saved[end..]].concat();
-        let flags = judge::flag(&rows, &self.policy).flags.into_iter();
-        flags
+        Judgement::new(&rows, &self.policy)
+            .flags()
             .filter(|flag| matches!(flag.sign, Sign::Logits | Sign::NonFinite))
             .filter(|flag| self.is_uniform || flag.scope != Scope::Uniform)
             .filter_map(|flag| Some((flag.row.checked_sub(start)?, flag.onset)))
@@ -188,7 +191,7 @@ fn steps_to_compare(row: &Measured, window: Range<usize>) -> BTreeMap<usize, Vec
     let wrong = telling_steps(row, window);
     let alone =
         wrong.first().into_iter().flat_map(|&first| [(0, Over::Prefill), (first, Over::Onset)]);
-    let alone = alone.filter(|&(step, _)| !row.steps[step].fragile);
+    let alone = alone.filter(|&(step, _)| !row.steps[step].is_fragile());
     let mut sets: BTreeMap<usize, Vec<Over>> = BTreeMap::new();
     for (step, set) in wrong.iter().map(|&step| (step, Over::Wrong)).chain(alone) {
         sets.entry(step).or_default().push(set);
@@ -204,7 +207,7 @@ fn telling_steps(row: &Measured, window: Range<usize>) -> Vec<usize> {
     }
     let finite: Vec<usize> = window.take_while(|&step| !row.steps[step].non_finite).collect();
     let shows = |&step: &usize| {
-        let errors = row.steps[step].errors.filter(|_| !row.steps[step].fragile);
+        let errors = row.steps[step].errors.filter(|_| !row.steps[step].is_fragile());
         errors.is_some_and(|errors| errors.head.ratio().max(errors.plain.ratio()) > ALLOWANCE)
     };
     let telling: Vec<usize> = finite.iter().copied().filter(shows).collect();

@@ -86,6 +86,8 @@ impl Failed {
     /// What the run was judged by.
     pub fn policy(&self, reference: &Reference) -> Result<Policy> {
         let mut policy = Policy::new(self.report.false_alarm_rate, self.report.baseline);
+        let config = &reference.model.config;
+        policy.special_ids = config.eos.iter().chain(&config.pad).copied().collect();
         if self.report.acceptance.as_ref().is_some_and(|it| it.reason.is_some()) {
             baselines::hold(&mut policy, &self.owner(), self.goldens.as_deref(), Some(reference))?;
             let cause = "the run was held to an accepted one, which is not found";

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::answer::Size;
 use super::case::Case;
-use crate::data::{Finding, Outcome, Shape, Symptom, plan};
+use crate::data::{Feature, Finding, Outcome, Shape, Term, plan};
 use crate::judge::Policy;
 use crate::pipeline;
 use crate::reference::measure::Reference;
@@ -46,21 +46,19 @@ pub struct Record {
     pub limited_by: BTreeSet<&'static str>,
 }
 
-/// Without a cause, findings are alike if they are wrong in the same way from the same phase.
+/// A smaller case puts the fault in other slots and lengths, so only its phase must stay. A known
+/// cause must be named again.
 pub fn is_same(wanted: &Finding, found: &Finding) -> bool {
-    let manner = |finding: &Finding| {
-        let mostly = |count: usize| 2 * count > finding.rows.len();
-        let rows = || finding.rows.iter();
-        [
-            mostly(rows().filter(|row| row.step == 0).count()),
-            mostly(rows().filter(|row| row.ratio.is_some()).count()),
-            mostly(rows().filter(|row| row.symptom == Some(Symptom::NonFinite)).count()),
-        ]
+    let phase = |finding: &Finding| {
+        let in_prefill =
+            2 * finding.rows.iter().filter(|row| row.step == 0).count() > finding.rows.len();
+        let steps = if in_prefill { Term::among([0]) } else { Term::range(Some(1), None) };
+        Finding { region: [(Feature::Step, steps)].into(), ..finding.clone() }
     };
-    match &wanted.cause {
-        Some(_) => wanted.cause == found.cause,
-        None => manner(wanted) == manner(found),
-    }
+    let is_named = wanted.cause.is_none() || found.cause.is_some();
+    is_named
+        && phase(wanted).is_same_fault(&phase(found))
+        && (wanted.cause.is_some() || wanted.has_nan() == found.has_nan())
 }
 
 impl Trials<'_, '_> {

@@ -45,7 +45,7 @@ class ScoringEngine:
 
     @torch.no_grad()
     def score(self, query: dict[str, Any]) -> tuple[list[Any], list[int]]:
-        """Logits, contrary logits, router margins and hidden states, and then any new tokens.
+        """Logits, routers' choices and hidden states, and then any new tokens.
 
         Each holds one row after another.
         """
@@ -59,21 +59,20 @@ class ScoringEngine:
             # Converting every layer for each token would take minutes, and this text is only shown.
             dtype = self.sides.stored_dtype or dtype
             made = [self._generate(dtype, span.tokens, query["generate"]) for span in spans]
-            return [NOTHING] * 4, [token for tokens in made for token in tokens]
+            return [NOTHING] * 3, [token for tokens in made for token in tokens]
         if query["hidden_states"]:
-            return [NOTHING] * 3 + [self._hidden_states(dtype, spans[0], query["given"])], []
-        return [*self._score(dtype, spans, query["router_tie"]), NOTHING], []
+            return [NOTHING] * 2 + [self._hidden_states(dtype, spans[0], query["given"])], []
+        return [*self._score(dtype, spans, query["routers"]), NOTHING], []
 
-    def _score(self, dtype: str, spans: list[Span], tie: float | None) -> list[torch.Tensor]:
+    def _score(self, dtype: str, spans: list[Span], has_routers: bool) -> list[torch.Tensor]:
         count = sum(span.steps for span in spans)
-        logits = contrary = NOTHING
-        margins = torch.full((count,), torch.inf)
+        logits = choices = NOTHING
         pending = self._packs(spans)
         while pending:
             pack = pending.pop()
             places, steps = pack.places()
-            routers = Routers(tie) if tie else None
-            with routers or nullcontext():
+            routers = Routers(len(pack.rows) * pack.width)
+            with routers if has_routers else nullcontext():
                 own = self._logits(dtype, pack)
             if dtype in self.sides.converting and not own.isfinite().all():
                 self.sides.load_whole(dtype)
@@ -85,16 +84,12 @@ class ScoringEngine:
             if logits is NOTHING:
                 logits = own.new_zeros(count, own.shape[-1])
             logits[steps] = own
-            if routers and routers.has_ties():
-                contrary = logits.clone() if contrary is NOTHING else contrary
-                with routers.contrary():
-                    own = self._logits(dtype, pack)
-                size = len(pack.rows) * pack.width
-                each = [it.flatten().cpu() for it in routers.margins if it.numel() == size]
-                margins[steps] = torch.stack(each).amin(0)[places] if each else torch.inf
-            if contrary is not NOTHING:
-                contrary[steps] = own
-        return [logits, contrary, NOTHING if contrary is NOTHING else margins]
+            if routers.choices:
+                own = torch.stack(routers.choices, 1)[places]
+                if choices is NOTHING:
+                    choices = torch.full((count, *own.shape[1:]), torch.inf)
+                choices[steps, : own.shape[1]] = own[:, : choices.shape[1]]
+        return [logits, choices]
 
     def _packs(self, spans: list[Span]) -> list[Pack]:
         """Past its trained length, a model may choose RoPE's frequencies by the pass's length."""
