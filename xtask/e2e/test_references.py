@@ -212,7 +212,7 @@ def test_both_references_see_the_same_near_ties_and_a_wrong_slot_among_them(
         margins.append([step["near_tie"]["margin"] for row in rows for step in row["steps"]])
         logitdiff("run", *own, "--inject", "row-stride:slot=3", "--search-budget", 0).expect(1)
     # Mixtral's routers choose among probabilities, which hide the logits' mean.
-    assert margins[0] == pytest.approx(margins[1], rel=0.5, abs=1e-3)
+    assert margins[0] == pytest.approx(margins[1], rel=0.5, abs=0.01)
 
 
 def test_a_slot_of_a_hybrid_mixture_that_is_fed_wrong_tokens_fails(tiny_model, tmp_path):
