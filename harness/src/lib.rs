@@ -37,6 +37,7 @@ mod tools;
 mod worker;
 
 pub use cli::main;
+pub use data::layers::Location;
 pub use data::{
     Admission, Backend, Capabilities, Description, Dtype, Failure, FailureKind, Feature,
     FeatureValue, Feed, Finding, FlaggedRow, Outcome, Output, Padding, Region, Report, Sampling,

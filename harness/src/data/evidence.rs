@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::data::layers::Location;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Sign {
     /// Logits are too far from the reference's.
@@ -66,6 +68,7 @@ pub struct Evidence {
 pub struct Diagnosis {
     /// The kind of fault that was confirmed.
     pub cause: Option<&'static str>,
+    pub location: Option<Location>,
     /// The kind that the evidence points to, where none was confirmed.
     pub suspected: Option<&'static str>,
     /// What confirms or suggests it, in a sentence.

@@ -1,4 +1,4 @@
-//! What `layers` found, as JSON and in words. Add fields; never rename one.
+//! Where in the model a fault lies, and what `layers` found. Add fields; never rename one.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,31 @@ use crate::support::words;
 /// Stands for infinity, which JSON lacks.
 pub const LARGEST: f32 = 1e9;
 
-/// Where in the model one finding begins.
+/// Where in the model a fault lies. Names are the checkpoint's, and each is null where it is not known.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Location {
+    /// The place in a sentence, with names between backticks.
+    pub summary: String,
+    /// From 0. Null too where the fault is in every layer, or outside them.
+    pub layer: Option<usize>,
+    /// Such as `model.layers.12.mlp`. For every layer, `*` stands in place of the number.
+    pub module: Option<String>,
+    pub tensor: Option<String>,
+    /// A key of `config.json`, with dots between nested keys.
+    pub config: Option<String>,
+    /// The device's own name for the place, where it showed its tensors.
+    #[serde(default)]
+    pub device_module: Option<String>,
+    /// How many layers the model has.
+    #[serde(default)]
+    pub layers: usize,
+    /// The modules of that layer that hold weights, in running order, such as `self_attn.q_proj`.
+    #[serde(default)]
+    pub modules: Vec<String>,
+}
+
+/// What the device's tensors show of one finding.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Layers {
     pub schema: u32,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Feature, Pass, Region};
+use crate::data::{Feature, Pass, Region, layers::Location};
 
 /// The cause of an error that coarser numerics explain. It is no kind of fault.
 pub const ROUNDING: &str = "rounding";
@@ -32,6 +32,9 @@ pub struct Finding {
     pub region: Region,
     /// A kind from `logitdiff faults`, or `rounding`, or null where none was confirmed.
     pub cause: Option<String>,
+    /// Where in the model the fault lies. Null unless that was confirmed.
+    #[serde(default)]
+    pub location: Option<Location>,
     /// With no cause: the kind that the evidence points to without confirming it.
     #[serde(default)]
     pub suspected: Option<String>,

@@ -195,6 +195,7 @@ impl Case {
         Finding {
             region: self.fault.region.clone(),
             cause: self.diagnosis.cause.map(Into::into),
+            location: self.diagnosis.location.clone(),
             suspected: self.diagnosis.suspected.map(Into::into),
             level: median(self.flags().iter().filter_map(|flag| flag.level)),
             uniform: self.flags()[0].scope == Scope::Uniform,

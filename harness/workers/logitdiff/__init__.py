@@ -18,7 +18,7 @@ from .engine import (
 )
 from .errors import EngineError, Error, Inconclusive, InputError, Mismatch
 from .in_process import run
-from .report import Finding, FlaggedRow, Report
+from .report import Finding, FlaggedRow, Location, Report
 from .worker import serve
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "FlaggedRow",
     "Inconclusive",
     "InputError",
+    "Location",
     "Mismatch",
     "Output",
     "Padding",

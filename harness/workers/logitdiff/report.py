@@ -33,12 +33,26 @@ class FlaggedRow:
 
 
 @dataclass(frozen=True)
+class Location:
+    """Where in the model a fault lies, in the checkpoint's names. Each is None if not known."""
+
+    summary: str
+    layer: int | None
+    module: str | None
+    tensor: str | None
+    config: str | None
+    device_module: str | None
+    """The engine's own name for the place."""
+
+
+@dataclass(frozen=True)
 class Finding:
     """One fault, with all the rows that it hit."""
 
     summary: str
     cause: str | None
     """A kind from `logitdiff faults`, where one was confirmed."""
+    location: Location | None
     level: float | None = field(repr=False)
     """Its size, as a multiple of the error that rounding alone causes. None without logits."""
     evidence: list[str] = field(repr=False)
@@ -121,4 +135,5 @@ def _finding(data: dict[str, Any]) -> Finding:
         return {field.name: given.get(field.name) for field in fields(cls)}
 
     rows = [FlaggedRow(**values(FlaggedRow, row)) for row in data["rows"]]
-    return Finding(**{**values(Finding, data), "rows": rows, "data": data})
+    location = Location(**values(Location, data["location"])) if data.get("location") else None
+    return Finding(**{**values(Finding, data), "location": location, "rows": rows, "data": data})
