@@ -12,6 +12,8 @@ use crate::data::{Feature, FeatureValue, Region, Term};
 pub const CERTAIN: f32 = 3.0;
 /// Healthy steps spike too, so a term may leave out one certain step in this many.
 const STRAYS_ONE_IN: usize = 50;
+/// More of them reach the height of a faint fault.
+const FAINT_STRAYS_ONE_IN: usize = 8;
 const MOST_TERMS: usize = 4;
 const LONGEST_PERIOD: usize = 1024;
 /// What it costs to say that the region holds clean rows at all.
@@ -49,6 +51,7 @@ impl Marks {
         let weights = &self.weights[row];
         let certain = weights.iter().filter(|&&it| it >= CERTAIN).count();
         !self.is_flagged[row]
+            && !weights.is_empty()
             && weights.iter().sum::<f32>() <= -CERTAIN.min(weights.len() as f32)
             && 8 * certain <= weights.len()
     }
@@ -75,9 +78,8 @@ impl Marks {
                     cost: (cost + NATS_A_RANK * rank as f32)
                         * if self.is_faint { 2.0 } else { 1.0 },
                 };
-                candidates.extend(
-                    terms(feature, &self.tally(features, feature)).into_iter().map(candidate),
-                );
+                let terms = terms(feature, &self.tally(features, feature), self.is_faint);
+                candidates.extend(terms.into_iter().map(candidate));
             }
         }
         // A bound on the position that no wrong row crosses is one on the prompt's length.
@@ -185,11 +187,12 @@ impl Marks {
 }
 
 /// The tightest range, set and period, each with its cost. None of them holds every value.
-fn terms(feature: Feature, tallies: &BTreeMap<usize, Tally>) -> Vec<(Term, f32)> {
+fn terms(feature: Feature, tallies: &BTreeMap<usize, Tally>, is_faint: bool) -> Vec<(Term, f32)> {
     let values: Vec<(usize, Tally)> =
         tallies.iter().map(|(&value, &tally)| (value, tally)).collect();
     let needed: usize = values.iter().map(|it| it.1.needed).sum();
-    let strays = if feature.changes_along_a_row() { needed / STRAYS_ONE_IN } else { 0 };
+    let one_in = if is_faint { FAINT_STRAYS_ONE_IN } else { STRAYS_ONE_IN };
+    let strays = if feature.changes_along_a_row() { needed / one_in } else { 0 };
     let each = (values.len() as f32).ln();
     // How many values to leave out at one end: as many as are clean on the whole.
     let trimmed = |end: &mut dyn Iterator<Item = &(usize, Tally)>| {

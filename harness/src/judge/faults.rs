@@ -43,8 +43,8 @@ impl Survey<'_> {
         if flags.is_empty() {
             return Vec::new();
         }
-        let misfit = |flags: &[Flag]| {
-            let marks = self.marks(flags);
+        let misfit = |part: &[Flag]| {
+            let marks = self.marks(part, &flags);
             marks.misfit(self.features, &marks.describe(self.features))
         };
         let is_gross = |part: &[Flag]| median(part.iter().filter_map(|it| it.ratio)) > Some(GROSS);
@@ -73,7 +73,7 @@ impl Survey<'_> {
 
     /// `others` are flags that some fault has, this one or not.
     pub fn fault(&self, mut flags: Vec<Flag>, others: &[Flag]) -> Fault {
-        let mut marks = self.marks(&flags);
+        let mut marks = self.marks(&flags, others);
         let mut region = marks.describe(self.features);
         // Where rows go wrong whenever they happen to, the earliest onset is no edge.
         let lag = |flag: &Flag| {
@@ -136,18 +136,18 @@ impl Survey<'_> {
                 |height: f32| ((height * ALLOWANCE).ln() - middle) * gap / self.scatter.powi(2);
             // Another expert is no proof of the fault, unless the error is as large as the fault's.
             let is_large = height.zip(ratio).is_some_and(|(height, ratio)| GROSS * height > ratio);
-            let most = if gap >= GROSS.ln() && (is_large || step.near_tie.is_none()) {
-                CERTAIN
-            } else {
-                CERTAIN / 2.0
-            };
+            let is_plain = height.is_some_and(|it| it * ALLOWANCE > GROSS.sqrt());
+            let is_certain =
+                is_plain && (step.near_tie.is_none() || is_large && ratio > Some(GROSS));
+            let most = if is_certain { CERTAIN } else { CERTAIN / 2.0 };
             height.map_or(if step.non_finite { CERTAIN } else { 0.0 }, |it| {
                 weight(it).clamp(-CERTAIN, most)
             })
         })
     }
 
-    fn marks(&self, flags: &[Flag]) -> Marks {
+    /// Steps that `others` have flagged say nothing of this fault.
+    fn marks(&self, flags: &[Flag], others: &[Flag]) -> Marks {
         let rows = self.features.rows;
         let mut by_row = vec![None; rows.len()];
         flags.iter().for_each(|flag| by_row[flag.row] = Some(flag));
@@ -183,7 +183,11 @@ impl Survey<'_> {
                 None => vec![-CERTAIN; steps.len()],
             }
         };
-        let weights = by_row.iter().enumerate().map(weights).collect();
+        let mut weights: Vec<Vec<f32>> = by_row.iter().enumerate().map(weights).collect();
+        let is_alike = |it: &&Flag| (it.sign, it.scope) == (flags[0].sign, flags[0].scope);
+        for other in others.iter().filter(|it| by_row[it.row].is_none()).filter(is_alike) {
+            weights[other.row].truncate(other.onset);
+        }
         let is_faint = usual.map_or(flags.iter().any(|it| it.pooled), |it| it <= GROSS);
         Marks { is_faint, is_flagged: by_row.iter().map(Option::is_some).collect(), weights }
     }

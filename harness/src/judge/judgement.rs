@@ -11,7 +11,9 @@ use super::features::Features;
 use super::flags::{self, Test};
 use super::scan::Regions;
 use super::sensitivity;
-use crate::data::{Accepted, Edge, Flag, Known, Level, Measured, Scope, Sensitivity, Sign, Term};
+use crate::data::{
+    Accepted, Edge, Feature, Flag, Known, Level, Measured, Scope, Sensitivity, Sign, Term,
+};
 use crate::support::{median, words};
 
 /// With fewer tokens than this and no logits, even salad could go unnoticed.
@@ -19,6 +21,9 @@ const FEWEST_TOKENS_ALONE: usize = 8;
 /// A run is no pass if it could miss an error in every row that is as large as the logits' own
 /// spread, and this many times the noise.
 const GROSS_ERROR: f32 = 64.0;
+
+/// Under rounding, the typical row errs less than this many times as much as the best sixth.
+const UNEVEN_PROMPTS: f32 = 1.6;
 
 /// What a team has settled beforehand, and what is known of the model.
 #[derive(Clone, Default)]
@@ -159,10 +164,9 @@ impl<'r> Judgement<'r> {
             return (survey.faults(flags), None);
         };
         let whole = survey.fault(flags.clone(), &[]);
-        let best = whole
-            .is_everywhere()
-            .then(|| control::best_level(self.rows, &self.control.null))
-            .flatten();
+        let is_early = 2 * flags.iter().filter(|it| it.onset <= 1).count() >= flags.len();
+        let is_uniform = whole.is_everywhere() && is_early;
+        let best = is_uniform.then(|| control::best_level(self.rows, &self.control.null)).flatten();
         // A fault in some rows varies too widely to have a best group.
         let level =
             best.unwrap_or(Level { prefill: [GROSS * typical; 3], decode: [GROSS * typical; 3] });
@@ -182,6 +186,14 @@ impl<'r> Judgement<'r> {
         }
         second.iter_mut().for_each(|flag| flag.scope = Scope::Local);
         let mut faults = self.survey(&test, &control).faults(second);
+        // A fault that varies much with the prompt is no two faults for being larger in some prompts.
+        let mut levels = Vec::from_iter(flags.iter().filter_map(|flag| flag.level));
+        levels.sort_by(f32::total_cmp);
+        if levels[levels.len() / 2] > UNEVEN_PROMPTS * levels[levels.len() / 6] {
+            faults.retain(|it| {
+                it.region.keys().any(|it| !matches!(it, Feature::PromptLength | Feature::Position))
+            });
+        }
         let onsets: HashMap<usize, usize> =
             faults.iter().flat_map(|it| &it.flags).map(|it| (it.row, it.onset)).collect();
         let is_spared = |flag: &&Flag| !onsets.contains_key(&flag.row);

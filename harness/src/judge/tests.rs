@@ -191,6 +191,22 @@ fn two_slots_that_break_at_different_steps_are_two_faults() {
 }
 
 #[test]
+fn an_early_fault_in_one_slot_and_a_late_one_in_all_are_two_faults() {
+    let rows = run(0, 8, 32, |slot, step| when(slot == 1 || step >= 20, 30.0));
+    let regions = Vec::from_iter(faults(&rows).into_iter().map(|it| it.region));
+    let [early, late] =
+        [(Feature::Slot, Term::among([1])), (Feature::Step, Term::range(Some(20), None))];
+    assert_eq!(regions, [[early].into(), [late].into()]);
+}
+
+#[test]
+fn a_fault_that_grows_with_the_prompt_is_one_fault() {
+    let mut rows = run(0, 16, 24, |slot, _| 3.0 * 1.3f32.powi(slot as i32));
+    rows.iter_mut().for_each(|it| (it.row.batch, it.row.slot) = (1, 0));
+    assert_eq!(faults(&rows).len(), 1);
+}
+
+#[test]
 fn one_spike_is_harmless_and_repeated_ones_add_up() {
     assert!(!fails(&run(1, 8, 40, |slot, step| when((slot, step) == (3, 17), 12.0))));
     let every =
@@ -200,6 +216,8 @@ fn one_spike_is_harmless_and_repeated_ones_add_up() {
         Vec::from_iter(faults(&by_step).iter().map(|it| &it.region)),
         [&[(Feature::Step, every(8, 7))].into()]
     );
+    let faint = run(1, 32, 32, |_, step| when(step % 8 == 7, 3.0));
+    assert_eq!(faults(&faint)[0].region, [(Feature::Step, every(8, 7))].into());
     // The prompt in slot `n` has `n + 3` tokens.
     let by_position = run(1, 8, 40, |slot, step| when((slot + 3 + step) % 16 == 0, 8.0));
     assert_eq!(faults(&by_position)[0].region, [(Feature::Position, every(16, 0))].into());
