@@ -43,7 +43,7 @@ def ours(logitdiff, model):
 
 def assert_sums_over_shards(logitdiff, model):
     """Three shards begin within blocks of scales."""
-    flags = ["--model", model, "--dtype", "f32", "--batch", 1, "--steps", 2, "--tp", 3]
+    flags = ["--model", model, "--dtype", "f32", "--batch", 1, "--steps", 6, "--tp", 3]
     logitdiff("run", "--backend", "sim", "--prompts", "ids.json", *flags).expect(0)
 
 

@@ -79,7 +79,8 @@ class Job:
         judged = {"torch_dtype": dtype, "tp_degree": self.tp, "batch_size": self.shape.batch}
         for name, asked in judged.items():
             found = getattr(config, name, asked)
-            if found != asked:
+            # A config may hold its dtype by name.
+            if str(found).removeprefix("torch.") != str(asked).removeprefix("torch."):
                 raise Failure(
                     "missing",
                     f"{self.stack} would compile with {name} {found}, and be judged with {asked}",
