@@ -19,6 +19,7 @@ PARTS = {
     "cores": nights.cores,
     "granite": workers.granite,
     "tiny-run": workers.tiny_run,
+    "families": workers.families,
     "growth": memory.growth,
     "longest-row": memory.longest_row,
     "limited": memory.limited,

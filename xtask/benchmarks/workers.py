@@ -42,3 +42,15 @@ def tiny_run(bench: Bench) -> None:
         ours = bench.logitdiff(*run, *PYTHONS, "--reference", reference).seconds
         name = f"A tiny `run --backend transformers` judged by {reference}, against one load"
         ratio(bench, name, ours, theirs)
+
+
+def families(bench: Bench) -> None:
+    """From an empty cache, so that building the stand-ins counts. Some fail, by real bugs."""
+    flags = ["--backend", "transformers", *PYTHONS, "--out", bench.folder / "families", "--json"]
+    usage = bench.logitdiff("run", "families", *flags, cache="families", code=1)
+    count = len(json.loads(usage.output)["runs"])
+    bench.note(
+        f"`run families`, of {count}",
+        f"{usage.seconds:.0f} s",
+        f"{usage.seconds / count:.2f} s each",
+    )

@@ -64,7 +64,7 @@ def test_optimum_neurons_model_code_passes_and_a_planted_fault_fails_in_its_rows
     stack = stacks.optimum_neuron()
     report = passes_on_logits(run(stack, "--batch 1,4,32"))
     assert [batch["batch"] for batch in report["batches"]] == [1, 4, 32]
-    [sampler, length] = report["not_checked"]
+    [sampler, _, length] = report["not_checked"]
     assert "--device-sampler" in sampler and "--seq-len" in length
     assert report["backend"]["versions"]["optimum-neuron"] == "0.4.5"
     assert report["backend"]["versions"]["neuron-sdk"] == "2.26.1"
@@ -269,3 +269,46 @@ def test_doctor_names_the_sdk_and_what_can_run(logitdiff):
     assert (found["sdk"], found["usable_cores"]) == ("2.19.0", 2)
     ready = {stack["name"] for stack in found["stacks"] if stack["ready"]}
     assert ready == {"optimum-neuron", "transformers-neuronx"}
+
+
+# Our adapter, and not the stand-in, feeds slot 0 the wrong token.
+MISSTEP = """
+import sys
+
+def plant(event, arguments):
+    session = sys.modules.get("logitdiff.neuron.session")
+    if event == "import" and hasattr(session, "NeuronEngine") and not hasattr(session, "planted"):
+        session.planted = decode = session.NeuronEngine.decode
+        session.NeuronEngine.decode = lambda self, rows: decode(
+            self, [session.replace(row, token=row.token + (row.slot == 0)) for row in rows]
+        )
+
+sys.addaudithook(plant)
+"""
+
+
+@pytest.mark.parametrize(
+    ("stack", "flags"),
+    [
+        (stacks.nxdi, "--batch 4"),
+        pytest.param(stacks.optimum_neuron, "--batch 4", marks=SLOW),
+        pytest.param(stacks.optimum_chunked, "--batch 1 --seq-len 2048", marks=SLOW),
+        pytest.param(stacks.optimum_legacy, "--batch 4", marks=SLOW),
+        pytest.param(stacks.transformers_neuronx, "--batch 4", marks=SLOW),
+        pytest.param(stacks.transformers_neuronx, "--batch 4 --batching static", marks=SLOW),
+        pytest.param(stacks.nxdi, "--batch 4 --device-sampler", marks=SLOW),
+    ],
+)
+def test_a_fault_in_our_own_stepping_is_not_blamed_on_the_device(run, tmp_path, stack, flags):
+    (tmp_path / "sitecustomize.py").write_text(MISSTEP)
+    python, env = stack()
+    planted = stacks.Stack(python, env | {"PYTHONPATH": f"{env['PYTHONPATH']}:{tmp_path}"})
+    report = run(planted, flags).expect(3).json
+    assert report["findings"] == [] and "adapter is at fault" in report["errors"][0]["message"]
+
+
+def test_a_fault_in_the_librarys_own_call_alone_is_a_finding(run):
+    [finding] = (
+        run(stacks.transformers_neuronx(), "--batch 4", bad_library=1).expect(1).json["findings"]
+    )
+    assert {row["workload"] for row in finding["rows"]} == {"library-call-at4"}

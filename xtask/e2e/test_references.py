@@ -155,7 +155,7 @@ def score(scoring, rows, dtype="f32"):
     return scoring.score({**query, "rows": rows})[0][0]
 
 
-ROWS = [([*range(3, 73)], 60), ([*range(3, 40)], 30), ([9, 0, 7, 7], 2), ([*range(90, 150)], 55)]
+ROWS = [([*range(3, 73)], 66), ([*range(3, 40)], 30), ([9, 0, 7, 7], 2), ([*range(90, 150)], 55)]
 
 
 def each_step_anew(folder):

@@ -62,6 +62,7 @@ def test_each_family_passes_with_each_kernel(logitdiff, tiny_model, family, atte
     if family == "phi3":
         # transformers switches the whole batch's RoPE once its longest row passes 64 tokens.
         run(logitdiff, tiny_model(family), *flags).expect(1)
+        run(logitdiff, tiny_model(family), "--dtype", "f32", "--batch", "1").expect(0)
         flags += ["--steps", "4"]
     run(logitdiff, tiny_model(family), *flags).expect(0)
 
@@ -91,3 +92,53 @@ def test_a_suite_starts_python_once_for_the_device_and_once_for_the_reference(
     flags = ["--backend", "transformers", "--reference", "transformers", "--steps", "4"]
     logitdiff("run", "suite.toml", *flags, env={"PYTHONPATH": tmp_path}).expect(0)
     assert (tmp_path / "starts").read_text().count("started") == 2
+
+
+# Each is a bug that only `generate` can show, planted in it from outside.
+IN_GENERATE = """
+import functools, transformers
+
+prepare = transformers.GenerationMixin.prepare_inputs_for_generation
+
+@functools.wraps(prepare)
+def forgetful(self, *args, **kwargs):
+    inputs = prepare(self, *args, **kwargs)
+    if inputs["input_ids"].shape[1] > 1 and inputs["cache"].get_seq_length() > 0:
+        inputs["cache"].layers[0].values[:, :, -1] = 0
+    return inputs
+
+transformers.GenerationMixin.prepare_inputs_for_generation = forgetful
+"""
+
+
+def test_chunks_and_second_turns_go_on_from_generates_own_cache(logitdiff, tiny_model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(IN_GENERATE)
+    flags = ["sweep", "--batch", "1", "--seq-len", "64", "--dtype", "f32", "--search-budget", "0"]
+    report = run(logitdiff, tiny_model(), *flags, env={"PYTHONPATH": tmp_path}).expect(1).json
+    rows = [row for finding in report["findings"] for row in finding["rows"]]
+    assert {row["workload"] for row in rows} == {"chunks", "turns", "cached"}
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "prompt_lookup_num_tokens=3",
+        pytest.param("assistant_model=OTHER", marks=pytest.mark.slow),
+        pytest.param("cache_implementation=static", marks=pytest.mark.slow),
+        pytest.param("prefill_chunk_size=5", marks=pytest.mark.slow),
+        pytest.param("repetition_penalty=1.3", marks=pytest.mark.slow),
+        pytest.param("attn_implementation=eager", marks=pytest.mark.slow),
+    ],
+)
+def test_options_reach_the_library_and_pass(logitdiff, tiny_model, tmp_path, option):
+    option = option.replace("OTHER", str(tiny_model(seed=1)))
+    flags = ["--batch", "1,2", "--engine-option", option]
+    report = run(logitdiff, tiny_model(), *flags).expect(0).json
+    has_drafts = option.startswith(("prompt_lookup", "assistant"))
+    assert any("Assisted decoding" in gap for gap in report["not_checked"]) == has_drafts
+
+
+@pytest.mark.slow
+def test_an_option_that_changes_the_search_is_refused(logitdiff, tiny_model):
+    result = run(logitdiff, tiny_model(), "--batch", "1", "--engine-option", "num_beams=2")
+    assert "cannot check rows with the option num_beams" in result.expect(3).stdout

@@ -145,6 +145,7 @@ impl Args {
         progress: &dyn Progress,
     ) -> Result<Exit> {
         let members = Members::new(flags.source(), &[], None, Shard::WHOLE, |it| flags.over(it))?;
+        let members = members.with_stand_ins(None, Shard::WHOLE, choice, progress)?;
         let (count, tokens, replaced) =
             goldens::build(&members, shard, dir, choice, self.max_memory, progress)?;
         let mut lines: Vec<String> =

@@ -61,7 +61,8 @@ impl Args {
         };
         let (words, share) = (judging::repeat_words("run"), shard.unwrap_or(Shard::WHOLE));
         let mut members =
-            Members::new(self.scenario.source(), &words, judging.false_alarm_rate, share, settle)?;
+            Members::new(self.scenario.source(), &words, judging.false_alarm_rate, share, settle)?
+                .with_stand_ins(self.member.as_deref(), share, &judging.reference, progress)?;
         if let Some(name) = &self.member {
             members = members.only(name)?;
         }

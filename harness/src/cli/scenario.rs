@@ -17,6 +17,10 @@ pub struct Flags {
     #[arg(long, value_name = "HUB_ID|DIR")]
     model: Option<String>,
 
+    /// Run on a stand-in for each of these families of transformers, such as qwen3,gemma2
+    #[arg(long, value_delimiter = ',', value_name = "NAMES", conflicts_with = "model")]
+    families: Option<Vec<String>>,
+
     /// The model's branch, tag or commit on the Hub
     #[arg(long)]
     revision: Option<String>,
@@ -56,12 +60,14 @@ impl Flags {
 
     pub fn over(&self, mut scenario: Scenario) -> Result<Scenario> {
         if let Some(model) = &self.model {
-            (scenario.model, scenario.revision) = (model.clone(), None);
+            (scenario.model, scenario.revision, scenario.families) = (model.clone(), None, None);
         }
+        scenario.families = self.families.clone().or(scenario.families);
         scenario.revision = self.revision.clone().or(scenario.revision);
         scenario.set_recipe(self.precision.declared()?.over(scenario.recipe()));
         // The flag is also Neuron's option of that name.
         self.precision.flags.tp.into_iter().for_each(|tp| scenario.backend.set("tp", tp));
+        scenario.kv_heads_batch &= self.batch.is_none();
         scenario.batch = self.batch.clone().unwrap_or(scenario.batch);
         scenario.seed = self.seed.map_or(scenario.seed, u64::from);
         scenario.sampling = self.sampling.over(scenario.sampling);

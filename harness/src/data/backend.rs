@@ -95,6 +95,38 @@ pub struct Shape {
     pub hidden_states: bool,
     /// The session is for forced rows, even if it must then run otherwise than it is served.
     pub forced: bool,
+    /// All that some row to come will ask for.
+    #[serde(default)]
+    pub serving: Serving,
+}
+
+/// How rows are to be served, beyond one whole batch after another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Serving {
+    /// Rows join and leave while others decode.
+    pub continuous: bool,
+    /// A prompt may resume from what an earlier row left in the cache.
+    pub prompt_cache: bool,
+    /// Prompts are prefilled so many tokens at a time.
+    pub chunk: Option<usize>,
+    /// The rows go through the library's own generation call, and not the adapter's stepping.
+    pub library: bool,
+}
+
+impl Serving {
+    pub(crate) const PLAIN: Self =
+        Self { continuous: false, prompt_cache: false, chunk: None, library: false };
+
+    pub(crate) fn or(self, other: Self) -> Self {
+        Self {
+            continuous: self.continuous || other.continuous,
+            prompt_cache: self.prompt_cache || other.prompt_cache,
+            chunk: self.chunk.or(other.chunk),
+            library: self.library || other.library,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -115,6 +147,10 @@ pub struct Capabilities {
     /// The device picks tokens itself, and honours each row's sampling settings.
     pub sampler: bool,
     pub hidden_states: bool,
+    /// The session follows [`Serving::chunk`].
+    pub chunks: bool,
+    /// The session steps the model itself, and follows [`Serving::library`].
+    pub library_call: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -129,6 +165,8 @@ pub struct Admission {
     pub forced: bool,
     /// Those tokens, for an engine that commits to each as it samples. The last is never fed.
     pub forced_tokens: Vec<u32>,
+    #[serde(default)]
+    pub serving: Serving,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -23,6 +23,8 @@ pub struct Edges {
 
 impl Edge {
     pub const POWER_OF_TWO: &str = "power of two";
+    pub const CHUNK: &str = "chunk size";
+    const BLOCK: &str = "block size";
 }
 
 impl Edges {
@@ -46,11 +48,16 @@ impl Edges {
         };
         self.cache_tokens = self.cache_tokens.or(fact("cache_tokens").into_iter().min());
         let chunks = fact("chunk_size");
-        self.with("block size", fact("block_size"))
+        self.with(Edge::BLOCK, fact("block_size"))
             .with("second chunk's end", chunks.iter().map(|size| size.saturating_mul(2)))
-            .with("chunk size", chunks)
+            .with(Edge::CHUNK, chunks)
             .with("bucket", fact("buckets"))
             .with("bucket", options.get::<Vec<usize>>("buckets").unwrap_or_default())
+    }
+
+    /// The sizes of the pieces in which the backend prefills, or reuses, a prompt.
+    pub fn pieces(&self) -> impl Iterator<Item = &Edge> {
+        self.named.iter().filter(|edge| [Edge::BLOCK, Edge::CHUNK].contains(&edge.name))
     }
 
     /// Those that a row can cross, shortest first.

@@ -36,7 +36,7 @@ mod verdict;
 
 pub use backend::{
     Admission, Backend, Capabilities, Description, Failure, FailureKind, Feed, Outcome, Output,
-    Session, Shape,
+    Serving, Session, Shape,
 };
 pub use baseline::{Accepted, Baseline, Owner};
 pub use call::{Call, Picks};
@@ -60,7 +60,7 @@ pub use region::{Feature, FeatureValue, Region, Term};
 pub use report::{Acceptance, BatchSummary, Example, Quality, Report, Sensitivity, SlotSummary};
 pub use sampling::{Sampler, Sampling, Stage, argmax, regret};
 pub use scenario::{
-    Message, PASSAGE, Prompt, Scenario, Schedule, Suite, Tokenised, Workload, read_prompts,
+    Message, PASSAGE, Prompt, Scenario, Schedule, Special, Suite, Tokenised, Workload, read_prompts,
 };
 pub use setup::Setup;
 pub use shard::Shard;

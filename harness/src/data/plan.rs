@@ -1,15 +1,18 @@
 //! Turns a scenario into cells: the requests of one workload, in one pass, at one batch size.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
 use crate::data::{
-    Capabilities, Pass, Prompt, Row, Sampling, Scenario, Schedule, Shape, Tokenised, Workload,
+    Capabilities, Pass, Prompt, Row, Sampling, Scenario, Schedule, Serving, Shape, Tokenised,
+    Workload,
 };
 
 /// The lengths of staggered rows. Even at batch 4, a low slot empties while higher ones decode.
 const EIGHTHS: [usize; 6] = [3, 5, 8, 7, 3, 6];
+const SHORTEST_FOR_LIBRARY: usize = 3;
 
 /// The unit that is recorded, measured, resumed and sharded.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -72,12 +75,16 @@ pub struct Cell<'p> {
     pub width: usize,
     /// It stands in for the forced pass.
     pub is_fallback: bool,
+    pub serving: Serving,
     /// In order of admission.
     pub requests: Vec<Request<'p>>,
 }
 
+#[derive(Clone)]
 pub struct Request<'p> {
-    pub prompt: &'p Tokenised,
+    pub prompt: Cow<'p, Tokenised>,
+    /// In a second turn: the index of the first turn's request, whose output the prompt holds.
+    pub follows: Option<usize>,
     pub steps: usize,
     pub sampling: Sampling,
 }
@@ -93,11 +100,6 @@ impl Cell<'_> {
     /// The obstacle of a cell whose work the forced pass does. It leaves nothing unchecked.
     pub const NEEDLESS: &'static str = "the forced pass runs in its place";
 
-    /// Rows are released while others decode.
-    pub fn is_continuous(&self) -> bool {
-        matches!(self.schedule, Schedule::Staggered | Schedule::Draining)
-    }
-
     pub fn is_forced(&self) -> bool {
         self.id.pass == Pass::Forced
     }
@@ -108,9 +110,14 @@ impl Cell<'_> {
 
     /// What the backend lacks for this cell, if anything.
     pub fn obstacle(&self, can: &Capabilities) -> Option<&'static str> {
-        let staggered = self.is_continuous();
+        let staggered = self.serving.continuous;
         if self.is_fallback && (can.forcing || can.forcing_apart) {
             Some(Self::NEEDLESS)
+        } else if self.serving.library && !can.library_call {
+            // The library steps such a backend anyway, or the backend says why it cannot.
+            Some(Self::NEEDLESS)
+        } else if self.serving.chunk.is_some() && !can.chunks {
+            Some("the backend cannot be told to prefill in chunks")
         } else if self.is_forced() && !can.forcing {
             Some("the backend takes no forced tokens, only its own picks")
         } else if staggered && !can.continuous {
@@ -164,6 +171,7 @@ pub fn shape(batch: usize, cells: &[Cell]) -> Shape {
         longest_row: requests().map(|r| r.prompt.ids.len() + r.steps).max().unwrap_or(1),
         hidden_states: false,
         forced: false,
+        serving: cells.iter().map(|cell| cell.serving).fold(Serving::PLAIN, Serving::or),
     }
 }
 
@@ -199,11 +207,14 @@ fn cell<'p>(
     let rows = match workload.schedule {
         Schedule::Same => count * width,
         Schedule::Staggered => count.max(batch + batch.div_ceil(2)),
+        Schedule::Turns => 2 * count.next_multiple_of(width),
         _ => count.next_multiple_of(width),
     };
     let turn = (scenario.seed % 1024) as usize + batch / 2 + usize::from(id.pass == Pass::Free);
     let request = |row: usize| {
+        let is_second = workload.schedule == Schedule::Turns && row / width % 2 == 1;
         let index = match workload.schedule {
+            Schedule::Turns => row / (2 * width) * width + row % width,
             Schedule::Same => row / width,
             Schedule::Ordered | Schedule::Draining => row,
             _ if batch == 1 => row,
@@ -222,12 +233,37 @@ fn cell<'p>(
             (Pass::Free, turns) => turns[row % turns.len()],
         };
         let seed = row_seed(&id, row, scenario.seed, settings.seed);
-        Request { prompt: prompts[index % count], steps, sampling: Sampling { seed, ..settings } }
+        let (prompt, sampling) = (prompts[index % count], Sampling { seed, ..settings });
+        if !is_second {
+            return Request { prompt: Cow::Borrowed(prompt), follows: None, steps, sampling };
+        }
+        let prompt = Cow::Owned(prompt.then(steps, prompts[(index + 1) % count]));
+        Request { prompt, follows: Some(row - width), steps, sampling }
     };
-    let requests = (0..rows).map(request).collect();
+    let mut requests: Vec<Request> = (0..rows).map(request).collect();
+    if workload.library {
+        requests = few_for_library(requests, width);
+    }
+    let serving = Serving {
+        continuous: matches!(workload.schedule, Schedule::Staggered | Schedule::Draining),
+        prompt_cache: workload.prompt_cache || workload.schedule == Schedule::Turns,
+        chunk: workload.chunk,
+        library: workload.library,
+    };
     let is_fallback =
         workload.free_as_fallback && id.pass == Pass::Free && workload.passes.len() > 1;
-    Cell { id, schedule: workload.schedule, width, is_fallback, requests }
+    Cell { id, schedule: workload.schedule, width, is_fallback, serving, requests }
+}
+
+/// The first batch, and of the others the one with the longest prompt.
+fn few_for_library(mut first: Vec<Request>, width: usize) -> Vec<Request> {
+    let longest = |batch: &[Request]| batch.iter().map(|it| it.prompt.ids.len()).max();
+    let others = first.split_off(width.min(first.len()));
+    first.extend_from_slice(others.chunks(width).max_by_key(|it| longest(it)).unwrap_or_default());
+    // Libraries take a shorter prompt for a decode step, or lose it in their padding.
+    let is_plain = |it: &Request| it.prompt.ids.len() >= SHORTEST_FOR_LIBRARY;
+    let Some(plain) = first.iter().find(|it| is_plain(it)).cloned() else { return first };
+    first.into_iter().map(|it| if is_plain(&it) { it } else { plain.clone() }).collect()
 }
 
 /// Rows must draw independently, or the judge would count one unlucky draw many times.
@@ -243,8 +279,12 @@ mod tests {
     use super::*;
 
     fn prompts(count: u32) -> Vec<Tokenised> {
-        let prompt =
-            |id: u32| Tokenised { name: id.to_string(), ids: vec![id], forced: vec![0; 32] };
+        let prompt = |id: u32| Tokenised {
+            name: id.to_string(),
+            ids: vec![id],
+            forced: vec![0; 32],
+            marks: 0,
+        };
         (0..count).map(prompt).collect()
     }
 
@@ -258,6 +298,19 @@ mod tests {
                 assert_eq!(cell.requests.len() % cell.id.batch, 0);
             }
         }
+    }
+
+    #[test]
+    fn a_second_turn_goes_on_from_the_row_that_last_had_its_slot() {
+        let workload =
+            Workload { schedule: Schedule::Turns, steps: Some(2), ..Workload::default() };
+        let scenario =
+            Scenario { batch: vec![2], workloads: vec![workload], ..Scenario::default() };
+        let prompts = prompts(3);
+        let rows = &cells(&scenario, &prompts)[0].requests;
+        let seen: Vec<_> = rows.iter().map(|row| (&row.prompt.ids[..], row.follows)).collect();
+        let second = [(&[0, 0, 0, 1][..], Some(0)), (&[1, 0, 0, 2][..], Some(1))];
+        assert_eq!(seen[..5], [(&[0][..], None), (&[1], None), second[0], second[1], (&[2], None)]);
     }
 
     #[test]

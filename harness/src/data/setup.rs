@@ -1,6 +1,6 @@
 //! Everything that a backend is built from.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::data::{Options, Recipe};
 
@@ -23,21 +23,26 @@ pub struct Setup {
     pub options: Options,
 }
 
-#[cfg(test)]
 impl Setup {
-    /// `dir` holds both the model and the run.
-    pub fn for_tests(dir: &std::path::Path, vocabulary: usize, options: Options) -> Self {
+    pub fn without_model(run_dir: &Path) -> Self {
         Self {
-            model: "org/model".into(),
+            model: String::new(),
             revision: None,
-            model_dir: dir.into(),
-            vocabulary,
-            context: 128,
+            model_dir: run_dir.into(),
+            vocabulary: 0,
+            context: 0,
             weight_bytes: 0,
             recipe: Recipe::EXACT,
-            run_dir: dir.into(),
+            run_dir: run_dir.into(),
             memory: None,
-            options,
+            options: Options::default(),
         }
+    }
+
+    /// `dir` holds both the model and the run.
+    #[cfg(test)]
+    pub fn for_tests(dir: &Path, vocabulary: usize, options: Options) -> Self {
+        let model = "org/model".into();
+        Self { model, vocabulary, context: 128, options, ..Self::without_model(dir) }
     }
 }

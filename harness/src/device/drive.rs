@@ -81,7 +81,7 @@ impl<'s> Driver<'s> {
     ) -> Outcome<Vec<Row>> {
         let (rows, live, vocabulary) = (Vec::new(), BTreeMap::new(), self.vocabulary);
         let mut drive = Drive { cell, sink, progress, rows, live, decode_calls: 0, vocabulary };
-        let staggered = cell.is_continuous();
+        let staggered = cell.serving.continuous;
         while drive.rows.len() < cell.requests.len() || !drive.live.is_empty() {
             interrupt::check()?;
             if staggered || drive.live.is_empty() {
@@ -105,15 +105,23 @@ impl<'s> Driver<'s> {
         let forced = cell.is_forced();
         let mut admissions = Vec::new();
         for (slot, request) in free.into_iter().zip(&cell.requests[drive.rows.len()..]) {
-            let Request { prompt, steps, sampling } = *request;
+            let Request { ref prompt, follows, steps, sampling } = *request;
+            let mut ids = prompt.ids.clone();
+            // The plan could know only the forced output.
+            if let Some(first) = follows.filter(|_| !forced).map(|row| &drive.rows[row]) {
+                let known = first.tokens.iter().take_while(|&&id| (id as usize) < self.vocabulary);
+                let output = ids[first.prompt_tokens.len()..].iter_mut();
+                output.zip(known).for_each(|(place, &token)| *place = token);
+            }
             let forced_tokens = forced.then(|| prompt.forced[..steps].to_vec());
             admissions.push(Admission {
                 slot,
-                prompt: prompt.ids.clone(),
+                prompt: ids.clone(),
                 steps,
                 sampling,
                 forced,
                 forced_tokens: forced_tokens.clone().unwrap_or_default(),
+                serving: cell.serving,
             });
             let (row, sampler) = (drive.rows.len(), Sampler::new(sampling));
             let live = Live { row, sampler, done: false, places: BTreeSet::new() };
@@ -125,7 +133,7 @@ impl<'s> Driver<'s> {
                 slot,
                 slot_known: self.session.capabilities().known_slots,
                 prompt: prompt.name.clone(),
-                prompt_tokens: prompt.ids.clone(),
+                prompt_tokens: ids,
                 tokens: Vec::new(),
                 forced: forced_tokens,
                 sampling,

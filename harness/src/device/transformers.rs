@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::data::{Backend, Batching, Setup};
+use crate::data::{Backend, Batching, Scenario, Setup};
+use crate::device::vllm::EngineOptions;
 use crate::device::{BuiltIn, Kind};
 use crate::model::Model;
 use crate::support::Result;
@@ -22,6 +23,10 @@ struct Transformers {
     /// transformers: the attention kernel [default: the model's own]
     #[arg(long, value_enum)]
     attention: Option<Attention>,
+
+    #[command(flatten)]
+    #[serde(flatten)]
+    engine: EngineOptions,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize, clap::ValueEnum)]
@@ -36,6 +41,10 @@ impl BuiltIn for Transformers {
     const ABOUT: &str = "Hugging Face transformers, on any torch device";
     const SHARED: &[&str] = &["python", "timeout", "compile_timeout", "batching"];
 
+    fn settle(self, scenario: &mut Scenario) -> Result<()> {
+        self.engine.settle(&mut scenario.backend)
+    }
+
     fn connect<'m>(self, setup: &Setup, _: &'m Model) -> Result<Box<dyn Backend + 'm>> {
         let mut launch = Launch::python(Self::NAME, "logitdiff.hf", &setup.options)?;
         // Other accelerators belong to one process until it exits.
@@ -44,6 +53,7 @@ impl BuiltIn for Transformers {
         launch.options.extend([
             ("device".into(), json!(self.device)),
             ("attention".into(), json!(self.attention)),
+            ("engine_options".into(), self.engine.table()?.into()),
             ("batching".into(), json!(setup.options.get::<Batching>("batching"))),
         ]);
         Ok(Box::new(Worker::start(launch, setup)?))

@@ -23,11 +23,11 @@ struct Vllm {
     lora: Option<Lora>,
 }
 
-/// Arguments for vLLM's engine, which the `neuron` backend takes too.
+/// Arguments for vLLM's engine, which `neuron` takes too, and `transformers` for `generate`.
 #[derive(Clone, Default, Serialize, Deserialize, clap::Args)]
 #[serde(default)]
 pub struct EngineOptions {
-    /// vllm, vllm-neuron: an argument of the engine, such as max_model_len=4096; repeatable
+    /// vllm, vllm-neuron, transformers: an argument of the engine or of `generate`, such as max_model_len=4096; repeatable
     #[arg(long, value_name = "NAME=VALUE")]
     engine_option: Option<Vec<String>>,
 

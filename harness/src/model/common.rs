@@ -16,6 +16,8 @@ pub struct CommonConfig {
     /// This and `layers` are 0 where the file has a name of its own for them.
     pub hidden: usize,
     pub layers: usize,
+    /// 0 without attention.
+    pub kv_heads: usize,
     pub eos: Vec<u32>,
     pub pad: Option<u32>,
 }
@@ -23,8 +25,8 @@ pub struct CommonConfig {
 impl CommonConfig {
     pub(super) fn parse(config: &Fields, generation: Option<&Fields>) -> Result<Self> {
         let mut common = match Config::parse(config.clone()) {
-            Ok(Config { vocabulary, context, hidden, layers, eos, pad, .. }) => {
-                Self { vocabulary, context, hidden, layers, eos, pad }
+            Ok(Config { vocabulary, context, hidden, layers, kv_heads, eos, pad, .. }) => {
+                Self { vocabulary, context, hidden, layers, kv_heads, eos, pad }
             }
             Err(_) => Self::of_any_family(&config.text_model()?)?,
         };
@@ -50,11 +52,12 @@ impl CommonConfig {
             "context_length",
         ];
         Ok(Self {
-            vocabulary: size(&["padded_vocab_size"])?
+            vocabulary: size(&["unpadded_vocab_size", "padded_vocab_size"])?
                 .map_or_else(|| text.size("vocab_size"), Ok)?,
             context: size(&context)?.unwrap_or(UNLIMITED_CONTEXT),
             hidden: size(&["hidden_size", "n_embd", "n_embed", "d_model"])?.unwrap_or(0),
             layers: size(&["num_hidden_layers", "n_layer", "n_layers", "num_layers"])?.unwrap_or(0),
+            kv_heads: size(&["num_key_value_heads", "num_attention_heads", "n_head"])?.unwrap_or(0),
             eos: text.token_ids("eos_token_id"),
             pad: text.token_ids("pad_token_id").first().copied(),
         })

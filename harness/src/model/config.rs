@@ -128,7 +128,8 @@ impl Config {
         let (family, fields) = standardise(&fields)?;
         let hidden = fields.size("hidden_size")?;
         let heads = fields.size("num_attention_heads")?;
-        let kv_heads = fields.optional_size("num_key_value_heads")?.unwrap_or(heads);
+        let grouped = fields.optional_size("num_key_value_heads")?.filter(|_| family != Gpt2);
+        let kv_heads = grouped.unwrap_or(heads);
         if heads % kv_heads != 0 {
             let why = format!("{kv_heads} does not divide the {heads} attention heads");
             return Err(fields.invalid("num_key_value_heads", why));

@@ -26,12 +26,15 @@ impl Fields {
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = std::fs::read(path).map_err(|e| Error::file("read", path, &e))?;
         let json = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes);
-        let values = serde_json::from_slice(json).map_err(|e| {
-            Error::input(
-                format!("{} is not a JSON object: {e}", path.display()),
-                "fix the file, or download the model again",
-            )
-        })?;
+        // Python writes a bare Infinity, as in Mamba 2's `time_step_limit`.
+        let words = regex::bytes::Regex::new(r#"([\[:,]\s*-?)Infinity\b"#).expect("it is valid");
+        let values =
+            serde_json::from_slice(&words.replace_all(json, &b"${1}3e38"[..])).map_err(|e| {
+                Error::input(
+                    format!("{} is not a JSON object: {e}", path.display()),
+                    "fix the file, or download the model again",
+                )
+            })?;
         Ok(Self::new(path, values))
     }
 

@@ -63,6 +63,16 @@ pub fn hub_cache() -> PathBuf {
     hub::Hub::from_environment().cache
 }
 
+/// The `config.json` of a Hub id or a folder, or that file itself. Downloads no weights.
+pub fn published_config(
+    source: &str,
+    progress: &dyn Progress,
+) -> Result<serde_json::Map<String, serde_json::Value>> {
+    let (path, _) = locate(source, None, Wanted::ConfigAndTokenizer, progress)?;
+    let config = Fields::read(&if path.is_dir() { path.join("config.json") } else { path })?;
+    purpose::require_generator(&config, source).map(|()| config.values)
+}
+
 impl Model {
     /// Opens a folder or a Hub id, downloading what the cache lacks. Weights are mapped, not read.
     pub fn load(source: &str, revision: Option<&str>, progress: &dyn Progress) -> Result<Self> {
@@ -249,11 +259,22 @@ impl Model {
                 size("original_max_position_embeddings"),
             );
         };
-        let switch = config.any_rope().and_then(|rope| match rope.scaling {
-            Scaling::Long { trained, .. } => Some(trained),
-            _ => None,
-        });
-        Edges::of_model(config.context, config.any_window(), switch)
+        Edges::of_model(config.context, config.any_window(), self.rope_switch())
+    }
+
+    /// The length past which a row takes long RoPE's other frequencies.
+    pub fn rope_switch(&self) -> Option<usize> {
+        if let Ok(config) = self.architecture() {
+            let Scaling::Long { trained, .. } = config.any_rope()?.scaling else { return None };
+            return Some(trained);
+        }
+        const TRAINED: &str = "original_max_position_embeddings";
+        let text = self.fields.text_model().ok()?;
+        let mut ropes = ["rope_scaling", "rope_parameters"]
+            .into_iter()
+            .filter_map(|key| text.object(key).ok()?);
+        let rope = ropes.find(|rope| rope.values.contains_key("long_factor"))?;
+        text.size(TRAINED).or(rope.size(TRAINED)).ok()
     }
 
     /// The parts of the model that no text reaches, in a sentence each.

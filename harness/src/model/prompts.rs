@@ -6,8 +6,8 @@ use rand_chacha::ChaCha8Rng;
 
 use super::common::CommonConfig;
 use super::tokenizer::Tokenizer;
-use crate::data::{Message, PASSAGE, Prompt, Scenario, Tokenised};
-use crate::support::Result;
+use crate::data::{Message, PASSAGE, Prompt, Scenario, Schedule, Special, Tokenised, plan};
+use crate::support::{Error, Result};
 
 /// The prompts that some workload uses, in the scenario's order.
 pub fn tokenise(
@@ -24,7 +24,18 @@ pub fn tokenise(
         let steps = users.map(|workload| workload.steps.unwrap_or(scenario.steps)).max()?;
         Some(encoder.tokenise(prompt, &prose, steps, scenario.seed))
     };
-    scenario.prompts.iter().filter_map(tokenised).collect()
+    let prompts: Vec<Tokenised> =
+        scenario.prompts.iter().filter_map(tokenised).collect::<Result<_>>()?;
+    if workloads.iter().any(|workload| workload.schedule == Schedule::Turns) {
+        let longest = plan::shape(1, &plan::cells(scenario, &prompts)).longest_row - 1;
+        if longest > config.context {
+            return Err(Error::input(
+                format!("a second turn has {longest} tokens, more than the context of {name}"),
+                "shorten the prompts, or lower --steps",
+            ));
+        }
+    }
+    Ok(prompts)
 }
 
 struct Encoder<'m> {
@@ -84,6 +95,12 @@ impl Encoder<'_> {
         let after_start = self.start_marks(&ids);
         let filler: Vec<u32> = prose.iter().cycle().take(length - ids.len()).copied().collect();
         ids.splice(after_start..after_start, filler);
+        // Engines pad with 0 where the model names nothing.
+        match prompt.special {
+            Some(Special::EndOfText) => ids[length / 2] = *self.config.eos.first().unwrap_or(&0),
+            Some(Special::Pad) => ids[length / 2] = self.config.pad.unwrap_or(0),
+            None => {}
+        }
 
         // The offset follows the ids alone, so a prompt keeps its golden when others change.
         let mut hasher = blake3::Hasher::new();
@@ -101,7 +118,7 @@ impl Encoder<'_> {
                 "tokenise the prompt with this model's tokenizer",
             ));
         }
-        Ok(Tokenised { name: prompt.name.clone(), ids, forced })
+        Ok(Tokenised { name: prompt.name.clone(), ids, forced, marks: after_start })
     }
 
     /// The first `length` tokens of an endless text: the prose's sentences, in a new order each lap.

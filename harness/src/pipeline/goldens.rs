@@ -24,6 +24,7 @@ pub fn build(
     for member in &members.all {
         let scenario = &mut member.scenario.clone();
         let model = Model::load(&scenario.model, scenario.revision.as_deref(), progress)?;
+        scenario.add_kv_heads_batch(model.config.kv_heads);
         scenario.generate_sweep(&scenario.edges(model.edges(), &Description::default()))?;
         let prompts = model.tokenise(scenario)?;
         let cells = plan::cells(scenario, &prompts);

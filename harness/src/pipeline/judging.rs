@@ -3,7 +3,7 @@
 use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
 
-use super::{Run, advice, baselines, examples, layers, reduce, reports};
+use super::{Run, adapter, advice, baselines, examples, layers, reduce, reports};
 use crate::data::{
     Description, Edges, Evidence, Known, Manifest, Measured, Owner, Question, ROUNDING, Report,
     Scope, Verdict, share_of_rate,
@@ -195,6 +195,9 @@ pub fn examine(
         }
         report.findings = findings;
         reports::add_meanings(&mut report);
+        if adapter::take_blame(&mut report, rows) {
+            return Ok(report);
+        }
         let Some(question) = open else { return Ok(report) };
         let Some(candle) = reference.and_then(Reference::candle) else {
             diagnose::answer_by_pattern(rows, question, &mut evidence);

@@ -1,9 +1,11 @@
 //! What `run` and `record` were asked for: one scenario, or the members of a suite.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use super::stand_ins::Builder;
 use crate::data::{Scenario, Shard, Suite, check_false_alarm_rate, share_of_rate};
-use crate::support::{Error, Result, escape, files};
+use crate::reference::source::Choice;
+use crate::support::{Error, Progress, Result, escape, files};
 
 pub struct Member {
     /// Names its folder in a suite.
@@ -39,10 +41,52 @@ impl Members {
                 Self { suite: None, all: vec![Member { name, scenario, command, batches: vec![] }] }
             }
         };
-        let batches: Vec<&[usize]> = members.all.iter().map(|m| &m.scenario.batch[..]).collect();
-        for (share, member) in shard.share(&batches).into_iter().zip(&mut members.all) {
+        members.share_out(shard);
+        Ok(members)
+    }
+
+    fn share_out(&mut self, shard: Shard) {
+        let batches: Vec<&[usize]> = self.all.iter().map(|m| &m.scenario.batch[..]).collect();
+        for (share, member) in shard.share(&batches).into_iter().zip(&mut self.all) {
             member.batches = share;
         }
+    }
+
+    /// Turns a scenario that names families into a suite of their stand-ins, or of `only` that one.
+    pub fn with_stand_ins(
+        self,
+        only: Option<&str>,
+        shard: Shard,
+        reference: &Choice,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let of_families = |it: &Member| it.scenario.families.clone();
+        let Some(names) = self.all.iter().find_map(of_families) else { return Ok(self) };
+        let (None, [Member { scenario, command, .. }]) = (&self.suite, &self.all[..]) else {
+            return Err(Error::input(
+                "families cannot be run inside a suite, since they are one themselves",
+                "run them with a command of their own",
+            ));
+        };
+        let mut names = only.map_or(names, |name| vec![name.to_owned()]);
+        names.sort();
+        names.dedup();
+        let builder = Builder::new(reference.reference_python.as_deref(), "--reference-python")?;
+        let stand_ins = builder.families(&names, progress)?;
+        let mut each = Scenario { families: None, revision: None, ..scenario.clone() };
+        each.false_alarm_rate = share_of_rate(each.false_alarm_rate, 1, stand_ins.len());
+        if !each.name.ends_with(Scenario::OF_FAMILY) {
+            each.name = format!("{}-{}", each.name, Scenario::OF_FAMILY);
+        }
+        let member = |(name, dir): (String, PathBuf)| Member {
+            command: format!("{command} {}", escape::shell_command(&["--member", &name])),
+            scenario: Scenario { model: dir.to_string_lossy().into(), ..each.clone() },
+            name,
+            batches: Vec::new(),
+        };
+        let all = stand_ins.into_iter().map(member).collect();
+        let mut members = Self { suite: Some(each.name.clone()), all };
+        members.share_out(shard);
         Ok(members)
     }
 

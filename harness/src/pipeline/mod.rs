@@ -1,5 +1,6 @@
 //! Records, judges, checks and merges runs. The command line and the public API both start here.
 
+mod adapter;
 mod advice;
 mod against;
 pub mod baselines;
@@ -20,6 +21,7 @@ pub mod reports;
 mod resume;
 mod run;
 mod shards;
+pub mod stand_ins;
 pub mod suite;
 mod sweep;
 

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use super::{Folder, Run, resume, sweep};
 use crate::data::{
-    Backend, BatchFailure, Cell, Failure, FailureKind, Manifest, Outcome, Request, Scenario, Shape,
-    plan,
+    Backend, BatchFailure, Cell, Description, Failure, FailureKind, Manifest, Outcome, Request,
+    Scenario, Shape, plan,
 };
 use crate::device::drive::Driver;
 use crate::device::{Kind, sim};
@@ -14,6 +14,8 @@ use crate::reference::decoder::memory;
 use crate::reference::measure::Reference;
 use crate::reference::source::Choice;
 use crate::support::{Error, Progress, Result, files, interrupt};
+
+const NO_SAMPLING: &str = "Sampling: every row here is greedy; `nightly` or --temperature samples";
 
 pub enum Device<'b> {
     /// With the limit of `--max-memory`.
@@ -71,17 +73,21 @@ impl Run {
             check(&model).map(|()| model)
         };
         let model = present.map(load).transpose()?;
+        let mut described = Description::default();
         if let Some(model) = model.as_ref().filter(|_| scenario.awaits_sweep()) {
             let shape = sweep::shape(&scenario, &manifest, model)?;
             let ask = |backend: &mut dyn Backend| sweep::ask(backend, shape.as_ref(), progress);
-            let backend = match &mut device {
+            described = match &mut device {
                 Device::BuiltIn(kind, _) => {
                     sweep::ask_built_in(*kind, &scenario, model, memory, ask)
                 }
                 Device::Given(backend) => ask(*backend),
             };
             interrupt::check()?;
-            sweep::generate(&mut scenario, &mut manifest, model, &backend)?;
+        }
+        if let Some(model) = &model {
+            let has_adapter = kind.is_some_and(|kind| kind.name == "neuron");
+            sweep::complete(&mut scenario, &mut manifest, model, &described, has_adapter)?;
         }
         let prompts = model.as_ref().map(|model| model.tokenise(&scenario)).transpose()?;
         let mut cells = prompts.as_ref().map_or(Vec::new(), |it| plan::cells(&scenario, it));
@@ -91,6 +97,10 @@ impl Run {
             (manifest.model, manifest.checkpoint_numerics) = (model.id()?, model.numerics());
             (scenario.model, scenario.revision) =
                 (manifest.model.name.clone(), model.revision.clone());
+        }
+        let mut requests = cells.iter().flat_map(|cell| &cell.requests);
+        if model.is_some() && requests.all(|request| request.sampling.is_greedy()) {
+            manifest.backend.not_checked.insert(NO_SAMPLING.into());
         }
         let folder = place(&scenario, &mut manifest)?;
         if !folder.has_rows(&manifest) {
@@ -104,11 +114,18 @@ impl Run {
         if let Some(model) = model.as_ref().filter(|_| !cells.is_empty()) {
             let (folder, manifest, vocabulary) = (&folder, &mut manifest, model.config.vocabulary);
             let mut recorder = Recorder { folder, manifest, lengths, vocabulary, progress };
+            let is_stand_in = scenario.name.ends_with(Scenario::OF_FAMILY);
             match device {
                 Device::Given(backend) => recorder.record(backend, &cells)?,
                 Device::BuiltIn(kind, _) => {
-                    let attempt =
-                        kind.connect(model.setup(&scenario, folder.path(), memory), model);
+                    let setup = model.setup(&scenario, folder.path(), memory);
+                    // An engine that lacks a family has not been given bad input.
+                    let attempt = kind.connect(setup, model).map_err(|error| match error {
+                        Error::Input { cause, remedy } if is_stand_in => {
+                            Error::backend(cause, remedy)
+                        }
+                        error => error,
+                    });
                     let backend = started(attempt, recorder.manifest)?;
                     backend.map_or(Ok(()), |mut it| recorder.record(it.as_mut(), &cells))?;
                 }
@@ -211,7 +228,12 @@ impl Recorder<'_> {
             } else if let Err(failure) =
                 driver.record(cell, file, &mut |_, _| Ok(()), self.progress)?
             {
-                return Ok(Err(failure));
+                if !cell.serving.library || failure.kind == FailureKind::Interrupted {
+                    return Ok(Err(failure));
+                }
+                // Our way of calling the library is as untried as the adapter that it checks.
+                let why = format!("the library's own generation call broke: {}", failure.message);
+                self.manifest.skipped.push((cell.id.clone(), why));
             }
         }
         drop(driver);

@@ -44,15 +44,22 @@ pub fn shape(scenario: &Scenario, manifest: &Manifest, model: &Model) -> Result<
     }))
 }
 
-/// Generates the workloads, and plans those of the manifest's own batch sizes.
-pub fn generate(
+/// Adds what depends on the model and the backend, and plans the manifest's own batch sizes.
+pub fn complete(
     scenario: &mut Scenario,
     manifest: &mut Manifest,
     model: &Model,
     backend: &Description,
+    has_adapter: bool,
 ) -> Result<()> {
+    let mut own: Vec<usize> = manifest.cells.iter().map(|cell| cell.batch).collect();
+    // Of several shards, the one that has the first planned batch size takes a new one too.
+    let is_first = manifest.plan.first().is_some_and(|cell| own.contains(&cell.id.batch));
+    own.extend(scenario.add_kv_heads_batch(model.config.kv_heads).filter(|_| is_first));
     scenario.generate_sweep(&scenario.edges(model.edges(), backend))?;
-    let own: Vec<usize> = manifest.cells.iter().map(|cell| cell.batch).collect();
+    if has_adapter {
+        scenario.add_library_workloads();
+    }
     manifest.set_plan(plan::outline(scenario));
     manifest.cells.retain(|cell| own.contains(&cell.batch));
     Ok(())

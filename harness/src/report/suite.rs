@@ -5,7 +5,7 @@ use serde_json::json;
 use super::page::{self, HTML, JUNIT, MARKDOWN, RUNS};
 use super::terminal::Screen;
 use super::{html, junit, markdown, phrases};
-use crate::data::{Report, Verdict};
+use crate::data::{Report, Scenario, Verdict};
 use crate::support::words;
 
 const MEMBERS_LISTED: usize = 40;
@@ -29,6 +29,31 @@ pub struct Summary {
 impl Member {
     fn outcome(&self) -> &'static str {
         phrases::outcome(self.verdict(), self.report().is_some_and(Report::passes_as_known))
+    }
+
+    fn is_family(&self) -> bool {
+        self.report().is_some_and(|report| report.scenario.ends_with(Scenario::OF_FAMILY))
+    }
+
+    /// The engine gave no row of this family, which is no fault of a suite that tries them all.
+    fn is_not_loaded(&self) -> bool {
+        let has_no_rows = |it: &Report| it.batches.iter().all(|batch| batch.rows == 0);
+        self.is_family()
+            && self.verdict() == Verdict::Error
+            && self.report().is_some_and(has_no_rows)
+    }
+
+    /// A family's outcome, and its first trouble.
+    fn as_family(&self) -> (&'static str, String) {
+        let word = match self.verdict() {
+            _ if self.is_not_loaded() => "not loaded",
+            Verdict::Pass if self.outcome() == "KNOWN" => "known",
+            Verdict::Pass => return ("right", String::new()),
+            Verdict::Fail => "wrong",
+            Verdict::Error => "broke",
+            Verdict::Inconclusive => return ("unclear", self.summary().to_owned()),
+        };
+        (word, self.troubles().into_iter().next().unwrap_or_default())
     }
 
     fn report(&self) -> Option<&Report> {
@@ -63,7 +88,13 @@ impl Summary {
     }
 
     pub fn verdict(&self) -> Verdict {
-        self.members.iter().map(Member::verdict).max().unwrap_or(Verdict::Inconclusive)
+        let loaded = self.members.iter().filter(|member| !member.is_not_loaded());
+        let of_none = if self.members.is_empty() { Verdict::Inconclusive } else { Verdict::Error };
+        loaded.map(Member::verdict).max().unwrap_or(of_none)
+    }
+
+    fn is_of_families(&self) -> bool {
+        self.members.iter().any(Member::is_family)
     }
 
     fn known(&self) -> usize {
@@ -75,6 +106,12 @@ impl Summary {
     }
 
     fn headline(&self) -> String {
+        if self.is_of_families() {
+            let words: Vec<&str> =
+                worst_first(&self.members).iter().map(|it| it.as_family().0).collect();
+            let counts = words.chunk_by(|a, b| a == b).map(|it| format!("{} {}", it.len(), it[0]));
+            return format!("Families: {}", words::list(counts));
+        }
         let passed = self.members.iter().filter(|member| member.verdict() == Verdict::Pass).count();
         let all = words::count(self.members.len(), "run");
         match self.known() {
@@ -86,13 +123,17 @@ impl Summary {
 
 fn worst_first(members: &[Member]) -> Vec<&Member> {
     let mut members: Vec<&Member> = members.iter().collect();
-    members.sort_by_key(|member| std::cmp::Reverse(member.verdict()));
+    members.sort_by_key(|member| (member.is_not_loaded(), std::cmp::Reverse(member.verdict())));
     members
 }
 
 /// Each with the name of its file.
 pub fn renderings(summary: &Summary) -> [(&'static str, String); 3] {
-    let runs: Vec<_> = summary.members.iter().map(|m| (m.name.as_str(), m.report())).collect();
+    let loaded = summary
+        .members
+        .iter()
+        .filter(|m| !m.is_not_loaded() || summary.verdict() == Verdict::Error);
+    let runs: Vec<_> = loaded.map(|m| (m.name.as_str(), m.report())).collect();
     let runs = if runs.is_empty() { vec![("suite", None)] } else { runs };
     let comment = as_markdown(summary, markdown::COMMENT_BYTES);
     [(JUNIT, junit::render(&runs)), (MARKDOWN, comment), (HTML, as_html(summary))]
@@ -102,7 +143,12 @@ pub fn as_json(summary: &Summary) -> serde_json::Value {
     // By way of text, so that an f32 has the digits that it has in the member's own report.
     let run = |member: &Member| {
         let text = serde_json::to_string(&member.report()).unwrap_or_default();
-        json!({"member": member.name, "report": text.parse::<serde_json::Value>().ok()})
+        let mut run =
+            json!({"member": member.name, "report": text.parse::<serde_json::Value>().ok()});
+        if summary.is_of_families() {
+            run["outcome"] = member.as_family().0.into();
+        }
+        run
     };
     let runs: Vec<_> = summary.members.iter().map(run).collect();
     json!({"schema": Report::SCHEMA, "verdict": summary.verdict(), "notes": summary.notes, "runs": runs})
@@ -113,6 +159,17 @@ pub fn as_terminal(summary: &Summary, width: usize, colour: bool) -> String {
     let label = screen.paint_outcome(summary.verdict(), summary.outcome()) + "  ";
     screen.wrapped(&label, &summary.headline());
     screen.gap();
+    if summary.is_of_families() {
+        let columns = members.iter().map(|member| member.name.len()).max().unwrap_or(0);
+        for member in worst_first(members) {
+            let (word, trouble) = member.as_family();
+            let verdict =
+                if member.is_not_loaded() { Verdict::Inconclusive } else { member.verdict() };
+            let word = screen.paint_outcome(verdict, &format!("{word:10}"));
+            screen.wrapped(&format!("{:columns$}  {word}  ", member.name), &trouble);
+        }
+        return screen.text();
+    }
     let columns = members.iter().map(|member| member.outcome().len()).max().unwrap_or(0);
     for member in worst_first(members) {
         let label =
@@ -134,7 +191,11 @@ pub fn as_markdown(summary: &Summary, room: usize) -> String {
     let title = format!("## logitdiff {}: {}", summary.outcome(), summary.headline());
     let members = worst_first(&summary.members);
     let reports = || members.iter().filter_map(|member| Some((member, member.report()?)));
-    let troubled = || reports().filter(|(_, report)| report.verdict != Verdict::Pass);
+    let troubled = || {
+        reports()
+            .filter(|(_, report)| report.verdict != Verdict::Pass)
+            .filter(|(it, _)| !it.is_not_loaded())
+    };
     let details = troubled().enumerate().map(|(rank, (member, report))| {
         let heading = format!("### {} {}", member.outcome(), markdown::code(&member.name));
         let body = markdown::fit(markdown::body(report, "####"), room / 3);
@@ -157,7 +218,7 @@ fn listed(summary: &Summary) -> Vec<String> {
         let troubles = member.troubles().into_iter().take(LINES_A_MEMBER);
         format!(
             "- **{}** {}{}: {}{}",
-            member.outcome(),
+            if member.is_not_loaded() { "NOT LOADED" } else { member.outcome() },
             markdown::code(&member.name),
             backend.map_or_else(String::new, |name| format!(" on {}", markdown::text(&name))),
             markdown::text(member.summary()),
@@ -180,7 +241,7 @@ fn as_html(summary: &Summary) -> String {
         json!({
             "name": member.name,
             "outcome": member.outcome().to_lowercase(),
-            "summary": member.summary(),
+            "summary": if member.is_not_loaded() { "Not loaded by this engine" } else { member.summary() },
             "troubles": member.troubles(),
             "last_pass": member.report().and_then(html::last_pass),
             "subject": member.report().map(phrases::subject),

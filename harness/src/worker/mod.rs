@@ -57,6 +57,13 @@ impl Worker {
     }
 }
 
+/// The `details` that a worker gives at its start, for a job that needs no model.
+pub fn ask(launch: &Launch) -> Outcome<serde_json::Map<String, serde_json::Value>> {
+    let logs = tempfile::tempdir().map_err(|e| Failure::new(FailureKind::Missing, e))?;
+    let mut process = Lease::start(launch, &Setup::without_model(logs.path()), "start")?;
+    Ok(std::mem::take(&mut process.described.details))
+}
+
 impl Drop for Worker {
     fn drop(&mut self) {
         idle::unload(&self.launch);

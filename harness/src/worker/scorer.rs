@@ -4,8 +4,8 @@ use super::Launch;
 use super::idle::{self, Lease};
 use super::wire::{self, Message, Query, QueryRow, Request};
 use crate::data::{
-    Admission, Description, Failure, FailureKind, Feed, Outcome, Output, Sampling, Scores, Setup,
-    Shape, argmax,
+    Admission, Description, Failure, FailureKind, Feed, Outcome, Output, Sampling, Scores, Serving,
+    Setup, Shape, argmax,
 };
 use crate::support::Silent;
 
@@ -110,6 +110,7 @@ impl Scorer {
             longest_row: longest,
             hidden_states: query.hidden_states,
             forced: true,
+            serving: Serving::PLAIN,
         };
         match self.process.call(&Request::Open(&shape), &Silent)?.message {
             Message::Opened { capabilities } if capabilities.forcing => self.shape = Some(shape),
@@ -130,6 +131,7 @@ impl Scorer {
             sampling: Sampling::GREEDY,
             forced,
             forced_tokens: if forced { [given, &[0]].concat() } else { Vec::new() },
+            serving: Serving::PLAIN,
         };
         let (rows, vocabulary, first) = ([row], self.setup.vocabulary, scores.tokens.len());
         for step in 0..steps {

@@ -16,8 +16,14 @@ const PRELUDE: &str = r#"
 "#;
 const OPENED: &str = r#"say '{"type":"opened","capabilities":{"forcing":true}}'; read -r _;"#;
 const COMPILING: &str = r#"say '{"type":"phase","phase":"compile"}';"#;
-const SHAPE: Shape =
-    Shape { batch: 4, longest_prompt: 3, longest_row: 9, hidden_states: false, forced: false };
+const SHAPE: Shape = Shape {
+    batch: 4,
+    longest_prompt: 3,
+    longest_row: 9,
+    hidden_states: false,
+    forced: false,
+    serving: crate::data::Serving::PLAIN,
+};
 
 fn start(script: &str, options: Options) -> (Result<Box<dyn Backend>>, TempDir) {
     let dir = tempfile::tempdir().unwrap();

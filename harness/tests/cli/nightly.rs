@@ -67,6 +67,12 @@ fn killed_at_random_moments_a_run_loses_nothing_and_reaches_the_same_verdict() {
     let started = Instant::now();
     let whole = bench.run(flags).expect(1).json();
     let (length, mut rng) = (started.elapsed(), rand_chacha::ChaCha8Rng::seed_from_u64(1));
+    // A resumed session starts with fresh slots, which its rows' features tell.
+    let findings = |mut report: serde_json::Value| {
+        let rows = report["findings"][0]["rows"].as_array_mut().unwrap();
+        rows.iter_mut().for_each(|row| _ = row["features"].take());
+        report["findings"].take()
+    };
     let resume = format!("{flags} --out run --goldens g --keep-traces --resume");
     for kill in 0..20 {
         // Every fifth time from nothing, so that kills land in every phase.
@@ -84,7 +90,7 @@ fn killed_at_random_moments_a_run_loses_nothing_and_reaches_the_same_verdict() {
         let after = finished(&bench);
         assert!(before.iter().all(|file| after.contains(file)));
         if kill % 5 == 4 {
-            assert_eq!(bench.run(&resume).expect(1).json()["findings"], whole["findings"]);
+            assert_eq!(findings(bench.run(&resume).expect(1).json()), findings(whole.clone()));
             bench.run("golden verify --goldens g").expect(0);
         }
     }

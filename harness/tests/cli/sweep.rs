@@ -26,7 +26,8 @@ fn a_healthy_sweep_crosses_every_edge_and_one_set_of_goldens_serves_every_seed()
     assert_eq!(report["covered"]["batches"][1]["live_rows"], serde_json::json!([[1, 5]]));
     assert!(!report["covered"]["summary"].as_str().unwrap().contains("a full cache"));
     assert_eq!(report["repeatability"]["deterministic"], true);
-    assert_eq!(report["not_checked"], serde_json::json!([]));
+    let [chunks, sampling] = &report["not_checked"].as_array().unwrap()[..] else { panic!() };
+    assert!(chunks.to_string().contains("in chunks") && sampling.to_string().contains("Sampling"));
 
     let long_goldens = || {
         let list = bench.run("golden list --goldens g --json").expect(0).stdout;

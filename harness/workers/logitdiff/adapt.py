@@ -41,7 +41,7 @@ def loader_of(source: Any) -> MakeLoader:
             if is_transformers_model(made[0]):
                 from .hf.engine import TransformersEngine
 
-                return TransformersEngine(made[0], shape, self.reporter, continuous=True)
+                return TransformersEngine(made[0], self.setup.options, shape, self.reporter)
             return _with_defaults(made[0])
 
     return Reusing

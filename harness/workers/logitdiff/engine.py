@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Iterable, Protocol, Sequence
+from typing import Any, Callable, Iterable, Protocol, Sequence
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,20 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class Serving:
+    """How rows are to be served, beyond one whole batch after another."""
+
+    continuous: bool = False
+    """Rows join and leave while others decode."""
+    prompt_cache: bool = False
+    """A prompt may resume from what an earlier row left in the cache."""
+    chunk: int | None = None
+    """Prompts are prefilled so many tokens at a time."""
+    library: bool = False
+    """The rows go through the library's own generation call, and not the adapter's stepping."""
+
+
+@dataclass(frozen=True)
 class Shape:
     """The sizes of the rows to come, which fill slots 0 to `batch - 1`."""
 
@@ -35,6 +49,8 @@ class Shape:
     hidden_states: bool
     forced: bool = False
     """The session is for forced rows, even if it must then run otherwise than it is served."""
+    serving: Serving = Serving()
+    """All that some row to come will ask for."""
 
 
 @dataclass
@@ -69,6 +85,10 @@ class Capabilities:
     hidden_states: bool = False
     forcing_apart: bool = False
     """This engine cannot force, but one that is loaded for `Shape.forced` can."""
+    chunks: bool = False
+    """The engine follows `Serving.chunk`."""
+    library_call: bool = False
+    """The engine follows `Serving.library`."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +118,7 @@ class Admission:
     """The row will be fed given tokens, not its own picks."""
     forced_tokens: Sequence[int] = ()
     """Those tokens, for an engine that commits to each as it samples. The last is never fed."""
+    serving: Serving = Serving()
 
 
 @dataclass(frozen=True)
@@ -162,6 +183,10 @@ class Reporter(Protocol):
         """Adds to the run's versions and facts at once, so that they outlive a crash."""
 
 
+# Hands over one step's outputs. Gives the next feeds, or None if the rows are being released.
+Turn = Callable[[Iterable[Any]], "list[Feed] | None"]
+
+
 class Engine(ABC):
     """A loaded model with numbered cache slots. Any object with the three abstract methods serves.
 
@@ -180,6 +205,10 @@ class Engine(ABC):
     @abstractmethod
     def release(self, slots: list[int]) -> Sequence[str | None] | None:
         """Frees slots. An engine that makes text may give each slot's."""
+
+    def run_whole(self, rows: list[Admission], turn: Turn) -> bool:
+        """Runs the rows inside a library's own loop, or leaves them to `prefill` with False."""
+        return False
 
     def prepare(self, shape: Shape) -> None:  # noqa: B027
         """Called before each batch size, with every slot free."""

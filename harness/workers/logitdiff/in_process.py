@@ -136,9 +136,7 @@ class _Sessions:
         try:
             # By this fact, the report knows that no later command can start the engine.
             server.describe(Description(facts={"in_process": self.name}))
-            for line in requests:
-                if not server.answer(json.loads(line)):
-                    break
+            server.serve(requests)
         except Exception as error:
             log.write(traceback.format_exc().encode(errors="replace"))
             log.flush()

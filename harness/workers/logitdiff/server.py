@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import re
 import sys
 import time
 from contextlib import contextmanager
 from dataclasses import asdict, fields
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 from .adapt import MakeLoader
 from .engine import (
@@ -19,6 +20,7 @@ from .engine import (
     Loader,
     Output,
     Sampling,
+    Serving,
     Setup,
     Shape,
 )
@@ -43,6 +45,8 @@ class Server:
         self.make_loader = make_loader
         self.lengths: dict[int, int] = {}
         """The tokens in each live slot."""
+        self.unanswered: list[dict[str, Any]] = []
+        """The request that ended a library's own loop."""
         self.current_phase = "run"
         self.phase_message = ""
         self.last_heartbeat = time.monotonic()
@@ -77,8 +81,17 @@ class Server:
             **({"numerics": description.numerics} if description.numerics else {}),
         )
 
-    def answer(self, request: dict[str, Any]) -> bool:
-        """False once the harness has closed the session."""
+    def serve(self, lines: Iterable[bytes]) -> None:
+        """Until the harness closes the session."""
+        self.requests = map(json.loads, lines)
+        for request in self.requests:
+            self._answer(request)
+            while self.unanswered:
+                self._answer(request := self.unanswered.pop())
+            if request["type"] == "close":
+                return
+
+    def _answer(self, request: dict[str, Any]) -> None:
         kind = request["type"]
         self.current_phase, self.phase_message = "run", ""
         if kind == "start":
@@ -93,7 +106,8 @@ class Server:
         elif kind == "admit":
             self._prefill(request["rows"])
         elif kind == "step":
-            self._decode(request["feeds"])
+            feeds = self._feeds(request)
+            self.channel.send_outputs(_outputs("decode", self.engine.decode(feeds), len(feeds)))
         elif kind == "score" and hasattr(self.engine, "score"):
             self.channel.send_scores(*self.engine.score(request))
         elif kind == "release":
@@ -104,7 +118,6 @@ class Server:
             self.channel.send("released")
         elif kind != "close":
             raise Failure("protocol", f"unknown request {kind!r}")
-        return kind != "close"
 
     def fail(self, error: Exception) -> None:
         """Replies with `error`, which ends the session."""
@@ -128,17 +141,24 @@ class Server:
         self.channel.send("opened", capabilities=asdict(self.engine.capabilities()))
 
     def _prefill(self, requested: list[dict[str, Any]]) -> None:
-        rows = [
-            _build(Admission, {**row, "sampling": _build(Sampling, row["sampling"])})
-            for row in requested
-        ]
+        rows = [_build(Admission, row) for row in requested]
         self.lengths.update((row.slot, len(row.prompt)) for row in rows)
-        self.channel.send_outputs(_outputs("prefill", self.engine.prefill(rows), len(requested)))
 
-    def _decode(self, feeds: list[dict[str, Any]]) -> None:
-        rows = [Feed(feed["slot"], feed["token"], self.lengths[feed["slot"]]) for feed in feeds]
-        self.lengths.update((row.slot, row.position + 1) for row in rows)
-        self.channel.send_outputs(_outputs("decode", self.engine.decode(rows), len(feeds)))
+        def turn(outputs: Iterable[Any]) -> list[Feed] | None:
+            self.channel.send_outputs(_outputs("run_whole", outputs, len(rows)))
+            request = next(self.requests, {"type": "close"})
+            if request["type"] == "step":
+                return self._feeds(request)
+            self.unanswered.append(request)
+            return None
+
+        if not self.engine.run_whole(rows, turn):
+            self.channel.send_outputs(_outputs("prefill", self.engine.prefill(rows), len(rows)))
+
+    def _feeds(self, request: dict[str, Any]) -> list[Feed]:
+        feeds = [Feed(it["slot"], it["token"], self.lengths[it["slot"]]) for it in request["feeds"]]
+        self.lengths.update((feed.slot, feed.position + 1) for feed in feeds)
+        return feeds
 
 
 def _outputs(method: str, given: Any, rows: int) -> list[Output]:
@@ -165,4 +185,6 @@ def _classify(error: Exception, phase: str) -> Failure:
 
 def _build(cls: Any, values: dict[str, Any]) -> Any:
     """Ignores unknown keys, which a later harness may add."""
-    return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
+    known = {field.name: values[field.name] for field in fields(cls) if field.name in values}
+    inner = {"sampling": Sampling, "serving": Serving}
+    return cls(**{key: _build(inner[key], it) if key in inner else it for key, it in known.items()})

@@ -32,8 +32,7 @@ def serve(engine: Any) -> NoReturn:
     requests: queue.Queue[bytes] = queue.Queue()
     threading.Thread(target=_read, args=(incoming, requests), daemon=True).start()
     try:
-        while server.answer(json.loads(requests.get())):
-            pass
+        server.serve(iter(requests.get, None))
     except Exception as error:
         traceback.print_exc()
         sys.stderr.flush()

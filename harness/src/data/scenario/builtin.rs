@@ -4,6 +4,7 @@ pub const ALL: &[(&str, &str)] = &[
     ("quick", include_str!("../../../scenarios/quick.toml")),
     ("nightly", include_str!("../../../scenarios/nightly.toml")),
     ("sweep", include_str!("../../../scenarios/sweep.toml")),
+    ("families", include_str!("../../../scenarios/families.toml")),
     ("tnx-94", include_str!("../../../scenarios/tnx-94.toml")),
     ("tnx-13", include_str!("../../../scenarios/tnx-13.toml")),
     ("tt-metal-17443", include_str!("../../../scenarios/tt-metal-17443.toml")),

@@ -24,6 +24,8 @@ pub struct Scenario {
     /// A Hub id or a folder.
     pub model: String,
     pub revision: Option<String>,
+    /// Runs on a stand-in for each of these families in place of `model`; if empty, for all.
+    pub(crate) families: Option<Vec<String>>,
     /// The precision that the device claims.
     pub dtype: Dtype,
     /// A preset or file of numerics. Parsing puts it under the keys that follow.
@@ -36,6 +38,9 @@ pub struct Scenario {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) stochastic_rounding: bool,
     pub batch: Vec<usize>,
+    /// Adds the batch size that equals the model's number of KV heads, if a larger one is listed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) kv_heads_batch: bool,
     pub steps: usize,
     /// Moves prompts between slots, and picks the forced text and sampling seeds.
     pub seed: u64,
@@ -78,6 +83,14 @@ pub struct Workload {
     pub max_batch: Option<usize>,
     /// Settings that the free pass's rows take in turn.
     pub sampling: Vec<Sampling>,
+    /// A backend whose prompt cache is otherwise turned off uses it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub prompt_cache: bool,
+    /// The backend is told to prefill so many tokens at a time.
+    pub chunk: Option<usize>,
+    /// A few of the rows, through the library's own generation call.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub library: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +109,8 @@ pub enum Schedule {
     Staggered,
     /// In the order given, and the rows stop one by one, from the last slot down.
     Draining,
+    /// Each batch is followed by a second turn: its prompts, their output, and one more prompt.
+    Turns,
 }
 
 impl Default for Scenario {
@@ -107,6 +122,7 @@ impl Default for Scenario {
             label: None,
             model: "HuggingFaceTB/SmolLM2-135M".into(),
             revision: None,
+            families: None,
             dtype: Dtype::Bf16,
             numerics: None,
             weights: None,
@@ -116,6 +132,7 @@ impl Default for Scenario {
             tp: None,
             stochastic_rounding: false,
             batch: vec![1, 4, 32],
+            kv_heads_batch: false,
             steps: 32,
             seed: 0,
             false_alarm_rate: 0.01,
@@ -141,11 +158,17 @@ impl Default for Workload {
             min_batch: None,
             max_batch: None,
             sampling: Vec::new(),
+            prompt_cache: false,
+            chunk: None,
+            library: false,
         }
     }
 }
 
 impl Scenario {
+    /// How the name ends of a scenario that runs on a family's stand-in.
+    pub(crate) const OF_FAMILY: &str = "families";
+
     /// A built-in name or the path of a TOML file.
     pub fn load(source: &str) -> Result<Self> {
         if let Some(toml) = builtin::find(source) {
@@ -238,6 +261,40 @@ impl Scenario {
         self.sweep.is_some() && self.workloads.is_empty()
     }
 
+    /// A missing axis broadcasts in silence where the batch is as large as another axis. Gives
+    /// the batch size if it is new.
+    pub(crate) fn add_kv_heads_batch(&mut self, kv_heads: usize) -> Option<usize> {
+        let is_new = kv_heads > 0 && !self.batch.contains(&kv_heads);
+        let is_wanted = std::mem::take(&mut self.kv_heads_batch) && is_new;
+        let place = self.batch.iter().position(|&batch| batch > kv_heads).filter(|_| is_wanted)?;
+        self.batch.insert(place, kv_heads);
+        Some(kv_heads)
+    }
+
+    /// Repeats each batch size's first workload of whole batches through the library's own call.
+    /// These come last, so that a call which breaks takes no other rows with it.
+    pub(crate) fn add_library_workloads(&mut self) {
+        let mut all = self.workloads();
+        let is_whole = |it: &&Workload| {
+            matches!(it.schedule, Schedule::Ragged | Schedule::Ordered | Schedule::Same)
+                && it.live.is_none()
+        };
+        let mut mirrors: Vec<Workload> = Vec::new();
+        for &batch in self.batch.iter().filter(|_| !all.iter().any(|it| it.library)) {
+            let runs = |it: &&Workload| it.batches(&self.batch).contains(&batch);
+            mirrors.extend(all.iter().filter(is_whole).find(runs).map(|own| Workload {
+                name: format!("{}{batch}", Workload::LIBRARY_PREFIX),
+                passes: vec![Pass::Forced],
+                min_batch: Some(batch),
+                max_batch: Some(batch),
+                library: true,
+                ..own.clone()
+            }));
+        }
+        all.extend(mirrors);
+        self.workloads = all;
+    }
+
     /// Puts `prompts` in every workload, in place of the scenario's own.
     pub(crate) fn replace_prompts(&mut self, prompts: Vec<Prompt>) {
         self.prompts = prompts;
@@ -251,6 +308,8 @@ impl Scenario {
 }
 
 impl Workload {
+    pub(crate) const LIBRARY_PREFIX: &str = "library-call-at";
+
     /// Which of the scenario's batch sizes this workload runs at.
     pub(crate) fn batches(&self, all: &[usize]) -> Vec<usize> {
         let large_enough = all.iter().copied().filter(|&b| b >= self.min_batch.unwrap_or(1));

@@ -12,6 +12,6 @@ mod validate;
 
 pub use builtin::PASSAGE;
 pub use definition::{Scenario, Schedule, Workload};
-pub use prompt::{Message, Prompt, Tokenised};
+pub use prompt::{Message, Prompt, Special, Tokenised};
 pub use prompt_file::read as read_prompts;
 pub use suite::Suite;

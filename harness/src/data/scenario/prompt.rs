@@ -21,6 +21,15 @@ pub struct Prompt {
     pub length: Option<usize>,
     /// What the forced pass feeds after the prompt, before going on with built-in prose.
     pub forced_ids: Option<Vec<u32>>,
+    /// Takes the place of the prompt's middle token.
+    pub special: Option<Special>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Special {
+    EndOfText,
+    Pad,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -29,6 +38,18 @@ pub struct Tokenised {
     pub ids: Vec<u32>,
     /// As long as the longest workload that uses the prompt.
     pub forced: Vec<u32>,
+    /// How many of the first ids are the tokenizer's own start marks.
+    pub marks: usize,
+}
+
+impl Tokenised {
+    /// A second turn: this prompt, `steps` tokens of output, and then `next`.
+    pub fn then(&self, steps: usize, next: &Self) -> Self {
+        let output = self.forced.iter().take(steps);
+        let ids = self.ids.iter().chain(output).chain(&next.ids[next.marks..]).copied().collect();
+        let name = format!("{}, then {}", self.name, next.name);
+        Self { name, ids, forced: next.forced.clone(), marks: self.marks }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

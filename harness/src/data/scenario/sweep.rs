@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::data::{Description, Edges, Prompt, Scenario, Schedule, Workload};
+use crate::data::{Description, Edge, Edges, Prompt, Scenario, Schedule, Special, Workload};
 use crate::support::{Error, Result};
 
 /// Where the sweep ends without `--seq-len`, if the context is longer.
@@ -17,16 +17,32 @@ const LONGEST_FILLER: usize = 257;
 /// Enough to outgrow a cache block, and to lose a row on every other step at batch 32.
 const LONG_STEPS: usize = 64;
 const REPEATS: usize = 3;
+/// Speculation with up to 8 drafts makes decode steps as wide as a prompt of up to this length.
+const WIDEST_STEP: usize = 9;
+/// For a backend that can be told one. It divides no usual window, block or scan.
+const CHUNK: usize = 11;
+/// The triggers that do not depend on the slot run at batch sizes up to this.
+const SMALL_BATCH: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Prefix {
     length: usize,
     passage: usize,
+    special: Option<Special>,
 }
 
 impl Prefix {
+    fn new(length: usize, passage: usize) -> Self {
+        Self { length, passage, special: None }
+    }
+
     fn name(self) -> String {
-        format!("passage{}-{}", self.passage, self.length)
+        let special = match self.special {
+            Some(Special::EndOfText) => "-with-end",
+            Some(Special::Pad) => "-with-pad",
+            None => "",
+        };
+        format!("passage{}-{}{special}", self.passage, self.length)
     }
 }
 
@@ -86,10 +102,14 @@ impl Scenario {
             generator.every_slot_long(batch);
             generator.repeats(batch);
         }
+        generator.last_pieces(edges);
+        generator.special_tokens();
+        generator.prompt_cache();
         let prompt = |prefix: Prefix| Prompt {
             name: prefix.name(),
             passage: Some(prefix.passage as u64),
             length: Some(prefix.length),
+            special: prefix.special,
             ..Prompt::default()
         };
         self.prompts = generator.used.into_iter().map(prompt).collect();
@@ -102,7 +122,7 @@ fn targets(edges: &Edges, longest: usize) -> Vec<Prefix> {
     let around = edges.all().into_iter().flat_map(|edge| edge.length - 1..=edge.length + 1);
     let lengths: BTreeSet<usize> =
         around.filter(|length| (3..longest).contains(length)).chain([longest]).collect();
-    let prefix = |(index, length)| Prefix { length, passage: index % PASSAGES };
+    let prefix = |(index, length)| Prefix::new(length, index % PASSAGES);
     lengths.into_iter().enumerate().map(prefix).collect()
 }
 
@@ -164,7 +184,7 @@ impl Generator {
             Some(share) => ("pressure", share.saturating_sub(long.div_ceil(2)).max(3), long),
             None => ("full", (1 << (self.limit - self.steps).ilog2()) - 1, self.steps),
         };
-        let seat = |slot| Some(Prefix { length, passage: slot % PASSAGES });
+        let seat = |slot| Some(Prefix::new(length, slot % PASSAGES));
         let workload = self.add(name, batch, vec![(0..batch).map(seat).collect()]);
         (workload.steps, workload.free_as_fallback) = (Some(steps), false);
     }
@@ -174,6 +194,66 @@ impl Generator {
         let seats = Self::in_last_slot(batch, *target.unwrap_or(&self.targets[0]));
         let workload = self.add("repeats", batch, vec![seats]);
         workload.prompts = vec![workload.prompts.clone(); REPEATS].concat();
+    }
+
+    /// Prompts, and last pieces of prompts, of each width that a decode step can have.
+    fn last_pieces(&mut self, edges: &Edges) {
+        let after = |start: usize| (1..=WIDEST_STEP).map(move |width| start + width);
+        let prefixes = |lengths: BTreeSet<usize>| {
+            lengths.into_iter().map(|length| Prefix::new(length, length % PASSAGES)).collect()
+        };
+        let starts = edges.pieces().map(|edge| edge.length).chain([0]);
+        self.add_small("short", Schedule::Same, prefixes(starts.flat_map(after).collect()));
+        if edges.pieces().all(|edge| edge.name != Edge::CHUNK) {
+            let long = self.targets.iter().map(|it| it.length).filter(|&it| it <= LONGEST_FILLER);
+            let lengths = after(CHUNK).chain([2 * CHUNK]).chain(long.step_by(PASSAGES)).collect();
+            let workload = self.add_small("chunks", Schedule::Ordered, prefixes(lengths));
+            (workload.chunk, workload.max_batch) = (Some(CHUNK), Some(1));
+        }
+    }
+
+    /// Each prompt as it is too, which tells the token from the prompt.
+    fn special_tokens(&mut self) {
+        let kinds = |(passage, length)| {
+            [Some(Special::EndOfText), None, Some(Special::Pad)].map(|special| Prefix {
+                length,
+                passage,
+                special,
+            })
+        };
+        let prefixes = [7, 12, 15].into_iter().enumerate().flat_map(kinds).collect();
+        self.add_small("special-tokens", Schedule::Ragged, prefixes);
+    }
+
+    /// These passages are new to the engine, so each first row has nothing to resume from.
+    fn prompt_cache(&mut self) {
+        let room = (self.limit - 2 * self.steps) / 2;
+        let first =
+            |(index, length): (usize, usize)| Prefix::new(length.min(room), PASSAGES + index);
+        let prefixes = [5, 19, 45].into_iter().enumerate().map(first).collect();
+        self.add_small("turns", Schedule::Turns, prefixes);
+        let long = Prefix::new(room.min(70), 2 * PASSAGES);
+        let shorter = [2, 3].map(|parts| Prefix { length: long.length / parts, ..long });
+        let prefixes = vec![long, shorter[0], long, shorter[1]];
+        self.add_small("cached", Schedule::Same, prefixes).prompt_cache = true;
+    }
+
+    fn add_small(
+        &mut self,
+        name: &str,
+        schedule: Schedule,
+        mut rows: Vec<Prefix>,
+    ) -> &mut Workload {
+        rows.retain(|prefix| prefix.length + self.steps <= self.limit);
+        self.used.extend(&rows);
+        self.workloads.push_mut(Workload {
+            name: name.into(),
+            schedule,
+            prompts: rows.into_iter().map(Prefix::name).collect(),
+            free_as_fallback: true,
+            max_batch: Some(SMALL_BATCH),
+            ..Workload::default()
+        })
     }
 
     fn add(&mut self, name: &str, batch: usize, rounds: Vec<Seating>) -> &mut Workload {
@@ -259,7 +339,7 @@ mod tests {
         let [one, other] = [0, 9].map(|seed| sweep(&edges, seed, &[1, 2, 4, 32]));
         assert_eq!(one.prompts, other.prompts);
         assert_ne!(one.workloads, other.workloads);
-        for round in rounds(&one, "") {
+        for round in ["edges", "live", "draining", "full"].map(|it| rounds(&one, it)).concat() {
             assert!(round.windows(2).all(|pair| pair[0].0 != pair[1].0), "{round:?}");
         }
     }

@@ -51,6 +51,7 @@ impl Scenario {
         }
         within("steps", workload.steps.unwrap_or(self.steps), STEPS)?;
         within("live", workload.live.unwrap_or(1), BATCH)?;
+        within("chunk", workload.chunk.unwrap_or(1), STEPS)?;
         within("the number of passes", workload.passes.len(), 1..=2)?;
         distinct("pass", workload.passes.iter().map(ToString::to_string))?;
         workload.sampling.iter().try_for_each(|sampling| sampling.validate())?;

@@ -3,7 +3,7 @@
 use super::probe::{
     Finding, PROMPT_LENGTHS, Probe, Problem, STEPS, distance, ensure, pick, scores,
 };
-use crate::data::{Output, Sampling, Scores, Shape};
+use crate::data::{Output, Sampling, Scores, Serving, Shape};
 
 fn need(claimed: bool, what: &'static str) -> Finding {
     if claimed { Ok(()) } else { Err(Problem::Unclaimed(what)) }
@@ -22,8 +22,10 @@ const ONE: &Shape = &Shape {
     longest_row: 12 + STEPS,
     hidden_states: false,
     forced: true,
+    serving: Serving::PLAIN,
 };
-const FOUR: &Shape = &Shape { batch: 4, ..*ONE };
+const FOUR: &Shape = &Shape { batch: 4, serving: CONTINUOUS, ..*ONE };
+const CONTINUOUS: Serving = Serving { continuous: true, ..Serving::PLAIN };
 const WITH_STATES: &Shape = &Shape { hidden_states: true, ..*ONE };
 const IN_ORDER: [(usize, usize); 4] = [(0, 0), (1, 1), (2, 2), (3, 3)];
 
@@ -125,6 +127,7 @@ fn partial_batch(probe: &mut Probe) -> Finding {
 
 fn continuous(probe: &mut Probe) -> Finding {
     need(probe.claims.continuous, "continuous")?;
+    probe.serving = CONTINUOUS;
     probe.admit(&IN_ORDER, Sampling::GREEDY)?;
     compare_steps(probe, 1)?;
     probe.release(&[0, 2])?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::data::{
-    Admission, Capabilities, Failure, Feed, Output, Sampling, Scores, Session, argmax,
+    Admission, Capabilities, Failure, Feed, Output, Sampling, Scores, Serving, Session, argmax,
 };
 use crate::support::Result;
 
@@ -45,6 +45,8 @@ pub struct Probe<'a> {
     pub live: BTreeMap<usize, Live>,
     session: Box<dyn Session + 'a>,
     pub sizes: Sizes,
+    /// Of the check in progress.
+    pub serving: Serving,
 }
 
 pub struct Live {
@@ -61,11 +63,12 @@ impl<'a> Probe<'a> {
         baselines: &'a mut Vec<Baseline>,
     ) -> Self {
         let claims = session.capabilities();
-        Self { claims, baselines, live: BTreeMap::new(), session, sizes }
+        Self { claims, baselines, live: BTreeMap::new(), session, sizes, serving: Serving::PLAIN }
     }
 
     /// Runs a check, and leaves the batch empty for the next.
     pub fn attempt(&mut self, check: fn(&mut Probe) -> Finding) -> Finding {
+        self.serving = Serving::PLAIN;
         let finding = check(self);
         if !matches!(finding, Err(Problem::Failed(_))) {
             self.release_all()?;
@@ -102,6 +105,7 @@ impl<'a> Probe<'a> {
             sampling: Sampling { seed: slot as u64, ..sampling },
             forced,
             forced_tokens: (0..STEPS).filter(|_| forced).map(|step| token(prompt, step)).collect(),
+            serving: self.serving,
         };
         let admissions: Vec<_> = rows.iter().map(admission).collect();
         let outputs = self.session.admit(&admissions)?;

@@ -64,6 +64,7 @@ impl Session for Toy {
             known_slots: true,
             sampler: true,
             hidden_states: true,
+            ..Capabilities::default()
         }
     }
 

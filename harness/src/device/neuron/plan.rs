@@ -329,6 +329,7 @@ mod tests {
         longest_row: 65,
         hidden_states: false,
         forced: false,
+        serving: crate::data::Serving::PLAIN,
     };
 
     fn plan(package: (&str, &str), model_type: &str, options: NeuronOptions) -> Result<Plan> {

@@ -137,6 +137,7 @@ pub mod tests {
             longest_row: 200,
             hidden_states: false,
             forced: false,
+            serving: crate::data::Serving::PLAIN,
         };
         assert_eq!(default_seq_len(&shape, &[], false, 8192), 256);
         assert_eq!(default_seq_len(&shape, &[], true, 8192), 512);

@@ -101,6 +101,11 @@ impl Client {
         }
     }
 
+    /// Of one short GET, if anything answers it.
+    pub fn status(&self, path: &str) -> Option<u16> {
+        Some(self.attempt(path, None, 5)?.ok()?.status)
+    }
+
     /// `None` on Ctrl-C, which leaves the blocked thread to end with the process.
     fn attempt(
         &self,

@@ -50,7 +50,11 @@ impl Server {
             let wanted = row.steps - outputs.len();
             let seed = row.sampling.seed.wrapping_add(outputs.len() as u64);
             let sampling = Sampling { seed, ..row.sampling };
-            let reply = match self.request(&context, wanted, sampling) {
+            let mut body = self.dialect.request(&self.model, &context, wanted, sampling);
+            if let Some(uses_cache) = body.get_mut("cache_prompt") {
+                *uses_cache = row.serving.prompt_cache.into();
+            }
+            let reply = match self.send(self.dialect.path(), body) {
                 Err(refusal) if refusal.is_nan() => {
                     outputs.extend(self.until_nan(&context, wanted, sampling)?);
                     return Ok(Completion { outputs, text: None });

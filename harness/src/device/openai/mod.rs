@@ -4,6 +4,7 @@ mod address;
 mod client;
 mod completion;
 mod dialect;
+mod launch;
 mod negotiation;
 mod server;
 pub mod spelling;
@@ -16,6 +17,7 @@ use serde_json::Value;
 use self::address::{Address, KEY_VARIABLE};
 use self::client::Client;
 use self::completion::Completion;
+use self::launch::Launched;
 use self::server::Server;
 use self::spelling::Spelling;
 use crate::data::{
@@ -27,8 +29,7 @@ use crate::model::Model;
 use crate::support::{Error, Progress, Result};
 
 const SECONDS_FOR_METADATA: u64 = 30;
-const PROMPT_CACHE: &str =
-    "llama.cpp's prompt cache, which is turned off so that every prompt is prefilled";
+const PROMPT_CACHE: &str = "llama.cpp's prompt cache, which only `nightly` and `sweep` turn on";
 
 pub const KIND: Kind = Kind::of::<OpenAiOptions>();
 inventory::submit!(KIND);
@@ -39,6 +40,10 @@ struct OpenAiOptions {
     /// openai: the server's address, with or without /v1
     #[arg(long)]
     url: Option<String>,
+
+    /// openai: starts the server at --url, which is stopped afterwards; {model} is the model's folder
+    #[arg(long, value_name = "COMMAND")]
+    server_command: Option<String>,
 
     /// openai: the model's name on the server [default: found from its list]
     #[arg(long, value_name = "NAME")]
@@ -70,6 +75,7 @@ struct OpenAi {
     description: Description,
     /// The most tokens in a row, where the server says.
     context: Option<u64>,
+    _launched: Option<Launched>,
 }
 
 impl OpenAi {
@@ -83,6 +89,8 @@ impl OpenAi {
             )
         })?;
         let client = Client::new(Address::parse(url, key)?);
+        let start = |command| Launched::start(command, setup, &client);
+        let _launched = options.server_command.as_deref().map(start).transpose()?;
         let seconds = timeout.unwrap_or(SECONDS_FOR_METADATA);
         let listing = match client.call("/v1/models", None, seconds) {
             Err(refusal) if matches!(refusal.status, Some(404 | 405 | 501)) => Value::Null,
@@ -100,9 +108,6 @@ impl OpenAi {
         }
         let mut server = Server::new(client, model, spelling, timeout);
         let logprobs = server.negotiate(options.logprobs)?;
-        if server.dialect.is_llama_cpp() {
-            server.leave_unchecked(PROMPT_CACHE);
-        }
         let address = &server.client.address;
         let owner = card["owned_by"].as_str().unwrap_or("unknown");
         let facts = [
@@ -118,7 +123,7 @@ impl OpenAi {
             ..Description::default()
         };
         let context = card["max_model_len"].as_u64().or(card["meta"]["n_ctx"].as_u64());
-        Ok(Self { server, description, context })
+        Ok(Self { server, description, context, _launched })
     }
 }
 
@@ -177,6 +182,9 @@ impl Backend for OpenAi {
                 format!("a row needs {} tokens, and the server takes {context}", shape.longest_row),
                 "use fewer --steps or shorter prompts, or give the server a longer context",
             ));
+        }
+        if self.server.dialect.is_llama_cpp() && !shape.serving.prompt_cache {
+            self.server.leave_unchecked(PROMPT_CACHE);
         }
         Ok(Box::new(Requests { server: &self.server, rows: BTreeMap::new() }))
     }

@@ -13,8 +13,14 @@ use crate::data::{Options, Sampling, Scores, Stage, api};
 use crate::support::Silent;
 
 const KEY: &str = "sk-hunter2";
-const SHAPE: Shape =
-    Shape { batch: 4, longest_prompt: 1, longest_row: 9, hidden_states: false, forced: false };
+const SHAPE: Shape = Shape {
+    batch: 4,
+    longest_prompt: 1,
+    longest_row: 9,
+    hidden_states: false,
+    forced: false,
+    serving: crate::data::Serving::PLAIN,
+};
 
 fn connect_to(mock: &Mock, options: Options) -> Result<OpenAi> {
     let options = Options::of(json!({"url": mock.url})).or(options);
@@ -40,7 +46,15 @@ fn always(choice: Value) -> Mock {
 }
 
 fn admission(slot: usize, steps: usize, sampling: Sampling) -> Admission {
-    Admission { slot, prompt: vec![C], steps, sampling, forced: false, forced_tokens: Vec::new() }
+    Admission {
+        slot,
+        prompt: vec![C],
+        steps,
+        sampling,
+        forced: false,
+        forced_tokens: Vec::new(),
+        serving: SHAPE.serving,
+    }
 }
 
 fn sampled_row(mock: &Mock, steps: usize, sampling: Sampling) -> (Vec<Output>, Option<String>) {

@@ -30,6 +30,8 @@ struct Occupant<'m> {
     sampler: Sampler,
     picks: Vec<u32>,
     last_fed: u32,
+    /// The prompt, and all that was fed since.
+    tokens: Vec<u32>,
     /// The tokens in its cache.
     length: usize,
     /// The second-best token of its last step.
@@ -102,6 +104,7 @@ impl<'s, 'm> Slots<'s, 'm> {
             sampler: picking::sampler(self.sim, row.sampling),
             picks: Vec::new(),
             last_fed: row.prompt[prompt_len - 1],
+            tokens: row.prompt.clone(),
             length: prompt_len,
             runner_up: 0,
         });
@@ -221,6 +224,25 @@ impl<'s, 'm> Slots<'s, 'm> {
         Ok(())
     }
 
+    /// A row that now crosses a switch of RoPE is prefilled again, with the new frequencies.
+    fn feed(&mut self, slot: usize, token: u32) -> Outcome<()> {
+        let Some(row) = &mut self.rows[slot] else { return Ok(()) };
+        row.last_fed = token;
+        row.tokens.push(token);
+        let (config, length) = (&self.sim.model.config, row.tokens.len());
+        if config
+            .any_rope()
+            .is_some_and(|it| it.has_switched(length) && !it.has_switched(length - 1))
+        {
+            let unpadded = Padding { left: 0, right: 0, ..row.padding };
+            let mut anew = Lane::new(config, self.sim.recipe, None, length, unpadded);
+            let mut lanes = Lanes(vec![(&mut anew, Work { prefill: true, decode: 0..0 })]);
+            self.sim.decoder.forward(&row.tokens, &lanes.whole_positions(), &mut lanes)?;
+            row.lane.cache = anew.cache;
+        }
+        Ok(())
+    }
+
     /// Runs one call over `slots`, reading each row's logits from its column in `columns`.
     fn run(&mut self, slots: &[usize], tokens: &[u32], columns: &[usize]) -> Outcome<Vec<Output>> {
         let idle_slots = self.live().count() < self.shape.batch;
@@ -262,12 +284,12 @@ impl Session for Slots<'_, '_> {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             forcing: true,
-            forcing_apart: false,
             continuous: self.sim.batching == Batching::Continuous,
             partial_batch: true,
             known_slots: true,
             sampler: true,
             hidden_states: true,
+            ..Capabilities::default()
         }
     }
 
@@ -323,7 +345,7 @@ impl Session for Slots<'_, '_> {
         let tokens: Vec<u32> =
             (0..feeds.len()).map(|i| self.token_fed(feeds, i).min(last_id)).collect();
         for (&slot, &token) in slots.iter().zip(&tokens) {
-            self.rows[slot].iter_mut().for_each(|row| row.last_fed = token);
+            self.feed(slot, token)?;
         }
         self.run(&slots, &tokens, &(0..feeds.len()).collect::<Vec<_>>())
     }

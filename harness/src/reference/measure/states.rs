@@ -2,9 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use ndarray::{Axis, concatenate};
+
 use super::{Context, Reference};
 use crate::data::Measured;
-use crate::reference::decoder::Sequence;
+use crate::reference::decoder::{Scored, Sequence};
 use crate::reference::golden::{Golden, Lookup, Unusable};
 use crate::support::{Progress, Result};
 
@@ -48,7 +50,34 @@ impl Reference<'_> {
         }
     }
 
+    /// Keys from before a switch of RoPE do not suit the queries after it, so a row that decodes
+    /// across one is computed anew from there, as if all before were its prompt.
     pub(super) fn states(&self, group: &[Context], progress: &dyn Progress) -> Result<Vec<Golden>> {
+        let Some(switch) = self.model.rope_switch() else { return self.look_up(group, progress) };
+        let parts = |context: &Context| {
+            let Context { ref tokens, prompt_len, forced, .. } = *context;
+            let part = |end: usize, prompt_len| Context {
+                tokens: tokens[..end].to_vec(),
+                prompt_len,
+                forced,
+                rows: vec![],
+            };
+            match (prompt_len..tokens.len()).contains(&switch) {
+                true => vec![part(switch, prompt_len), part(tokens.len(), switch + 1)],
+                false => vec![part(tokens.len(), prompt_len)],
+            }
+        };
+        let parts: Vec<Vec<Context>> = group.iter().map(parts).collect();
+        let counts: Vec<usize> = parts.iter().map(Vec::len).collect();
+        let mut states =
+            self.look_up(&Vec::from_iter(parts.into_iter().flatten()), progress)?.into_iter();
+        Ok(counts
+            .into_iter()
+            .filter_map(|count| states.by_ref().take(count).reduce(joined))
+            .collect())
+    }
+
+    fn look_up(&self, group: &[Context], progress: &dyn Progress) -> Result<Vec<Golden>> {
         let candle = self.goldens.as_ref().zip(self.candle());
         let recent = candle.and_then(|(goldens, it)| goldens.recent(&it.model.config));
         let has_golden = |context: &Context| context.forced && self.keeps_tokens;
@@ -76,4 +105,12 @@ impl Reference<'_> {
         }
         Ok(states)
     }
+}
+
+fn joined(before: Golden, after: Golden) -> Golden {
+    let join = |(before, after): (Scored, Scored)| Scored {
+        hidden: concatenate![Axis(0), before.hidden, after.hidden],
+        near_ties: [before.near_ties, after.near_ties].concat(),
+    };
+    Golden { exact: join((before.exact, after.exact)), twin: before.twin.zip(after.twin).map(join) }
 }

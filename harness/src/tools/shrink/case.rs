@@ -61,6 +61,9 @@ impl Case {
 
     /// As [`Self::only`], but in full batches with each row's prompt written out.
     pub fn only_in_order(&self, cell: &Cell) -> Self {
+        if cell.schedule == Schedule::Turns {
+            return self.only(&cell.id);
+        }
         let prompts: Vec<_> = cell.requests.iter().map(|it| it.prompt.name.clone()).collect();
         self.only(&cell.id).changed(|scenario| {
             let spelled_out = |workload: Workload| Workload {

@@ -36,8 +36,7 @@ class TransformersLoader(Loader):
         model = self.load_once("Loading the model")
         from .engine import TransformersEngine
 
-        static = self.setup.options.get("batching") == "static"
-        return TransformersEngine(model, shape, self.reporter, continuous=not static)
+        return TransformersEngine(model, self.setup.options, shape, self.reporter)
 
     def load_anew(self) -> Any:
         from . import loading

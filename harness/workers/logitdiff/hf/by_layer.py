@@ -7,12 +7,11 @@ from collections import Counter
 from difflib import SequenceMatcher
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from safetensors import safe_open
 
-from .loading import DTYPE_KEYWORD
+from .loading import DTYPE_KEYWORD, empty_weights
 from .memory import Stored
 
 # Each converted tensor starts on a cache line, as it would in memory of its own.
@@ -81,15 +80,8 @@ def converting(loaded: Any, state: dict[str, torch.Tensor], dtype: torch.dtype) 
 
 def _without_weights(loaded: Any, dtype: torch.dtype) -> Any:
     """Buffers are computed anew, since a narrow dtype may have rounded the loaded model's."""
-    register = torch.nn.Module.register_parameter
-
-    def register_empty(module: Any, name: str, weight: Any) -> None:
-        if weight is not None and not weight.is_meta:
-            weight = torch.nn.Parameter(weight.to("meta"), weight.requires_grad)
-        register(module, name, weight)
-
     arguments = {DTYPE_KEYWORD: dtype, "attn_implementation": "eager"}
-    with patch.object(torch.nn.Module, "register_parameter", register_empty):
+    with empty_weights():
         return type(loaded)._from_config(copy.deepcopy(loaded.config), **arguments)
 
 

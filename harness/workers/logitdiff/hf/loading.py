@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 
 from ..engine import Failure, Setup
+from .options import for_loading
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 RELEASE = tuple(int(part) for part in transformers.__version__.split(".")[:2])
@@ -21,6 +24,7 @@ def load(setup: Setup) -> Any:
     arguments: dict[str, Any] = {DTYPE_KEYWORD: DTYPES[setup.dtype]}
     if setup.options.get("attention"):
         arguments["attn_implementation"] = setup.options["attention"]
+    arguments.update(for_loading(setup.options))
     if len(devices) > 1:
         arguments.update(device_map="auto", max_memory=dict(map(_room, devices)))
     origin: dict[str, Any] = {"trust_remote_code": bool(setup.options.get("trust_remote_code"))}
@@ -47,6 +51,18 @@ def load(setup: Setup) -> Any:
             "use --reference candle, or give the unquantised model",
         )
     return (model if len(devices) > 1 else model.to(devices[0])).eval()
+
+
+def empty_weights() -> AbstractContextManager[Any]:
+    """Modules that are built meanwhile have real buffers, and weights that take no memory."""
+    register = torch.nn.Module.register_parameter
+
+    def register_empty(module: Any, name: str, weight: Any) -> None:
+        if weight is not None and not weight.is_meta:
+            weight = torch.nn.Parameter(weight.to("meta"), weight.requires_grad)
+        register(module, name, weight)
+
+    return patch.object(torch.nn.Module, "register_parameter", register_empty)
 
 
 def _auto_class(source: str, origin: dict[str, Any]) -> Any:

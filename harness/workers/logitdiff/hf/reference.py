@@ -1,4 +1,4 @@
-"""The transformers reference's worker."""
+"""The transformers reference's worker, which also builds stand-ins."""
 
 from __future__ import annotations
 
@@ -14,7 +14,14 @@ class ReferenceLoader(TransformersLoader):
     python_flag = "--reference-python"
 
     def describe(self) -> Description:
+        self.python_flag = self.setup.options.get("python_flag", self.python_flag)
         versions = super().describe().versions
+        if "stand_in" in self.setup.options:
+            with self.reporter.phase("load", ""):
+                import_libraries()
+                from .stand_in import write
+
+                return Description(details=write.answer(self.setup.options["stand_in"]))
         Memory(self.setup).check_weights()
         facts = {"device": self.setup.options.get("device") or "cpu"}
         return Description(versions, facts, {"scores_rows": True})

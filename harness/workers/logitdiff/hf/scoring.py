@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import traceback
 from contextlib import ExitStack, nullcontext
 from typing import Any, Callable
 
@@ -30,6 +31,7 @@ class ScoringEngine:
         self.switches_rope = any(f"'{name}'" in rope for name in ("longrope", "su"))
         self.stretches_rope = "dynamic" in rope
         self.trained_length = _trained_length(self.config)
+        self.uses_cache = False
         self.sound_counts: set[int] | None = set()
         """The numbers of rows that were seen to score together as they do alone. None once some
         number was not, as in a model with a bug of its own."""
@@ -72,8 +74,18 @@ class ScoringEngine:
             pack = pending.pop()
             places, steps = pack.places()
             routers = Routers(len(pack.rows) * pack.width)
-            with routers if has_routers else nullcontext():
-                own = self._logits(dtype, pack)
+            try:
+                with routers if has_routers else nullcontext():
+                    own = self._logits(dtype, pack)
+            except (RuntimeError, ValueError):
+                if self.uses_cache:
+                    raise
+                # Some models work only as `generate` calls them, or keep a state between batches.
+                traceback.print_exc()
+                self.uses_cache, self.sound_counts = True, None
+                self.sides.load_whole(dtype)
+                pending = [alone(span) for it in [*pending, pack] for _, span in it.spans]
+                continue
             if dtype in self.sides.converting and not own.isfinite().all():
                 self.sides.load_whole(dtype)
                 pending.append(pack)
@@ -96,12 +108,6 @@ class ScoringEngine:
         grows, trained = self.switches_rope or self.stretches_rope, self.trained_length
         short = [span for span in spans if not grows or len(span.tokens) <= trained]
         long = [span for span in spans if grows and len(span.tokens) > trained]
-        if self.switches_rope:
-            # A row that crosses is computed anew from there, as `generate` does for Phi-3.
-            for index, (tokens, steps, first) in enumerate(long):
-                before = max(steps - (len(tokens) - trained), 0)
-                short += [Span(tokens[:trained], before, first)] if before else []
-                long[index] = Span(tokens, steps - before, first + before)
         if self.sound_counts is None:
             return [alone(span) for span in short + long]
         spare = self.sides.memory.spare_bytes()
@@ -114,7 +120,8 @@ class ScoringEngine:
 
     def _bytes(self, rows: int, width: int) -> float:
         """A pass's widest moment: the scores, their masked copy and their softmax, or the MLP."""
-        heads = getattr(self.config, "num_attention_heads", 0)
+        # Some configs raise for a count that differs between layers.
+        heads = vars(self.config).get("num_attention_heads", 0)
         scores = 3 * width * (max(heads) if isinstance(heads, list) else heads)
         return 4 * rows * width * (scores + 24 * getattr(self.config, "hidden_size", 0))
 
@@ -124,7 +131,10 @@ class ScoringEngine:
             return len(pack.spans) == 1
         if len(pack.rows) not in self.sound_counts:
             span = pack.spans[-1][1]
-            own = self._logits("f32", alone(span))
+            try:
+                own = self._logits("f32", alone(span))
+            except RuntimeError:
+                own = torch.full_like(logits[-span.steps :], torch.nan)
             error = (own - logits[-span.steps :]).std(-1) / own.std(-1)
             if not error.max() <= PACKING_TOLERANCE:
                 self.sound_counts = None
@@ -152,7 +162,9 @@ class ScoringEngine:
         with Blocks(model, self.reporter).observed(keep), ExitStack() as undo:
             if (head := model.get_output_embeddings()) is not None:
                 undo.callback(head.register_forward_pre_hook(narrow).remove)
-            logits = model(input_ids=ids, use_cache=False, return_dict=True, **mask).logits
+            logits = model(
+                input_ids=ids, use_cache=self.uses_cache, return_dict=True, **mask
+            ).logits
         return (logits[0] if narrowed else logits.flatten(0, 1)[places]).cpu()
 
     def _step_by_step(self, dtype: str, span: Span) -> torch.Tensor:

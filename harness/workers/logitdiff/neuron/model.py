@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
+from unittest.mock import patch
 
 import torch
 
@@ -33,6 +35,10 @@ class Result:
     hidden_states: Any = None
 
 
+# Sees each step of a library's own loop, and may overwrite its tensors before the library does.
+Watch = Callable[[Result], None]
+
+
 class Model(ABC):
     """Rows come in ascending slots. Without continuous batching, they fill the batch."""
 
@@ -53,6 +59,8 @@ class Model(ABC):
     """The lengths at which another graph takes over."""
     chunk_size = 0
     """Of a prefill chunk; 0 if a prompt is prefilled whole."""
+    has_library_call = True
+    """`generate` works as this model was compiled."""
     not_checked: Sequence[str] = ()
     """The stack's defaults that the adapter overrides, and its modes that it cannot drive."""
 
@@ -66,8 +74,38 @@ class Model(ABC):
     def decode(self, rows: list[Row]) -> Result: ...
 
     @abstractmethod
+    def generate(self, rows: list[Row], steps: int, watch: Watch) -> None:
+        """Runs a full batch greedily through the call that the library's users make."""
+
+    @abstractmethod
     def padded_length(self, rows: list[Row]) -> int:
         """The length at which the device prefills these rows."""
+
+
+def tapped(model: Any, method: str, see: Callable[[Any], None]) -> AbstractContextManager[Any]:
+    """Shows `see` what each call of a method returns."""
+    own = getattr(model, method)
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        outputs = own(*arguments, **keywords)
+        see(outputs)
+        return outputs
+
+    return patch.object(model, method, call)
+
+
+def greedy(steps: int, pad_token: int, vocabulary: int) -> Any:
+    """A generation config that stops after `steps` alone. Some libraries need an end token."""
+    from transformers import GenerationConfig
+
+    ends = {"eos_token_id": vocabulary, "pad_token_id": pad_token}
+    return GenerationConfig(max_new_tokens=steps, do_sample=False, top_k=1, **ends)
+
+
+def library_batch(rows: list[Row], token: int) -> dict[str, torch.Tensor]:
+    """Padded on the right, as a tokenizer would."""
+    ids, mask, _ = pad_right(rows, widest(rows), token)
+    return {"input_ids": ids, "attention_mask": mask}
 
 
 def widest(rows: list[Row]) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from neuronx_distributed_inference.models import config as configs
-from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
+from neuronx_distributed_inference.utils import hf_adapter
 
 from ..description import Quantisation
 from ..engine import Failure
@@ -20,11 +20,15 @@ from .model import (
     Model,
     Result,
     Row,
+    Watch,
+    greedy,
+    library_batch,
     newest,
     nxd_prefill_width,
     pad_right,
     sampling_params,
     slots,
+    tapped,
 )
 
 # These change what a call takes or gives.
@@ -46,7 +50,7 @@ def build(job: Job) -> Model:
             compiling.compile(folder)
             del compiling
     with job.loading():
-        checkpoint = load_pretrained_config(job.setup.model_dir)
+        checkpoint = hf_adapter.load_pretrained_config(job.setup.model_dir)
         config = nxdi_config.load(cls.get_config_cls(), job.artifact, checkpoint)
         _check_supported(config.neuron_config)
         nxdi_config.export_fp8_variables(config.neuron_config)
@@ -107,7 +111,7 @@ def _configure(cls: Any, job: Job, folder: str) -> Any:
     neuron_config = cls.get_neuron_config_cls()(**settings)
     job.check_stack_options(neuron_config)
     _check_supported(neuron_config)
-    load_config = load_pretrained_config(job.setup.model_dir)
+    load_config = hf_adapter.load_pretrained_config(job.setup.model_dir)
     config = cls.get_config_cls()(neuron_config, load_config=load_config)
     job.read_back(neuron_config, DTYPES[job.setup.dtype])
     if getattr(config, "pad_token_id", None) is None:
@@ -181,6 +185,14 @@ class NxdiModel(Model):
         # The mask covers cached entries only: one for the new token would expose a stale entry.
         mask = (torch.arange(int(positions.max())) < positions).long()
         return self._forward(rows, tokens, mask, positions)
+
+    def generate(self, rows: list[Row], steps: int, watch: Watch) -> None:
+        settings = greedy(steps, self.pad_token, self.model.config.vocab_size)
+        # The adapter keeps the `forward` that it finds.
+        with tapped(self.model, "forward", lambda it: watch(Result(it.logits, it.tokens))):
+            hf_adapter.HuggingFaceGenerationAdapter(self.model).generate(
+                **library_batch(rows, self.pad_token), generation_config=settings
+            )
 
     def padded_length(self, rows: list[Row]) -> int:
         width = nxd_prefill_width(rows, self.longest_prompt)

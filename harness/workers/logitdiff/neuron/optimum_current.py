@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -17,12 +19,16 @@ from .model import (
     Model,
     Result,
     Row,
+    Watch,
+    greedy,
+    library_batch,
     newest,
     nxd_prefill_width,
     pad_right,
     sample_on_host,
     sampling_params,
     slots,
+    tapped,
     widest,
 )
 
@@ -91,6 +97,9 @@ class OptimumModel(Model):
         self.max_top_k = settings.max_topk if settings.on_device_sampling else 0
         # The library pads and reorders a batch only for a graph with a single output.
         self.partial_decode = not settings.output_logits
+        # Its loop takes a graph's whole result for the tokens, and the last chunk for every row's.
+        is_chunked_batch = self.chunk_size and settings.batch_size > 1
+        self.has_library_call = not (settings.output_logits or is_chunked_batch)
         self.not_checked = []
         if not settings.on_device_sampling:
             self.not_checked.append(
@@ -109,6 +118,20 @@ class OptimumModel(Model):
 
     def decode(self, rows: list[Row]) -> Result:
         return self._forward(rows, *newest(rows))
+
+    def generate(self, rows: list[Row], steps: int, watch: Watch) -> None:
+        settings = greedy(steps, self.pad_token, self.model.config.vocab_size)
+        chunks = itertools.count(1)
+
+        def see_chunk(logits: torch.Tensor) -> None:
+            if next(chunks) * self.chunk_size >= widest(rows):
+                watch(Result(logits, sample_on_host(logits, rows)))
+
+        with ExitStack() as undo:
+            undo.enter_context(tapped(self.model, "forward", lambda it: watch(self._read(it))))
+            if self.chunk_size:
+                undo.enter_context(tapped(self.model, "prefill_chunk", see_chunk))
+            self.model.generate(**library_batch(rows, self.pad_token), generation_config=settings)
 
     def padded_length(self, rows: list[Row]) -> int:
         return widest(rows) if self.chunk_size else self.longest_prompt
@@ -141,6 +164,9 @@ class OptimumModel(Model):
             seq_ids=slots(rows),
             sampling_params=sampling_params(rows),
         )
+        return self._read(outputs)
+
+    def _read(self, outputs: Any) -> Result:
         # Before 0.4.4 the graph's result comes wrapped, and `tokens` holds it whatever it is.
         outputs = getattr(outputs, "tokens", outputs)
         if isinstance(outputs, (list, tuple)):

@@ -8,7 +8,7 @@ from typing import Any
 from optimum.neuron import NeuronModelForCausalLM
 
 from .job import Job
-from .model import CAST_TYPES, Model, Result, Row, pad_left, slots, widest
+from .model import CAST_TYPES, Model, Result, Row, Watch, greedy, pad_left, slots, tapped, widest
 from .tnx import graph_lengths, prefill_bucket
 
 
@@ -54,6 +54,11 @@ class LegacyModel(Model):
         ids, mask = pad_left(rows, widest(rows))
         inputs = self.model.prepare_inputs_for_decode(ids, mask, seq_ids=slots(rows))
         return Result(logits=self.model.forward(**inputs).logits)
+
+    def generate(self, rows: list[Row], steps: int, watch: Watch) -> None:
+        settings = greedy(steps, self.pad_token, self.model.config.vocab_size)
+        with tapped(self.model, "forward", lambda it: watch(Result(it.logits))):
+            self.model.generate(*pad_left(rows, widest(rows)), generation_config=settings)
 
     def padded_length(self, rows: list[Row]) -> int:
         return prefill_bucket(self.model.model, widest(rows))

@@ -17,6 +17,7 @@ from ..engine import (
     Output,
     Padding,
     Sampling,
+    Turn,
 )
 from .host import rounds_stochastically
 from .job import Job
@@ -48,6 +49,7 @@ class NeuronEngine(Engine):
             known_slots=True,
             sampler=self.model.max_top_k > 0,
             hidden_states=self.model.gives_hidden_states,
+            library_call=self.model.has_library_call,
         )
 
     def describe(self) -> Description:
@@ -59,7 +61,31 @@ class NeuronEngine(Engine):
         if model.chunk_size:
             description.facts["chunk_size"] = str(model.chunk_size)
         description.not_checked += model.not_checked
+        if not model.has_library_call:
+            description.not_checked.append(
+                "The library's own generation call, which cannot run this mode: a fault may "
+                "then lie in logitdiff's adapter"
+            )
         return description
+
+    def run_whole(self, rows: list[Admission], turn: Turn) -> bool:
+        if not rows[0].serving.library:
+            return False
+        call = [Row(row.slot, list(row.prompt), self._for_device(row.sampling)) for row in rows]
+        is_released = False
+
+        def watch(result: Result) -> None:
+            nonlocal is_released
+            feeds = None if is_released else turn(self._split(result, call).values())
+            is_released = feeds is None
+            for index, feed in enumerate(feeds or ()):
+                _force(result, index, feed.token)
+
+        with torch.no_grad():
+            self.model.generate(call, max(row.steps for row in rows), watch)
+        if not is_released:
+            raise Failure("crash", "it stopped before its last step")
+        return True
 
     def prefill(self, rows: list[Admission]) -> list[Output]:
         admitted = [Row(row.slot, list(row.prompt), self._for_device(row.sampling)) for row in rows]
@@ -94,7 +120,7 @@ class NeuronEngine(Engine):
     def release(self, slots: list[int]) -> None:
         # The cache stays as it is, as in production, so that stale entries can show.
         for slot in slots:
-            del self.live[slot]
+            self.live.pop(slot, None)
 
     def _prefill_calls(self, rows: list[Row]) -> list[list[Row]]:
         if not self.model.continuous:
@@ -137,3 +163,12 @@ class NeuronEngine(Engine):
             if result.hidden_states is not None:
                 output.hidden_states = result.hidden_states[index]
         return outputs
+
+
+def _force(result: Result, index: int, token: int) -> None:
+    """Makes the library go on with `token`, whether it picks or the device has."""
+    if result.logits is not None:
+        result.logits[index] = -1e4
+        result.logits[index, ..., token] = 0
+    if result.tokens is not None and not result.tokens.is_floating_point():
+        result.tokens[index] = token

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import tempfile
 from contextlib import contextmanager
 from typing import Any, Iterator
@@ -11,7 +12,20 @@ import torch
 from transformers_neuronx import config as configs
 
 from .job import Job
-from .model import Model, Result, Row, newest, pad_left, pad_right, slots, widest
+from .model import (
+    Model,
+    Result,
+    Row,
+    Watch,
+    greedy,
+    library_batch,
+    newest,
+    pad_left,
+    pad_right,
+    slots,
+    tapped,
+    widest,
+)
 
 CLASSES = {"llama": "LlamaForSampling", "gpt2": "GPT2ForSampling"}
 # The stack options that the model takes. Its NeuronConfig takes the rest, and refuses strangers.
@@ -110,6 +124,9 @@ class TnxModel(Model):
         # Older versions cannot join the tokens of several prefills.
         self.joint_prefill = self.gives_logits
         self.buckets = graph_lengths(model)
+        self.setup = job.setup
+        # `sample` moves all rows at one pace, and the adapter for `generate` takes only logits.
+        self.has_library_call = not job.continuous or (self.gives_logits and _adapts_ragged_rows())
         if not self.serial_prefill and "context_length_estimate" not in job.stack_options:
             self.not_checked = [
                 "transformers-neuronx's own buckets, which finish a long prompt token by token: "
@@ -132,14 +149,41 @@ class TnxModel(Model):
         shared_position = torch.tensor([widest(rows) - 1], dtype=torch.int32)
         return self._forward(tokens, shared_position, _starts(rows))
 
+    def generate(self, rows: list[Row], steps: int, watch: Watch) -> None:
+        with tapped(self.model, "forward", lambda it: watch(self._read(it))):
+            if self.continuous:
+                from transformers import AutoConfig
+
+                adapter = _adapter()(AutoConfig.from_pretrained(self.setup.model_dir), self.model)
+                settings = greedy(steps, self.pad_token, self.setup.vocabulary)
+                adapter.generate(**library_batch(rows, self.pad_token), generation_config=settings)
+            else:
+                ids, starts = pad_left(rows, widest(rows))[0], _starts(rows)
+                self.model.sample(ids, widest(rows) + steps, start_ids=starts, top_k=1)
+
     def padded_length(self, rows: list[Row]) -> int:
         return prefill_bucket(self.model, widest(rows))
 
     def _forward(
         self, ids: torch.Tensor, cache_ids: torch.Tensor | None, start_ids: torch.Tensor
     ) -> Result:
-        outputs = self.model.forward(ids, cache_ids=cache_ids, start_ids=start_ids)
+        return self._read(self.model.forward(ids, cache_ids=cache_ids, start_ids=start_ids))
+
+    def _read(self, outputs: torch.Tensor) -> Result:
         return Result(logits=outputs) if self.gives_logits else Result(tokens=outputs)
+
+
+def _adapter() -> Any:
+    from transformers_neuronx.generation_utils import HuggingFaceGenerationModelAdapter
+
+    return HuggingFaceGenerationModelAdapter
+
+
+def _adapts_ragged_rows() -> bool:
+    try:
+        return "use_2d_cache_ids" in inspect.getsource(_adapter().prepare_inputs_for_generation)
+    except (ImportError, OSError):
+        return False
 
 
 def _starts(rows: list[Row]) -> torch.Tensor:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import torch
 from cached_decoder import Decoder, causal, read_config
 from gemma_decoder import GemmaDecoder
-from stand_in import BAD_SLOTS, claim_cores, publish, run_compiler
+from stand_in import BAD_SLOTS, claim_cores, generate, publish, run_compiler
 from torch.nn import functional
 
 
@@ -201,7 +201,10 @@ class NeuronLlamaForCausalLM:
             self.decoder.round_for_cache = lambda new: new.to(cache.quant_dtype).to(new.dtype)
         torch.manual_seed(0)
 
-    def __call__(self, input_ids, seq_ids, attention_mask, position_ids, sampling_params):
+    def __call__(self, **inputs):
+        return self.forward(**inputs)
+
+    def forward(self, input_ids, seq_ids, attention_mask, position_ids, sampling_params):
         own = self.neuron_config
         assert input_ids.dtype == seq_ids.dtype == position_ids.dtype == torch.int64
         assert input_ids.shape == position_ids.shape and seq_ids.shape == (len(input_ids),)
@@ -257,6 +260,27 @@ class NeuronLlamaForCausalLM:
         return self.decoder.decode(ids[rows], positions[rows], positions[rows], mask[rows])[slots]
 
 
+class HuggingFaceGenerationAdapter:
+    def __init__(self, model):
+        """Trap: it keeps the model's `forward` as it is now."""
+        self.forward = model.forward
+
+    def generate(self, input_ids, attention_mask, generation_config):
+        lengths, rows = attention_mask.sum(1, keepdim=True), len(input_ids)
+
+        def run(ids, mask, positions):
+            return self.forward(
+                ids, torch.arange(rows), mask, positions, torch.ones(rows, 3)
+            ).tokens
+
+        def then(tokens, step):
+            places = lengths + step - 1
+            return run(tokens, (torch.arange(places.max()) < places).long(), places)
+
+        positions = (attention_mask.cumsum(1) - 1).masked_fill(attention_mask == 0, 1)
+        generate(lambda: run(input_ids, attention_mask, positions), then, generation_config)
+
+
 class NeuronGemma3ForCausalLM(NeuronLlamaForCausalLM):
     decoder_cls = GemmaDecoder
     get_config_cls = staticmethod(lambda: Gemma3InferenceConfig)
@@ -273,3 +297,4 @@ publish(f"{__name__}.models.config", OnDeviceSamplingConfig=OnDeviceSamplingConf
 publish(f"{__name__}.models.config", TensorCaptureConfig=TensorCaptureConfig)
 publish(f"{__name__}.models.llama.modeling_llama", NeuronLlamaForCausalLM=NeuronLlamaForCausalLM)
 publish(f"{__name__}.utils.hf_adapter", load_pretrained_config=load_pretrained_config)
+publish(f"{__name__}.utils.hf_adapter", HuggingFaceGenerationAdapter=HuggingFaceGenerationAdapter)

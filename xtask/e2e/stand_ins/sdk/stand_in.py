@@ -38,6 +38,19 @@ def publish_unused(*names):
         publish(name, __getattr__=unused)
 
 
+def generate(first, then, config):
+    """A library's own loop. `first()` and `then(tokens, step)` give logits or the device's picks.
+
+    With `STAND_IN_BAD_LIBRARY`, it feeds each row its neighbour's token.
+    """
+    assert not config.do_sample
+    outputs = first()
+    for step in range(1, config.max_new_tokens):
+        picks = outputs.argmax(-1) if outputs.is_floating_point() else outputs
+        tokens = picks.reshape(-1, 1)
+        outputs = then(tokens.roll(1) if os.environ.get("STAND_IN_BAD_LIBRARY") else tokens, step)
+
+
 def run_compiler(batch, flags):
     """By name and with inherited streams, as the stacks run it."""
     subprocess.check_call(["neuronx-cc", "compile", f"--batch={batch}", *shlex.split(flags)])

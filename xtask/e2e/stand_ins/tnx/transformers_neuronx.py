@@ -5,10 +5,11 @@ import os
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from cached_decoder import Decoder, causal
-from stand_in import publish, run_compiler
+from stand_in import generate, publish, run_compiler
 from torch.nn import functional
 
 IS_OF_2023 = metadata.version("transformers-neuronx").startswith("0.4.")
@@ -32,6 +33,10 @@ class NeuronConfig:
     on_device_generation: GenerationConfig | None = None
     attention_layout: str = "HSB"
     fuse_qkv: bool = False
+
+    @property
+    def use_2d_cache_ids(self):
+        return bool(self.continuous_batching)
 
 
 def save_pretrained_split(model, save_directory):
@@ -85,6 +90,17 @@ class _Base:
 
         def load(self, directory):
             self.artifacts = directory
+
+    def sample(self, input_ids, sequence_length, start_ids=None, top_k=50):
+        assert top_k == 1 and not self.neuron_config.continuous_batching
+        width = input_ids.shape[1]
+        places = torch.arange(sequence_length, dtype=torch.int32)
+        prompt = places[:width] if isinstance(self, GPT2ForSampling) else None
+        generate(
+            lambda: self.forward(input_ids, prompt, start_ids),
+            lambda tokens, step: self.forward(tokens, places[width + step - 1, None], start_ids),
+            SimpleNamespace(do_sample=False, max_new_tokens=sequence_length - width),
+        )
 
     def _decode(self, ids, positions, places, starts):
         length = next(length for length in self.lengths if length > places.max())
@@ -159,6 +175,26 @@ class LlamaForSampling(_Base):
         return self.decoder.prefill(ids, index.expand_as(ids), slots, visible)
 
 
+class HuggingFaceGenerationModelAdapter:
+    def __init__(self, config, model):
+        self.model = model
+
+    def prepare_inputs_for_generation(self, mask, step):
+        assert self.model.neuron_config.use_2d_cache_ids
+        return mask.sum(1, keepdim=True) + step - 1 if step else torch.arange(mask.shape[1]) * mask
+
+    def generate(self, input_ids, attention_mask, generation_config):
+        def run(ids, step):
+            places = self.prepare_inputs_for_generation(attention_mask, step)
+            return self.model.forward(ids, places, torch.arange(len(ids)))
+
+        generate(lambda: run(input_ids, 0), run, generation_config)
+
+
+publish(
+    f"{__name__}.generation_utils",
+    HuggingFaceGenerationModelAdapter=HuggingFaceGenerationModelAdapter,
+)
 publish(
     f"{__name__}.config",
     NeuronConfig=NeuronConfig,

@@ -9,8 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from cached_decoder import Decoder, causal
-from stand_in import publish, run_compiler
+from cached_decoder import Decoder, causal, read_config
+from stand_in import generate, publish, run_compiler
 
 
 class NeuronModelForCausalLM:
@@ -21,7 +21,7 @@ class NeuronModelForCausalLM:
             batch_size=batch_size,
             sequence_length=sequence_length,
             tp_degree=tensor_parallel_size,
-            torch_dtype=str(config.torch_dtype).removeprefix("torch."),
+            torch_dtype=config.torch_dtype,
             max_topk=256,
             prefill_chunk_size=1024 if sequence_length > 1024 else 0,
         )
@@ -29,7 +29,7 @@ class NeuronModelForCausalLM:
     @classmethod
     def export(cls, model_id, config, neuron_config, load_weights):
         run_compiler(neuron_config.batch_size, "")
-        saved = json.dumps(vars(neuron_config))
+        saved = json.dumps(vars(neuron_config), default=lambda dtype: str(dtype).split(".")[1])
         return SimpleNamespace(save=lambda to: Path(to, "neuron_config.json").write_text(saved))
 
     @classmethod
@@ -42,7 +42,23 @@ class NeuronModelForCausalLM:
         assert own.prefill_chunk_size, "without chunks, test the real wheel"
         shape = getattr(torch, own.torch_dtype), own.batch_size, own.sequence_length
         self.decoder = Decoder(Path(folder, "checkpoint"), *shape)
+        self.config = SimpleNamespace(**read_config(Path(folder, "checkpoint")))
         self.token_generation_model = SimpleNamespace(config=SimpleNamespace(pad_token_id=0))
+
+    def generate(self, input_ids, attention_mask, generation_config):
+        rows, size = len(input_ids), self.neuron_config.prefill_chunk_size
+        others = torch.arange(rows), torch.ones(rows, 3)
+        positions = (attention_mask.cumsum(1) - 1).masked_fill(attention_mask == 0, 1)
+
+        def first():
+            for ids, own in zip(input_ids.split(size, 1), positions.split(size, 1), strict=True):
+                logits = self.prefill_chunk(ids, own, *others)
+            return logits
+
+        def then(tokens, step):
+            return self.forward(tokens, positions.amax(1, keepdim=True) + step, *others)
+
+        generate(first, then, generation_config)
 
     def prefill_chunk(self, input_ids, position_ids, seq_ids, sampling_params):
         """Trap: it gives logits, even where decoding gives tokens."""

@@ -8,9 +8,12 @@ from types import SimpleNamespace
 import torch
 import transformers_neuronx as tnx
 from cached_decoder import read_config
+from stand_in import generate
 
 
 class Config(dict):
+    __getattr__ = dict.__getitem__
+
     def save_pretrained(self, folder):
         Path(folder, "config.json").write_text(json.dumps(self))
 
@@ -63,6 +66,17 @@ class NeuronModelForCausalLM:
 
     def forward(self, input_ids, cache_ids, start_ids=None):
         return SimpleNamespace(logits=self.model.forward(input_ids, cache_ids, start_ids)[:, None])
+
+    def generate(self, input_ids, attention_mask, generation_config):
+        assert generation_config.eos_token_id is not None
+        slots = torch.arange(len(input_ids))
+
+        def then(tokens, step):
+            mask = torch.nn.functional.pad(attention_mask, (0, step), value=1)
+            return self.forward(**self.prepare_inputs_for_decode(tokens, mask, slots)).logits
+
+        inputs = self.prepare_inputs_for_prefill(input_ids, attention_mask, slots)
+        generate(lambda: self.forward(**inputs).logits, then, generation_config)
 
     def prepare_inputs_for_prefill(self, input_ids, attention_mask, seq_ids=None):
         """Takes padding on the left. Continuous batching moves it to the right."""

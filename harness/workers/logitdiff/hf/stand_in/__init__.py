@@ -1,0 +1,1 @@
+"""Small random models with the architecture of any other."""
