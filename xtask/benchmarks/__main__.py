@@ -4,7 +4,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from . import memory, nights, speed, workers
+from . import logs, memory, nights, speed, workers
 from .process import Bench
 
 # Those that decide our lead over torch.
@@ -16,6 +16,7 @@ PARTS = {
     "failing-long-row": nights.failing_long_row,
     "second-night": nights.second_night,
     "failing-rows": nights.failing_rows,
+    "gateway-log": logs.growth,
     "cores": nights.cores,
     "granite": workers.granite,
     "tiny-run": workers.tiny_run,

@@ -8,6 +8,7 @@ import captures
 import llama_cpp
 import numpy as np
 import pytest
+import served
 import tools
 import torch
 from captures import generate, tensors
@@ -195,3 +196,23 @@ def test_the_logits_file_of_llama_perplexity_is_imported(logitdiff, model, tmp_p
         check = ["check", "base.kld", "--model", model, "--search-budget", "0", "--json"]
         result = logitdiff(*check).expect(code)
         assert json.loads(result.stdout)["batches"][0]["steps"] == 2 * 23
+
+
+@pytest.mark.parametrize(("noise", "code"), [(0.0, 0), (0.02, 1)])
+def test_slimes_samples_pass_unless_the_weights_were_others(
+    logitdiff, tiny_model, tmp_path, noise, code
+):
+    model = served.load(tiny_model())
+    torch.manual_seed(0)
+    for weight in model.parameters():
+        weight += noise * weight.std() * torch.randn_like(weight)
+    keep = {"return_dict_in_generate": True, "output_logits": True, "eos_token_id": None}
+    prompts = torch.randint(3, 500, (8, 6))
+    out = model.generate(prompts, **keep, max_new_tokens=24, do_sample=True, top_k=0)
+    chosen = torch.stack(out.logits, 1).log_softmax(-1).gather(2, out.sequences[:, 6:, None])
+    samples = [
+        {"tokens": ids, "response_length": 24, "loss_mask": None, "rollout_log_probs": logprobs}
+        for ids, logprobs in zip(out.sequences.tolist(), chosen[..., 0].tolist(), strict=True)
+    ]
+    torch.save({"rollout_id": 0, "samples": samples}, tmp_path / "0.pt")
+    logitdiff("check", "0.pt", "--model", tiny_model(), "--search-budget", 0).expect(code)

@@ -5,7 +5,18 @@ import os
 import time
 from pathlib import Path
 
-from . import coarse, experts, healthy, kinds, planted, regions, resampling, strengths, table
+from . import (
+    coarse,
+    experts,
+    healthy,
+    kinds,
+    logprobs,
+    planted,
+    regions,
+    resampling,
+    strengths,
+    table,
+)
 from .bench import Bench, Jobs
 from .prompts import SETS
 
@@ -28,6 +39,8 @@ PARTS = {
     "independent-experts": experts.healthy_jobs,
     "experts": experts.jobs,
     "regions": regions.jobs,
+    "logprobs-healthy": logprobs.healthy_jobs,
+    "logprobs-planted": logprobs.planted_jobs,
     "coarse": coarse.jobs,
     "uniform": coarse.uniform_jobs,
     "accepted": coarse.accepted_jobs,

@@ -39,7 +39,7 @@ ONSETS = {
 
 
 def catalogue(bench: Bench) -> list[Json]:
-    return json.loads(bench.call("faults", "--json"))
+    return [about for about in json.loads(bench.call("faults", "--json")) if about["can_inject"]]
 
 
 def real_jobs(bench: Bench) -> Jobs:

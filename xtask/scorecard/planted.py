@@ -10,12 +10,17 @@ from .bench import GPT2, SMOL, Bench, Jobs, Json, outcome, short
 ROWS, STEPS = 8, 24
 
 
-def jobs(bench: Bench) -> Jobs:
+def cases(bench: Bench) -> list[tuple[str, str]]:
+    """Each model, with the name of each fault that it can have."""
     from .torch_faults import FAULTS, WITHOUT_ROPE
 
-    cases = [(SMOL, name) for name in FAULTS] + [(GPT2, name) for name in WITHOUT_ROPE]
-    cases += [(bench.tiny("llama"), name) for name in FAULTS]
-    return {f"{short(model)}-{name}": partial(measure, bench, model, name) for model, name in cases}
+    real = [(SMOL, name) for name in FAULTS] + [(GPT2, name) for name in WITHOUT_ROPE]
+    return real + [(bench.tiny("llama"), name) for name in FAULTS]
+
+
+def jobs(bench: Bench) -> Jobs:
+    named = {f"{short(model)}-{name}": (model, name) for model, name in cases(bench)}
+    return {job: partial(measure, bench, *case) for job, case in named.items()}
 
 
 def reference_jobs(bench: Bench) -> Jobs:

@@ -45,7 +45,7 @@ def false_alarms(bench: Bench) -> str:
     independent = bench.saved("independent") + bench.saved("independent-tiny")
     independent += bench.saved("independent-experts")
     groups = {"`sim`, tiny models": bench.saved("simulated")}
-    groups |= grouped(independent, lambda run: run["engine"])
+    groups |= grouped(independent + bench.saved("logprobs-healthy"), lambda run: run["engine"])
     lines: list[list[object]] = [
         [name, share(runs, lambda run: run["alarm"]), f"{max(run['level'] for run in runs):.2f}"]
         for name, runs in groups.items()
@@ -178,13 +178,16 @@ def in_transformers(bench: Bench) -> str:
 
 
 def without_logits(bench: Bench) -> str:
+    alone = [{**run, **run["tokens_alone"]} for run in bench.saved("planted")]
+    groups = grouped(alone, lambda run: f"{run['model']}, tokens alone")
+    with_one = bench.saved("logprobs-planted")
+    groups |= grouped(with_one, lambda run: f"{run['model']}, one log-probability a token")
     lines: list[list[object]] = []
-    for model, whole in grouped(bench.saved("planted"), lambda run: run["model"]).items():
-        runs = [{**run, **run["tokens_alone"]} for run in whole]
+    for model, runs in groups.items():
         listed = [run for run in runs if run["cause"] and run["alarm"]]
         named = share(listed, lambda run: run["causes"] == [run["cause"]])
         lines.append([model, share(runs, lambda run: run["alarm"]), named, wrong_causes(runs)])
-    return markdown(["The same, tokens alone", "Caught", "Right cause", "Wrong cause"], lines)
+    return markdown(["The same, without logits", "Caught", "Right cause", "Wrong cause"], lines)
 
 
 def planted_blind(bench: Bench) -> str:

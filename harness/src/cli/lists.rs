@@ -37,13 +37,12 @@ pub fn faults(args: &FaultsArgs) -> Result<Exit> {
         let _ =
             writeln!(text, "{}\n  {}\n  Signature: {}", about.name, about.what, about.signature);
         if args.kind.is_some() {
-            let Settings { variants, strength, at, slot, .. } = about.settings;
+            let Settings { can_inject, variants, strength, at, slot, .. } = about.settings;
             let variants = (!variants.is_empty()).then(|| variants.join(", "));
-            let _ = writeln!(
-                text,
-                "  Try: {}\n\n--inject {}[:key=value,...]",
-                about.advice, about.name
-            );
+            let _ = writeln!(text, "  Try: {}", about.advice);
+            if can_inject {
+                let _ = writeln!(text, "\n--inject {}[:key=value,...]", about.name);
+            }
             let settings = [variants.as_deref(), strength, at, slot];
             for (key, meaning) in ["variant", "strength", "at", "slot"].iter().zip(settings) {
                 meaning.iter().for_each(|meaning| _ = writeln!(text, "  {key:9} {meaning}"));

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Declared, Padding, REFERENCE_VERSION, Sampling, Scores};
+use crate::data::{Chat, Declared, Padding, REFERENCE_VERSION, Row, Sampling, Scores};
 use crate::support::{Error, Progress, Result};
 
 /// A device, or a stack that drives one.
@@ -31,6 +31,16 @@ pub trait Session {
 
     /// Frees slots, and gives the text that the device made for each, if it makes any.
     fn release(&mut self, slots: &[usize]) -> Outcome<Vec<Option<String>>>;
+
+    /// As [`Self::admit`], where the server is to make each row's prompt from messages.
+    #[doc(hidden)]
+    fn converse(&mut self, _rows: &[Admission], _chats: &[Chat]) -> Outcome<Vec<Output>> {
+        Err(Failure::new(FailureKind::Protocol, "the backend has no chat endpoint"))
+    }
+
+    /// Adds what a server said of a row, just before its slot is released.
+    #[doc(hidden)]
+    fn amend(&mut self, _slot: usize, _row: &mut Row) {}
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -151,6 +161,17 @@ pub struct Capabilities {
     pub chunks: bool,
     /// The session steps the model itself, and follows [`Serving::library`].
     pub library_call: bool,
+    #[serde(skip)]
+    pub(crate) endpoints: Endpoints,
+}
+
+/// What a server takes, besides or in place of prompts as token ids.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Endpoints {
+    pub takes_messages: bool,
+    pub refuses_ids: bool,
+    /// It gives the log-probabilities of a prompt's own tokens, so it can score a forced text.
+    pub scores_prompts: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

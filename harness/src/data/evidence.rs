@@ -13,9 +13,23 @@ pub enum Sign {
     Tokens,
     /// The tokens are not fair picks from the device's own logits.
     Picks,
+    /// The text is not that of the tokens.
     Text,
+    /// The row goes on after it was to stop.
+    Stop,
+    /// The server makes another text of the messages than the model's template does,
+    Template,
+    /// or other tokens of that text.
+    Tokenizer,
     /// The logits or the numerics are not those of the accepted run.
     Changed,
+}
+
+impl Sign {
+    /// It is about the request as a whole, whatever its place in a batch.
+    pub fn is_of_request(self) -> bool {
+        matches!(self, Self::Stop | Self::Template | Self::Tokenizer)
+    }
 }
 
 /// What a row's error is held against.

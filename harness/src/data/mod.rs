@@ -35,11 +35,11 @@ pub mod upgrade;
 mod verdict;
 
 pub use backend::{
-    Admission, Backend, Capabilities, Description, Failure, FailureKind, Feed, Outcome, Output,
-    Serving, Session, Shape,
+    Admission, Backend, Capabilities, Description, Endpoints, Failure, FailureKind, Feed, Outcome,
+    Output, Serving, Session, Shape,
 };
 pub use baseline::{Accepted, Baseline, Owner};
-pub use call::{Call, Picks};
+pub use call::{Call, Chat, ChatPrompt, Picks, PromptDifference};
 pub use comparison::{BatchDifference, Comparison, FirstDifference};
 pub use cover::{Excess, Reach};
 pub use covered::{Covered, CoveredBatch, CoveredEdge, Repeatability};
@@ -57,14 +57,18 @@ pub use numerics::{Declared, Dtype, Extent, Module, Modules, PRESETS, Quant, Rec
 pub use options::{Batching, Options};
 pub use plan::{Cell, CellId, PlannedCell, Request};
 pub use region::{Feature, FeatureValue, Region, Term};
-pub use report::{Acceptance, BatchSummary, Example, Quality, Report, Sensitivity, SlotSummary};
+pub use report::{
+    Acceptance, BatchSummary, Example, Mismatch, Quality, Report, Sensitivity, SlotSummary,
+};
 pub use sampling::{Sampler, Sampling, Stage, argmax, regret};
 pub use scenario::{
     Message, PASSAGE, Prompt, Scenario, Schedule, Special, Suite, Tokenised, Workload, read_prompts,
 };
 pub use setup::Setup;
 pub use shard::Shard;
-pub use stats::{ALLOWANCE, Errors, Gauge, Harm, Measured, Pick, RIVALS, Step, TextDamage, level};
+pub use stats::{
+    ALLOWANCE, Errors, Gauge, Harm, Measured, Pick, RIVALS, Step, TYPICAL_DRAW, TextDamage, level,
+};
 pub use stats_file::{Pieces, Statistics};
 pub use timeline::Timeline;
 pub use trace::{Origin, Padding, Pass, REFERENCE_VERSION, Row, ScoreSource, Scores, Trace};

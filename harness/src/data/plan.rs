@@ -14,6 +14,9 @@ use crate::data::{
 const EIGHTHS: [usize; 6] = [3, 5, 8, 7, 3, 6];
 const SHORTEST_FOR_LIBRARY: usize = 3;
 
+/// A server holds all the logits of the prompt tokens that it scores, and can run out of memory.
+const MOST_SCORED_AT_ONCE: usize = 2048;
+
 /// The unit that is recorded, measured, resumed and sharded.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct CellId {
@@ -76,6 +79,8 @@ pub struct Cell<'p> {
     /// It stands in for the forced pass.
     pub is_fallback: bool,
     pub serving: Serving,
+    /// For a cell on the chat endpoint: its stop strings.
+    pub chat: Option<Vec<String>>,
     /// In order of admission.
     pub requests: Vec<Request<'p>>,
 }
@@ -111,6 +116,9 @@ impl Cell<'_> {
     /// What the backend lacks for this cell, if anything.
     pub fn obstacle(&self, can: &Capabilities) -> Option<&'static str> {
         let staggered = self.serving.continuous;
+        let longest = self.requests.iter().map(|it| it.prompt.ids.len() + it.steps).max();
+        let is_scored = can.endpoints.scores_prompts
+            && self.width * longest.unwrap_or(0) <= MOST_SCORED_AT_ONCE;
         if self.is_fallback && (can.forcing || can.forcing_apart) {
             Some(Self::NEEDLESS)
         } else if self.serving.library && !can.library_call {
@@ -118,7 +126,11 @@ impl Cell<'_> {
             Some(Self::NEEDLESS)
         } else if self.serving.chunk.is_some() && !can.chunks {
             Some("the backend cannot be told to prefill in chunks")
-        } else if self.is_forced() && !can.forcing {
+        } else if self.chat.is_some() && !can.endpoints.takes_messages {
+            Some("the backend has no chat endpoint")
+        } else if self.chat.is_none() && can.endpoints.refuses_ids {
+            Some("the server takes only messages")
+        } else if self.is_forced() && !can.forcing && !is_scored {
             Some("the backend takes no forced tokens, only its own picks")
         } else if staggered && !can.continuous {
             Some("the backend cannot admit and release rows while others decode")
@@ -252,7 +264,8 @@ fn cell<'p>(
     };
     let is_fallback =
         workload.free_as_fallback && id.pass == Pass::Free && workload.passes.len() > 1;
-    Cell { id, schedule: workload.schedule, width, is_fallback, serving, requests }
+    let chat = (!workload.endpoint.is_completions()).then(|| workload.stop.clone());
+    Cell { id, schedule: workload.schedule, width, is_fallback, serving, chat, requests }
 }
 
 /// The first batch, and of the others the one with the longest prompt.
@@ -283,7 +296,7 @@ mod tests {
             name: id.to_string(),
             ids: vec![id],
             forced: vec![0; 32],
-            marks: 0,
+            ..Tokenised::default()
         };
         (0..count).map(prompt).collect()
     }

@@ -92,6 +92,12 @@ pub struct BatchSummary {
     /// The highest healthy `level`. A run fails once its steps show beyond chance that it is above.
     #[serde(default)]
     pub limit: Option<f32>,
+    /// Where the device gave one log-probability for each token: how far those are from the reference's,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub logprobs: Option<Mismatch>,
+    /// and how far the numerics alone would put them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub logprobs_of_numerics: Option<Mismatch>,
     /// Greedy tokens that differ from the reference's by a near-tie.
     pub harmless_flips: usize,
     pub slots: Vec<SlotSummary>,
@@ -191,6 +197,36 @@ impl std::fmt::Display for Quality {
             f,
             "KL {kl:.decimals$}, top-1 agreement {percent:.1}%, perplexity {perplexity_ratio:.3}x"
         )
+    }
+}
+
+/// Means over tokens, where d is the reference's log-probability less the device's.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Mismatch {
+    /// Of |d|.
+    pub mean_abs: f32,
+    /// Of exp(d) - d - 1, which estimates the KL divergence if the tokens were sampled.
+    pub k3: f32,
+}
+
+impl Mismatch {
+    /// The device's and the twin's.
+    pub fn of<'a>(steps: impl Iterator<Item = &'a Step>) -> [Option<Self>; 2] {
+        let all = Vec::from_iter(steps.filter_map(|step| step.mismatch));
+        let mean = |side: usize, term: fn(f64) -> f64| {
+            (all.iter().map(|it| term(it[side].into())).sum::<f64>() / all.len() as f64) as f32
+        };
+        let of_side = |side| Self {
+            mean_abs: mean(side, f64::abs),
+            k3: mean(side, |d| d.min(80.0).exp_m1() - d.min(80.0)),
+        };
+        [0, 1].map(|side| (!all.is_empty()).then(|| of_side(side)))
+    }
+}
+
+impl std::fmt::Display for Mismatch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "mean |d| {:.1e}, k3 {:.1e}", self.mean_abs, self.k3)
     }
 }
 

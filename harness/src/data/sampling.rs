@@ -41,6 +41,15 @@ impl Sampling {
         ))
     }
 
+    /// The log-probability of `id` under these settings, which sample. It counts as kept by the filters.
+    pub(crate) fn logprob(&self, logits: &[f32], id: usize) -> f32 {
+        let cutoff = self.cutoff(logits).min(logits[id]);
+        let kept = logits.iter().filter(|&&logit| logit >= cutoff);
+        -kernels::log_sum_exp(&Vec::from_iter(
+            kept.map(|logit| (logit - logits[id]) / self.temperature),
+        ))
+    }
+
     /// The lowest logit that top-k and top-p keep. Ties with it are kept too.
     pub(crate) fn cutoff(&self, logits: &[f32]) -> f32 {
         let limited = (1..logits.len()).contains(&self.top_k);

@@ -21,6 +21,8 @@ pub struct Setup {
     /// The limit of `--max-memory`.
     pub memory: Option<u64>,
     pub options: Options,
+    /// Some workload calls the chat endpoint.
+    pub has_chat: bool,
 }
 
 impl Setup {
@@ -36,6 +38,7 @@ impl Setup {
             run_dir: run_dir.into(),
             memory: None,
             options: Options::default(),
+            has_chat: false,
         }
     }
 

@@ -9,6 +9,9 @@ use crate::support::median;
 
 /// How many times the twin's error a healthy device may show: it may round in a few more places.
 pub const ALLOWANCE: f32 = 1.3;
+/// The median size of a standard normal value. One error is a single draw, where that of many logits
+/// is their root mean square. It is divided by this, so that the twin's typical level is 1 in both.
+pub const TYPICAL_DRAW: f32 = 0.674;
 /// How many rival explanations of a token are weighed.
 pub const RIVALS: usize = 5;
 
@@ -20,6 +23,9 @@ pub struct Measured {
     pub steps: Vec<Step>,
     /// Set where the device's text is not the text of its tokens.
     pub text_damage: Option<TextDamage>,
+    /// The first step after the one at which the request said to stop.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overrun: Option<usize>,
     /// For each step, the error's coordinates in the column space of the output head.
     /// Empty without full logits.
     #[serde(skip)]
@@ -31,6 +37,9 @@ pub struct TextDamage {
     pub step: usize,
     /// The text is what decoding each token alone gives.
     pub token_by_token: bool,
+    /// Only the text of the same request, when it was streamed, is wrong.
+    #[serde(default)]
+    pub is_streamed: bool,
 }
 
 /// Every number is finite, so that JSON can hold it.
@@ -76,6 +85,9 @@ pub struct Step {
     /// For a sampled token: by the device's own logits if it gave all, or else the reference's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub draw: Option<Box<Draw>>,
+    /// Where the device gave one log-probability: the reference's less that, and less the twin's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mismatch: Option<[f32; 2]>,
     /// The best few ids of each side, with logits relative to the best.
     pub reference_top: Vec<(u32, f32)>,
     pub device_top: Vec<(u32, f32)>,
@@ -143,6 +155,11 @@ impl Step {
         self.errors.is_some() && self.sparse_errors.is_empty()
     }
 
+    /// The device gave one log-probability, whose error has a size and no direction.
+    pub fn is_lone(&self) -> bool {
+        self.mismatch.is_some()
+    }
+
     /// Rounding could well have chosen another expert for this token.
     pub fn is_fragile(&self) -> bool {
         let of_pick = self.pick.as_ref().map(|pick| pick.noise / std::f32::consts::SQRT_2);
@@ -159,7 +176,7 @@ impl Step {
 impl Measured {
     #[cfg(test)]
     pub fn example(row: Row, steps: Vec<Step>) -> Self {
-        Self { row, steps, text_damage: None, residuals: Array2::default((0, 0)) }
+        Self { row, steps, text_damage: None, overrun: None, residuals: Array2::default((0, 0)) }
     }
 
     /// A step's error, as a multiple of the twin's.

@@ -39,7 +39,7 @@ pub trait ScoreSource: Send + Sync {
     fn read(&self, row: usize, step: usize) -> Result<Scores>;
 }
 
-/// What a step's token was picked from. Adding a constant changes nothing, so
+/// What a step's token was picked from. Adding a constant to several values changes nothing, so
 /// log-probabilities serve as logits.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -48,6 +48,8 @@ pub enum Scores {
     Full(Vec<f32>),
     /// The values of some ids, usually the best few.
     Top(Vec<(u32, f32)>),
+    /// The log-probability of one id alone, in the distribution that `under` makes of the logits.
+    Logprob { id: u32, value: f32, under: Sampling },
     #[default]
     Absent,
 }
@@ -55,8 +57,10 @@ pub enum Scores {
 impl Scores {
     /// For log-probabilities that were taken under `settings`, and read as if they were raw.
     pub(crate) fn taken_under(mut self, settings: Sampling) -> Self {
-        if let Self::Top(top) = &mut self {
-            top.iter_mut().for_each(|(_, value)| *value *= settings.temperature);
+        match &mut self {
+            Self::Top(top) => top.iter_mut().for_each(|(_, value)| *value *= settings.temperature),
+            Self::Logprob { under, .. } => *under = settings,
+            Self::Full(_) | Self::Absent => {}
         }
         self
     }
@@ -140,6 +144,11 @@ impl Row {
     /// All the tokens that the device saw.
     pub fn context(&self) -> Vec<u32> {
         [&self.prompt_tokens[..], self.fed()].concat()
+    }
+
+    /// It comes from a log, whose lines stand in for the slots of one batch.
+    pub fn is_logged(&self) -> bool {
+        self.call.line.is_some()
     }
 
     pub fn is_padded(&self) -> bool {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use crate::data::{Dtype, Origin, Row, ScoreSource, Scores, Trace, upgrade};
+use crate::data::{Dtype, Origin, Row, Sampling, ScoreSource, Scores, Trace, upgrade};
 use crate::support::{Error, Result, files};
 
 const MAGIC: &[u8; 8] = b"LDTRACE\n";
@@ -40,6 +40,8 @@ enum Encoding {
     Bf16,
     /// Pairs of a u32 id and an f32 value.
     Top,
+    /// A u32 id, its f32 value, and then the f32 temperature, u32 top-k and f32 top-p.
+    Logprob,
     Absent,
 }
 
@@ -97,6 +99,12 @@ fn encode(scores: &Scores) -> (Encoding, Vec<u8>) {
             let pair = |&(id, value): &(u32, f32)| [id.to_le_bytes(), value.to_le_bytes()];
             (Encoding::Top, top.iter().flat_map(pair).flatten().collect())
         }
+        &Scores::Logprob { id, value, under } => {
+            let top_k = under.top_k.try_into().unwrap_or(0);
+            let words =
+                [id, value.to_bits(), under.temperature.to_bits(), top_k, under.top_p.to_bits()];
+            (Encoding::Logprob, words.map(u32::to_le_bytes).concat())
+        }
         Scores::Full(logits) => {
             let (dtype, mut bytes) = (Dtype::narrowest_for(logits), Vec::new());
             dtype.encode(logits, &mut bytes);
@@ -124,6 +132,13 @@ fn decode(encoding: Encoding, bytes: &[u8]) -> Scores {
         Encoding::F32 => full(Dtype::F32),
         Encoding::F16 => full(Dtype::F16),
         Encoding::Bf16 => full(Dtype::Bf16),
+        Encoding::Logprob => {
+            let word =
+                |at: usize| bytes.as_chunks().0.get(at).map_or(0, |it| u32::from_le_bytes(*it));
+            let [value, temperature, top_p] = [1, 2, 4].map(|at| f32::from_bits(word(at)));
+            let under = Sampling { temperature, top_k: word(3) as usize, top_p, seed: 0 };
+            Scores::Logprob { id: word(0), value, under }
+        }
         Encoding::Top => {
             let pair =
                 |&[id, value]: &[[u8; 4]; 2]| (u32::from_le_bytes(id), f32::from_le_bytes(value));
@@ -209,6 +224,11 @@ mod tests {
             Scores::Full(vec![1.0 + 1.0 / 1024.0, 3.0]),
             Scores::Full(vec![0.1, 1e-30]),
             Scores::Top(vec![(7, -0.3), (70_000, -9.0)]),
+            Scores::Logprob {
+                id: 9,
+                value: -0.7,
+                under: Sampling { top_k: 5, top_p: 0.9, ..Sampling::PLAIN },
+            },
             Scores::Absent,
         ];
         let (trace, _) = open(&written(dir.path(), &steps)).unwrap();

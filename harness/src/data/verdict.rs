@@ -99,6 +99,12 @@ pub struct FlaggedRow {
     /// The index of the row among the run's measured rows.
     #[serde(default)]
     pub(crate) row: Option<usize>,
+    /// In a log: where the request starts, from 1,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub line: Option<usize>,
+    /// and the id that it was given.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<String>,
     /// The median error from the onset on, as a multiple of what rounding alone costs. Where the row
     /// recovers, the median is over its wrong steps.
     #[serde(default)]

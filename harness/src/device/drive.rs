@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use crate::data::{
-    Admission, Call, Cell, Failure, FailureKind, Feed, Origin, Outcome, Output, Request, Row,
+    Admission, Call, Cell, Chat, Failure, FailureKind, Feed, Origin, Outcome, Output, Request, Row,
     Sampler, Scores, Session, argmax, trace_file,
 };
 use crate::support::{Error, Progress, Result, interrupt};
@@ -103,7 +103,7 @@ impl<'s> Driver<'s> {
         let cell = drive.cell;
         let free: Vec<usize> = (0..cell.width).filter(|s| !drive.live.contains_key(s)).collect();
         let forced = cell.is_forced();
-        let mut admissions = Vec::new();
+        let (mut admissions, mut chats) = (Vec::new(), Vec::new());
         for (slot, request) in free.into_iter().zip(&cell.requests[drive.rows.len()..]) {
             let Request { ref prompt, follows, steps, sampling } = *request;
             let mut ids = prompt.ids.clone();
@@ -123,6 +123,11 @@ impl<'s> Driver<'s> {
                 forced_tokens: forced_tokens.clone().unwrap_or_default(),
                 serving: cell.serving,
             });
+            chats.extend(
+                cell.chat
+                    .clone()
+                    .map(|stop| Chat { conversation: prompt.conversation.clone(), stop }),
+            );
             let (row, sampler) = (drive.rows.len(), Sampler::new(sampling));
             let live = Live { row, sampler, done: false, places: BTreeSet::new() };
             drive.live.insert(slot, live);
@@ -149,7 +154,10 @@ impl<'s> Driver<'s> {
         if admissions.is_empty() {
             return Ok(());
         }
-        let outputs = self.session.admit(&admissions)?;
+        let outputs = match cell.chat {
+            Some(_) => self.session.converse(&admissions, &chats)?,
+            None => self.session.admit(&admissions)?,
+        };
         drive.take(admissions.iter().map(|admission| admission.slot).collect(), outputs)
     }
 
@@ -166,6 +174,9 @@ impl<'s> Driver<'s> {
     }
 
     fn release(&mut self, drive: &mut Drive, slots: &[usize]) -> Outcome<()> {
+        for (&slot, live) in drive.live.iter().filter(|(slot, _)| slots.contains(slot)) {
+            self.session.amend(slot, &mut drive.rows[live.row]);
+        }
         let mut texts = self.session.release(slots)?.into_iter();
         for live in slots.iter().filter_map(|slot| drive.live.remove(slot)) {
             let row = &mut drive.rows[live.row];
@@ -198,7 +209,7 @@ impl Drive<'_, '_> {
             match &mut output.scores {
                 Scores::Full(logits) => logits.truncate(self.vocabulary),
                 Scores::Top(top) => top.retain(|&(id, _)| (id as usize) < self.vocabulary),
-                Scores::Absent => {}
+                Scores::Logprob { .. } | Scores::Absent => {}
             }
             row.padding = row.padding.or(output.padding);
             row.text_only_from = row.text_only_from.or(output.text_only.then(|| row.steps()));

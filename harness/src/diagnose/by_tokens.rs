@@ -8,7 +8,7 @@ use super::lanes::Replay;
 use super::pattern::Match;
 use super::replay::Replayer;
 use super::suspects::{self, Round, Suspect};
-use crate::data::{Flag, Sign, Timeline};
+use crate::data::{Flag, Sign, Step, Timeline};
 use crate::reference::fault::{Hypothesis, Kind};
 use crate::support::{Result, words};
 
@@ -97,7 +97,7 @@ fn probes(replayer: &Replayer, flags: &[Flag]) -> Vec<Probe> {
     let probe = |flag: &Flag| {
         let own = &rows[flag.row];
         let steps = (flag.onset + STEPS).min(own.row.steps()).min(own.steps.len());
-        let is_usable = flag.sign == Sign::Tokens
+        let is_usable = (flag.sign == Sign::Tokens || own.steps.iter().any(Step::is_lone))
             && own.row.sampling.is_greedy()
             && steps > flag.onset
             && own.position(steps) <= LONGEST_ROW

@@ -37,6 +37,7 @@ pub fn explain(
                 words::times(level)
             )
         }
+        (_, sign, _) if sign.is_of_request() => of_requests(rows, flags),
         _ => summary(rows, fault, edges, &finding.rows),
     };
     let in_vain = (diagnosis.tried > 0).then(|| {
@@ -85,6 +86,24 @@ pub fn replay(fault: &str, rows: usize, [before, after]: [f32; 2]) -> String {
     format!("The reference with {fault} {outcome}.")
 }
 
+fn of_requests(rows: &[Measured], flags: &[Flag]) -> String {
+    let (count, sign) = (flags.len(), flags[0].sign);
+    let chats =
+        words::count(rows.iter().filter(|it| it.row.call.chat.is_some()).count(), "chat request");
+    match sign {
+        Sign::Template => {
+            format!("In {count} of {chats} the server's prompt is not the model's own")
+        }
+        Sign::Tokenizer => {
+            format!("In {count} of {chats} the server's prompt has the wrong tokens")
+        }
+        _ => format!(
+            "In {count} of {} the reply goes on past its stop",
+            words::count(rows.len(), "row")
+        ),
+    }
+}
+
 fn summary(rows: &[Measured], fault: &Fault, edges: &[Edge], hit: &[FlaggedRow]) -> String {
     let flags = &fault.flags;
     let last_slot = hit.iter().map(|row| row.slot).max().unwrap_or(0);
@@ -111,7 +130,7 @@ fn summary(rows: &[Measured], fault: &Fault, edges: &[Edge], hit: &[FlaggedRow])
     let all = |sign| flags.iter().all(|flag| flag.sign == sign);
     let is_sampled = flags.iter().all(|flag| !rows[flag.row].row.sampling.is_greedy());
     let (verb, rest) = match flags[0].sign {
-        Sign::Text => (["has", "have"], " broken characters in the text"),
+        Sign::Text => (["has", "have"], " wrong text"),
         Sign::Changed => (["differs", "differ"], " from the earlier run in some bit"),
         Sign::Picks if is_sampled => {
             (["draws", "draw"], " tokens unfairly from the device's own logits")
@@ -144,8 +163,13 @@ fn summary(rows: &[Measured], fault: &Fault, edges: &[Edge], hit: &[FlaggedRow])
         _ => when(hit),
     };
     let tail: String = clean.iter().map(|clause| format!("; {clause}")).collect();
-    let (verb, sizes) = (verb[usize::from(plural)], words::list(wrong));
-    words::capitalised(&format!("{who} {verb}{rest} {when} at batch {sizes}{tail}"))
+    let lines = BTreeSet::from_iter(hit.iter().filter_map(|row| row.line));
+    let place = match lines.first() {
+        Some(only) if lines.len() == 1 => format!(", at line {only}"),
+        Some(first) => format!(", first at line {first}"),
+        None => format!(" at batch {}", words::list(wrong)),
+    };
+    words::capitalised(&format!("{who} {}{rest} {when}{place}{tail}", verb[usize::from(plural)]))
 }
 
 fn when(hit: &[FlaggedRow]) -> String {

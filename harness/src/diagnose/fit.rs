@@ -59,7 +59,7 @@ fn cosine([error, effect, left, _]: [f32; 4]) -> f32 {
 }
 
 impl Probe {
-    /// Leaves out steps without finite logits.
+    /// Leaves out steps without finite logits to compare.
     pub fn new(
         rows: &[Measured],
         row: usize,
@@ -71,7 +71,7 @@ impl Probe {
         let steps = steps.min(measured.steps.len());
         let see = |step: usize| {
             let stats = &measured.steps[step];
-            let noise = stats.errors?.head.noise;
+            let noise = stats.errors.filter(|_| !stats.is_lone())?.head.noise;
             let (error, count): (Vec<f32>, _) = match &stats.sparse_errors[..] {
                 [] if step >= measured.residuals.nrows() => return None,
                 [] => {

@@ -13,6 +13,7 @@ mod rounding;
 mod sampler;
 mod screen;
 mod search;
+mod serving;
 mod suspects;
 #[cfg(test)]
 mod tests;
@@ -39,7 +40,9 @@ pub fn answer(replayer: &mut Replayer, question: Question, evidence: &mut Eviden
         Question::Cause(flags) => {
             let diagnosis = match flags[0].sign {
                 Sign::Picks => diagnosis(sampler::cause(replayer.rows, &flags)),
-                Sign::Text => diagnosis(pattern::of_text(replayer.rows, &flags)),
+                Sign::Text | Sign::Stop | Sign::Template | Sign::Tokenizer => {
+                    diagnosis(serving::cause(replayer.rows, &flags))
+                }
                 Sign::Changed => Diagnosis::default(),
                 Sign::Logits if flags[0].scope == Scope::Uniform => {
                     diagnose_uniform(replayer, &flags)?
@@ -59,7 +62,7 @@ pub fn answer_by_pattern(rows: &[Measured], question: Question, evidence: &mut E
     };
     let cause = match flags[0].sign {
         Sign::Picks => sampler::cause(rows, &flags),
-        Sign::Text => pattern::of_text(rows, &flags),
+        Sign::Text | Sign::Stop | Sign::Template | Sign::Tokenizer => serving::cause(rows, &flags),
         _ => by_pattern(rows, &flags).or_else(|| pattern::suggestion(rows, &flags, None)),
     };
     evidence.diagnoses.push((flags, diagnosis(cause)));
@@ -68,7 +71,8 @@ pub fn answer_by_pattern(rows: &[Measured], question: Question, evidence: &mut E
 fn by_pattern(rows: &[Measured], flags: &[Flag]) -> Option<Match> {
     let are_tokens = flags.iter().all(|flag| flag.sign == Sign::Tokens);
     let by_draws = || are_tokens.then(|| sampler::of_draws(rows, flags)).flatten();
-    pattern::unmistakable(rows, flags).or_else(by_draws)
+    let of_prompt = serving::unseen_prompt(rows, flags);
+    of_prompt.or_else(|| pattern::unmistakable(rows, flags)).or_else(by_draws)
 }
 
 fn diagnosis(found: Option<Match>) -> Diagnosis {

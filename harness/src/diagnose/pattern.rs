@@ -86,12 +86,6 @@ pub fn suggestion(rows: &[Measured], flags: &[Flag], window: Option<usize>) -> O
     Some(Match::guess(kind, evidence))
 }
 
-pub fn of_text(rows: &[Measured], flags: &[Flag]) -> Option<Match> {
-    let is_by_token = |flag: &Flag| rows[flag.row].text_damage.is_some_and(|d| d.token_by_token);
-    let evidence = "Decoding each token alone breaks the same characters.";
-    flags.iter().any(is_by_token).then(|| Match::sure(kinds::detokenize::KIND, evidence))
-}
-
 /// Whether one limit on the reference's attention scores tells the NaN steps from all others.
 pub fn overflow(
     replayer: &mut Replayer,

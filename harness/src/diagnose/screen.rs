@@ -63,7 +63,7 @@ fn candidates(replayer: &Replayer) -> Vec<Candidate> {
 fn usable(replayer: &Replayer, among: impl IntoIterator<Item = usize>) -> Vec<usize> {
     let is_usable = |&index: &usize| {
         let Measured { row, steps, .. } = &replayer.rows[index];
-        let has_logits = steps.iter().filter(|step| step.errors.is_some()).count() > 2;
+        let has_logits = steps.iter().filter(|it| it.errors.is_some() && !it.is_lone()).count() > 2;
         has_logits && row.prompt_tokens.len() <= LONGEST_PROMPT && replayer.fits(index, MORE_STEPS)
     };
     let usable: Vec<usize> = among.into_iter().filter(is_usable).collect();

@@ -117,6 +117,7 @@ mod tests {
             row: Row::example(slot, 24),
             steps: Vec::new(),
             text_damage: None,
+            overrun: None,
             residuals: Default::default(),
         };
         let rows: Vec<Measured> = (0..8).map(row).collect();

@@ -142,7 +142,7 @@ impl Case {
         &self.fault.flags
     }
 
-    /// Otherwise it is about the sampler, the text, or a change that may be harmless.
+    /// Otherwise it is about the sampler, the request, the text, or a change that may be harmless.
     pub fn is_in_forward_pass(&self) -> bool {
         self.flags()[0].sign <= Sign::Tokens
     }
@@ -188,6 +188,8 @@ impl Case {
                 workload: Some(row.workload.clone()),
                 pass: Some(row.pass),
                 row: Some(flag.row),
+                line: row.call.line,
+                request_id: row.call.id.clone(),
                 ratio: flag.level,
                 features: features.into_iter().filter(|it| it.1 > 0).collect(),
             }

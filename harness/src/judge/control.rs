@@ -109,13 +109,16 @@ pub fn best_level(rows: &[Measured], null: &Null) -> Option<Level> {
     let mut groups: BTreeMap<(usize, Option<usize>), Vec<&Measured>> = BTreeMap::new();
     for measured @ Measured { row, .. } in rows {
         let unpadded = (!row.is_padded()).then_some((0, None));
-        let keys = [(row.batch, None), (row.batch, Some(row.slot))].into_iter().chain(unpadded);
+        let slot = row.slot_known.then_some((row.batch, Some(row.slot)));
+        let keys = [(row.batch, None)].into_iter().chain(slot).chain(unpadded);
         keys.for_each(|key| groups.entry(key).or_default().push(measured));
     }
     let bound = |(members, steps): (&Vec<&Measured>, usize)| {
         let prompts: HashSet<_> = members.iter().map(|it| &it.row.prompt_tokens).collect();
         let longest = members.iter().map(|it| it.steps.len().min(steps)).max()?;
-        let variance = null.prompt_scatter.powi(2) + null.scatter.powi(2) / longest as f32;
+        let is_lone = members.iter().flat_map(|it| &it.steps).any(Step::is_lone);
+        let of_step = null.scatter.powi(2) + if is_lone { 1.0 } else { 0.0 };
+        let variance = null.prompt_scatter.powi(2) + of_step / longest as f32;
         let luck = (SELECTION_BIAS_SIGMAS * (variance / prompts.len() as f32).sqrt()).exp();
         let Level { prefill, decode } = Level::of(members, steps)?;
         let decode = decode.map(|it| it * luck);

@@ -78,7 +78,8 @@ fn missing_steps(rows: &[&Measured], planned: &[usize]) -> usize {
         let needs_logits = gives_logits[usize::from(row.row.sampling.is_greedy())];
         let is_thin = |step: &&Step| needs_logits && step.errors.is_none() && !step.non_finite;
         let has_parted = given.last().is_some_and(|step| step.parts);
-        let owed = if has_parted || stops_legitimately(row) { given.len() } else { planned };
+        let is_whole = has_parted || row.row.call.was_cut || stops_legitimately(row);
+        let owed = if is_whole { given.len() } else { planned };
         owed.saturating_sub(given.len() - given.iter().filter(is_thin).count())
     };
     rows.iter().zip(planned).map(missing).fold(0, usize::saturating_add)
@@ -97,7 +98,7 @@ fn stops_legitimately(row: &Measured) -> bool {
 /// What this kind of run or backend cannot show, however complete it is.
 fn limits(manifest: &Manifest, rows: &[Measured]) -> Vec<String> {
     let steps = || rows.iter().flat_map(|row| row.steps.iter().take(row.row.steps()));
-    let unplaced = rows.iter().filter(|row| !row.row.slot_known).count();
+    let unplaced = rows.iter().filter(|it| !it.row.slot_known && !it.row.is_logged()).count();
     let moved = format!(
         "Which slot {unplaced} of {} rows ran in: the backend moved them, so their slots here only \
          number the requests",
@@ -108,17 +109,25 @@ fn limits(manifest: &Manifest, rows: &[Measured]) -> Vec<String> {
             manifest.cells.is_empty(),
             "Everything: no workload runs at these batch sizes; see its min_batch and max_batch",
         ),
+        (
+            rows.iter().any(|it| it.row.is_logged()),
+            "Which requests ran together: a log does not say, so the batch here is the whole log",
+        ),
         (0 < unplaced && unplaced < rows.len(), &moved),
         (
             0 < unplaced && unplaced == rows.len(),
             "Which slot a row ran in: the backend chooses, so slots here only number the requests",
         ),
         (
-            steps().any(|step| !step.sparse_errors.is_empty()),
+            steps().any(|step| !step.sparse_errors.is_empty() && !step.is_lone()),
             "Logits beyond the best few: the backend gives only those",
         ),
         (
-            steps().any(|step| step.errors.is_none() && !step.non_finite),
+            steps().any(Step::is_lone),
+            "Other tokens' logits, where the backend gave one log-probability for each token",
+        ),
+        (
+            steps().any(|step| step.errors.is_none() && !step.non_finite && !step.is_lone()),
             "Logits, where the backend gave only tokens: a fault that seldom changes a token goes unseen there",
         ),
     ];

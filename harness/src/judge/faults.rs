@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use super::describe::{CERTAIN, Marks};
 use super::features::Features;
 use super::flags::Test;
-use crate::data::{ALLOWANCE, Feature, Flag, Region, Scope, Sign, Term};
+use crate::data::{ALLOWANCE, Feature, Flag, Region, Scope, Sign, TYPICAL_DRAW, Term};
 use crate::support::median;
 
 /// An error of this many times its control is gross: any one step shows whether it is there.
@@ -73,6 +73,9 @@ impl Survey<'_> {
 
     /// `others` are flags that some fault has, this one or not.
     pub fn fault(&self, mut flags: Vec<Flag>, others: &[Flag]) -> Fault {
+        if flags.first().is_some_and(|it| it.sign.is_of_request()) {
+            return Fault { flags, ..Fault::default() };
+        }
         let mut marks = self.marks(&flags, others);
         let mut region = marks.describe(self.features);
         // Where rows go wrong whenever they happen to, the earliest onset is no edge.
@@ -132,8 +135,10 @@ impl Survey<'_> {
             let head = heights.next().flatten();
             let height = head
                 .map(|it| heights.flatten().fold(it, |most, other| most.max(other / ALLOWANCE)));
-            let weight =
-                |height: f32| ((height * ALLOWANCE).ln() - middle) * gap / self.scatter.powi(2);
+            let weight = |height: f32| match step.is_lone() {
+                true => weight_of_lone(height, ratio.unwrap_or(GROSS)),
+                false => ((height * ALLOWANCE).ln() - middle) * gap / self.scatter.powi(2),
+            };
             // Another expert is no proof of the fault, unless the error is as large as the fault's.
             let is_large = height.zip(ratio).is_some_and(|(height, ratio)| GROSS * height > ratio);
             let is_plain = height.is_some_and(|it| it * ALLOWANCE > GROSS.sqrt());
@@ -214,6 +219,14 @@ impl Survey<'_> {
         };
         region.iter().filter(|(_, term)| term.from.or(term.to).is_some()).map(bracket).collect()
     }
+}
+
+/// A lone error is one normal draw, so even under a gross fault it may be small.
+fn weight_of_lone(height: f32, ratio: f32) -> f32 {
+    let wider = (ratio / ALLOWANCE).clamp(ALLOWANCE, GROSS);
+    let weight = (height * TYPICAL_DRAW).powi(2) / 2.0 * (1.0 - wider.powi(-2)) - wider.ln();
+    // A fault's size also varies from step to step.
+    weight.max(weight / 2.0)
 }
 
 impl Fault {

@@ -42,9 +42,9 @@ impl<'r> Features<'r> {
                     derived.extend(together.iter().map(|Measured { row, steps, .. }| {
                         let (shared_prefix, turn) = earlier.follow(&row.prompt_tokens);
                         let live = |step: usize| {
-                            decoding
-                                .get(&timeline::call(row, step.max(1)))
-                                .map_or(1, |&it| it.min(row.batch))
+                            decoding.get(&timeline::call(row, step.max(1))).map_or(1, |&it| {
+                                it.min(if row.is_logged() { 1 } else { row.batch })
+                            })
                         };
                         // Many models open every prompt with such an id.
                         let inside = row.prompt_tokens.iter().skip(1);

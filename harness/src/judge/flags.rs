@@ -205,11 +205,15 @@ impl Stretch {
 pub fn outright(rows: &[Measured], requires_identical: bool) -> Vec<Flag> {
     let of_row = |(index, row): (usize, &Measured)| {
         let first = |test: fn(&Step) -> bool| row.steps.iter().position(test);
+        let in_tokenizer = row.row.call.prompt_difference().map(|it| it.in_tokenizer);
         let onsets = [
             (Sign::NonFinite, first(|step| step.non_finite)),
             (Sign::Tokens, (row.row.tokens.is_empty() && row.steps.is_empty()).then_some(0)),
             (Sign::Picks, first(|step| step.forbidden)),
             (Sign::Text, row.text_damage.map(|damage| damage.step)),
+            (Sign::Stop, row.overrun),
+            (Sign::Template, (in_tokenizer == Some(false)).then_some(0)),
+            (Sign::Tokenizer, (in_tokenizer == Some(true)).then_some(0)),
             (Sign::Changed, first(|step| step.differs).filter(|_| requires_identical)),
         ];
         onsets.into_iter().filter_map(move |(sign, onset)| Some(Flag::new(index, sign, onset?)))

@@ -12,7 +12,7 @@ use super::flags::{self, Test};
 use super::scan::Regions;
 use super::sensitivity;
 use crate::data::{
-    Accepted, Edge, Feature, Flag, Known, Level, Measured, Scope, Sensitivity, Sign, Term,
+    Accepted, Edge, Feature, Flag, Known, Level, Measured, Scope, Sensitivity, Sign, Step, Term,
 };
 use crate::support::{median, words};
 
@@ -174,6 +174,8 @@ impl<'r> Judgement<'r> {
         let test = self.test(&control, None);
         let mut second = test.flags();
         second.retain(|it| it.sign == Sign::Logits || it.sign == Sign::Tokens && best.is_some());
+        // Lone log-probabilities gauge a large fault too roughly to show another on top of it.
+        second.retain(|it| !self.rows[it.row].steps.iter().any(Step::is_lone));
         // Nor is it two faults because it is largest where it begins.
         let first_onsets: HashMap<usize, usize> =
             flags.iter().map(|it| (it.row, it.onset)).collect();

@@ -5,7 +5,7 @@
 
 use statrs::distribution::{ContinuousCDF, FisherSnedecor, Normal};
 
-use crate::data::{Measured, Step};
+use crate::data::{Measured, Step, TYPICAL_DRAW};
 use crate::support::median;
 
 /// The standard deviation of a step's log-ratio to the twin. Trained dense models have up to this.
@@ -30,17 +30,18 @@ const FLIP_SCATTER: f64 = 0.5;
 pub struct Class {
     /// The independent values that the device gave, if they are few.
     pub values: Option<usize>,
+    pub is_lone: bool,
     pub is_near_tie: bool,
 }
 
 impl Class {
-    pub const FULL: Self = Self { values: None, is_near_tie: false };
+    pub const FULL: Self = Self { values: None, is_lone: false, is_near_tie: false };
 
     pub fn of(step: &Step) -> Self {
         // Taking off their mean uses up one value. Rounding down keeps the classes few.
         let values = |count: usize| 1 << (count - 1).max(1).ilog2();
         let listed = Some(step.sparse_errors.len()).filter(|&count| count > 0);
-        Self { values: listed.map(values), is_near_tie: step.is_fragile() }
+        Self { values: listed.map(values), is_lone: step.is_lone(), is_near_tie: step.is_fragile() }
     }
 }
 
@@ -87,6 +88,7 @@ impl Null {
 
     /// The chance that a step of a device at the limit errs by more than `times` the limit.
     pub fn step_tail(&self, times: f32, class: Class) -> f64 {
+        let times = if class.is_lone { times * TYPICAL_DRAW } else { times };
         let spikes = SPIKES / f64::from(times).powi(3).max(1.0);
         let flips = self.flips.map_or(0.0, |Flips { size, reach }| {
             FLIP * if class.is_near_tie { 1.0 } else { LATER_FLIP * reach }

@@ -27,8 +27,11 @@ pub fn covered(rows: &[Measured], edges: &Edges) -> Option<Covered> {
         for step in 1..row.steps().min(measured.steps.len()) {
             own.positions.insert(measured.position(step));
             own.decoded.insert(measured.position(step));
-            let call = own.calls.entry((CellId::of(row), timeline::call(row, step))).or_default();
-            *call = [call[0] + 1, call[1] + measured.position(step)];
+            if !row.is_logged() {
+                let call =
+                    own.calls.entry((CellId::of(row), timeline::call(row, step))).or_default();
+                *call = [call[0] + 1, call[1] + measured.position(step)];
+            }
         }
     }
     let furthest = *reach.values().filter_map(|own| own.positions.last()).max()?;

@@ -8,8 +8,8 @@ use super::judgement::{Judgement, Policy};
 use super::{Fault, accepted, known};
 use crate::data::{
     ALLOWANCE, Acceptance, BatchSummary, Description, Diagnosis, Evidence, Finding, Flag, Manifest,
-    Measured, Quality, Question, ROUNDING, Recipe, Report, Scope, Sign, SlotSummary, Verdict,
-    level,
+    Measured, Mismatch, Quality, Question, ROUNDING, Recipe, Report, Scope, Sign, SlotSummary,
+    Verdict, level,
 };
 use crate::support::words;
 
@@ -231,6 +231,7 @@ fn summarise(
     } else {
         Verdict::Pass
     };
+    let [logprobs, logprobs_of_numerics] = Mismatch::of(own().flat_map(|(_, row)| &row.steps));
     BatchSummary {
         batch,
         verdict,
@@ -238,6 +239,8 @@ fn summarise(
         steps: own().map(|(_, row)| row.steps.len()).sum(),
         level: level(own().map(|(_, row)| row)),
         limit: None,
+        logprobs,
+        logprobs_of_numerics,
         harmless_flips,
         slots,
     }

@@ -15,7 +15,7 @@ pub fn of(row: &Measured, flag: &Flag) -> Option<Symptom> {
     if flag.sign == Sign::NonFinite || steps.iter().any(|step| step.non_finite) {
         return Some(Symptom::NonFinite);
     }
-    if row.row.pass == Pass::Forced || matches!(flag.sign, Sign::Text | Sign::Changed) {
+    if row.row.pass == Pass::Forced || flag.sign >= Sign::Text {
         return None;
     }
     let ends_wrongly = |step: &Step| step.ends_text && step.regret > CLEAR_REGRET;

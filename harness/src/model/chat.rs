@@ -46,6 +46,10 @@ impl Template {
         Self { source: plain_jinja(source), special_tokens }
     }
 
+    pub fn mentions(&self, variable: &str) -> bool {
+        self.source.contains(variable)
+    }
+
     /// The prompt for the assistant's next message, or with `continue_final_message`, for the rest
     /// of its last one.
     pub fn render(&self, conversation: &Conversation, today: Date) -> Result<String> {

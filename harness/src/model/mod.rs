@@ -231,6 +231,7 @@ impl Model {
             run_dir: run_dir.to_owned(),
             memory,
             options: scenario.backend.clone(),
+            has_chat: scenario.has_chat(),
         }
     }
 

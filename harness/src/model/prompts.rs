@@ -6,7 +6,8 @@ use rand_chacha::ChaCha8Rng;
 
 use super::common::CommonConfig;
 use super::tokenizer::Tokenizer;
-use crate::data::{Message, PASSAGE, Prompt, Scenario, Schedule, Special, Tokenised, plan};
+use crate::data::api::Conversation;
+use crate::data::{PASSAGE, Prompt, Scenario, Schedule, Special, Tokenised, plan};
 use crate::support::{Error, Result};
 
 /// The prompts that some workload uses, in the scenario's order.
@@ -45,7 +46,19 @@ struct Encoder<'m> {
 }
 
 impl Encoder<'_> {
-    fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+    /// The prompt's conversation, as far as the model's template has a place for it.
+    fn conversation(&self, prompt: &Prompt) -> Result<Conversation> {
+        let whole = prompt.conversation()?;
+        let Some(tokenizer) = self.tokenizer.filter(|_| prompt.chat) else { return Ok(whole) };
+        let render =
+            |conversation: &Conversation| tokenizer.render_readings(conversation, None).ok();
+        let without_tools = || render(&Conversation { tools: Vec::new(), ..whole.clone() });
+        let fits = render(&whole)
+            .is_some_and(|texts| whole.tools.is_empty() || Some(texts) != without_tools());
+        Ok(if fits { whole } else { whole.last_question() })
+    }
+
+    fn encode(&self, prompt: &Prompt, conversation: &Conversation) -> Result<Vec<u32>> {
         let tokenizer = || -> Result<&Tokenizer> {
             self.tokenizer.ok_or_else(|| {
                 prompt.refusal(
@@ -55,11 +68,12 @@ impl Encoder<'_> {
             })
         };
         match (&prompt.text, &prompt.messages) {
-            (Some(text), _) if prompt.chat && tokenizer()?.has_chat_template() => {
-                tokenizer()?.encode_chat(&[Message { role: "user".into(), content: text.clone() }])
+            (Some(text), _) if !prompt.chat || !tokenizer()?.has_chat_template() => {
+                tokenizer()?.encode(text, true)
             }
-            (Some(text), _) => tokenizer()?.encode(text, true),
-            (_, Some(messages)) => tokenizer()?.encode_chat(messages),
+            (Some(_), _) | (_, Some(_)) => {
+                tokenizer()?.encode(&tokenizer()?.render_readings(conversation, None)?[0], false)
+            }
             _ => Ok(prompt.ids.clone().unwrap_or_default()),
         }
     }
@@ -71,7 +85,8 @@ impl Encoder<'_> {
         steps: usize,
         seed: u64,
     ) -> Result<Tokenised> {
-        let mut ids = self.encode(prompt)?;
+        let conversation = self.conversation(prompt)?;
+        let mut ids = self.encode(prompt, &conversation)?;
         let length = prompt.length.unwrap_or(ids.len());
         let context = self.config.context;
         if length.saturating_add(steps) - 1 > context {
@@ -118,7 +133,7 @@ impl Encoder<'_> {
                 "tokenise the prompt with this model's tokenizer",
             ));
         }
-        Ok(Tokenised { name: prompt.name.clone(), ids, forced, marks: after_start })
+        Ok(Tokenised { name: prompt.name.clone(), ids, forced, conversation, marks: after_start })
     }
 
     /// The first `length` tokens of an endless text: the prose's sentences, in a new order each lap.

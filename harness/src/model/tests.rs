@@ -212,7 +212,7 @@ fn a_chat_template_renders_as_in_transformers() {
     let rendered = |template: &str| {
         write(&dir, "chat_template.jinja", template);
         let tokenizer = load(&dir).unwrap().tokenizer.unwrap();
-        let messages = [Message { role: "user".into(), content: " a<b ".into() }];
+        let messages = [Message::of_user(" a<b ")];
         tokenizer
             .encode_chat(&messages)
             .map(|ids| tokenizer.decode(&ids))

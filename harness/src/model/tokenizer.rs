@@ -109,6 +109,15 @@ impl Tokenizer {
         if texts.is_empty() { render(&readings[0]).map(|text| vec![text]) } else { Ok(texts) }
     }
 
+    pub fn template_mentions(&self, variable: &str) -> bool {
+        self.template.as_ref().is_some_and(|template| template.mentions(variable))
+    }
+
+    /// A special token, or one such as `<think>` that is added to the vocabulary in the same way.
+    pub fn is_added(&self, id: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
+    }
+
     pub fn special_ids(&self) -> Vec<u32> {
         let added = self.inner.get_added_tokens_decoder();
         added.into_iter().filter(|(_, token)| token.special).map(|(id, _)| id).collect()

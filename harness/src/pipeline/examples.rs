@@ -2,6 +2,7 @@
 
 use crate::data::{Example, Finding, FlaggedRow, Measured, Pass};
 use crate::model::Model;
+use crate::reference::fault::kinds::{chat_template, tokenizer};
 use crate::reference::source::Source;
 use crate::support::Result;
 
@@ -21,6 +22,12 @@ pub fn choose(
         None => ids.iter().map(|id| format!("[{id}]")).collect(),
     };
     let chosen: Vec<(usize, usize, usize)> = (findings.iter().enumerate())
+        // Both sides would continue the same prompt here, and the evidence quotes where it differs.
+        .filter(|(_, it)| {
+            ![chat_template::KIND, tokenizer::KIND]
+                .iter()
+                .any(|kind| it.cause.as_deref() == Some(kind.name))
+        })
         .flat_map(|(index, finding)| {
             clearest(finding, rows).map(move |(row, step)| (index, row, step))
         })
@@ -42,7 +49,7 @@ pub fn choose(
     let example = |&(finding, index, step): &(usize, usize, usize),
                    prefix: &[u32],
                    own: Option<Vec<u32>>| {
-        let Measured { row, steps, text_damage, .. } = &rows[index];
+        let Measured { row, steps, text_damage, overrun, .. } = &rows[index];
         // A forced row has no text of its own, so the two sides' picks on the forced text stand in.
         let picks =
             steps.iter().skip(step).filter_map(|s| s.reference_top.first().map(|top| top.0));
@@ -50,14 +57,17 @@ pub fn choose(
         let own = own.unwrap_or_else(|| picks.take(TOKENS_SHOWN).collect());
         let before = decode(prefix);
         let device: Vec<u32> = row.tokens.iter().skip(step).take(TOKENS_SHOWN).copied().collect();
-        let (device, own) =
-            match row.text.as_deref().filter(|_| text_damage.is_some_and(|d| d.step == step)) {
-                Some(text) => {
-                    let intact = decode(&row.tokens[..step]);
-                    (text.strip_prefix(&intact).unwrap_or(text).to_owned(), decode(&device))
-                }
-                None => (decode(&device), decode(&own)),
-            };
+        let text = text_damage.filter(|it| it.step == step).and_then(|it| {
+            if it.is_streamed { &row.call.streamed_text } else { &row.text }.as_deref()
+        });
+        let (device, own) = match text {
+            None if *overrun == Some(step) => (decode(&device), String::new()),
+            Some(text) => {
+                let intact = decode(&row.tokens[..step]);
+                (text.strip_prefix(&intact).unwrap_or(text).to_owned(), decode(&device))
+            }
+            None => (decode(&device), decode(&own)),
+        };
         Example { finding, row: index, before, device, reference: own }
     };
     let parts = chosen.iter().zip(&prefixes);

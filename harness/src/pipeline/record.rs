@@ -53,6 +53,10 @@ impl Run {
             Device::BuiltIn(kind, memory) => (Some(kind), memory),
             Device::Given(_) => (None, None),
         };
+        if scenario.has_chat() && kind.is_none_or(|kind| kind.name != "openai") {
+            let cause = format!("the scenario {} calls a server's chat endpoint", scenario.name);
+            return Err(Error::input(cause, "run it with --backend openai"));
+        }
         let present =
             started(kind.map_or(Ok(()), |it| it.precheck(&scenario.backend)), &mut manifest)?;
         let load = |()| {

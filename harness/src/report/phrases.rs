@@ -175,8 +175,20 @@ pub fn batch_note(batch: &BatchSummary) -> String {
 /// What the error does to the model, beside what its numerics alone would do.
 pub fn quality(report: &Report) -> Option<String> {
     let numerics = report.numerics.unwrap_or(report.precision);
-    let alone = report.quality_of_numerics.map(|it| format!(" From {numerics} alone: {it}."));
-    Some(format!("Against the reference: {}.{}", report.quality?, alone.unwrap_or_default()))
+    let sentence = |what: &str, own: String, alone: Option<String>| {
+        let alone = alone.map(|it| format!(" From {numerics} alone: {it}."));
+        format!("{what} the reference: {own}.{}", alone.unwrap_or_default())
+    };
+    let of_logits = report.quality.map(|own| {
+        sentence("Against", own.to_string(), report.quality_of_numerics.map(|it| it.to_string()))
+    });
+    of_logits.or_else(|| {
+        let batches = report.batches.iter().filter_map(|it| Some((it.logprobs?, it)));
+        let (own, worst) = batches.max_by(|a, b| a.0.mean_abs.total_cmp(&b.0.mean_abs))?;
+        let place = (report.batches.len() > 1).then(|| format!(" at batch {}", worst.batch));
+        let what = format!("Log-probabilities{} against", place.unwrap_or_default());
+        Some(sentence(&what, own.to_string(), worst.logprobs_of_numerics.map(|it| it.to_string())))
+    })
 }
 
 /// Otherwise a user who compares the texts would doubt a pass.

@@ -97,7 +97,7 @@ pub fn row(slot: usize, steps: usize, mut next_id: impl FnMut() -> u32) -> Measu
     let steps: Vec<Step> = (0..steps).map(&mut step).collect();
     let tokens = steps.iter().map(|step| step.device_top[0].0).collect();
     let row = Row { tokens, ..Row::example(slot, 0) };
-    Measured { row, steps, text_damage: None, residuals: Default::default() }
+    Measured { row, steps, text_damage: None, overrun: None, residuals: Default::default() }
 }
 
 fn meaning(cause: &str) -> Option<&'static str> {

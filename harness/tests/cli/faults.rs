@@ -16,8 +16,8 @@ fn every_kind_is_caught_and_named() {
     let (llama, mistral) = (Bench::new("llama"), Bench::new("mistral"));
     let experts = Bench::new("qwen3_moe");
     let kinds = llama.run("faults --json").expect(0).json();
-    let names: Vec<&str> =
-        kinds.as_array().unwrap().iter().map(|kind| kind["name"].as_str().unwrap()).collect();
+    let planted = kinds.as_array().unwrap().iter().filter(|kind| kind["can_inject"] == true);
+    let names: Vec<&str> = planted.map(|kind| kind["name"].as_str().unwrap()).collect();
     assert!(names.len() >= 25);
     for name in names {
         let bench = match name {

@@ -243,3 +243,48 @@ fn the_template_is_given_tools_their_results_and_keywords() {
     answered["usage"]["prompt_tokens"] = prompt.len().into();
     check(&engine, &[json!({"request": asked, "response": answered})], "").expect(0);
 }
+
+#[test]
+fn a_text_is_held_to_its_ids_and_a_reply_to_its_stops() {
+    let engine = Engine::new();
+    let prompt = engine.encode(ASKED);
+    let tokens = ids(&engine.generate(&prompt, STEPS, 0));
+    let text = engine.decode(&tokens);
+    let cause = |asked: Value, text: &str| {
+        let choice =
+            json!({"message": {"content": text}, "token_ids": tokens, "finish_reason": "length"});
+        let mut asked = request(asked);
+        asked["temperature"] = 0.into();
+        let outcome =
+            check(&engine, &[json!({"request": asked, "response": {"choices": [choice]}})], "");
+        assert_eq!(outcome.code == 1, outcome.json()["findings"] != json!([]));
+        outcome.json()["findings"][0]["cause"].clone()
+    };
+    assert_eq!(cause(json!({}), text.trim_start()), Value::Null);
+    assert_eq!(cause(json!({}), &text.replace(' ', "")), "detokenize");
+    assert_eq!(cause(json!({}), "hello"), "detokenize");
+    assert_eq!(cause(json!({"stop": engine.decode(&tokens[1..3])}), &text), "stop-ignored");
+    assert_eq!(cause(json!({"stop_token_ids": [tokens[4]]}), &text), "stop-ignored");
+}
+
+#[test]
+fn sglangs_ids_are_read_and_reasoning_without_ids_is_not_judged() {
+    let engine = Engine::new();
+    let (prompt, asked) = (engine.encode(ASKED), request(json!({"temperature": 0})));
+    for (rank, code) in [(0, 0), (200, 1)] {
+        let tokens = ids(&engine.answer(&prompt, STEPS, rank));
+        let native = json!({
+            "request": {"input_ids": prompt, "sampling_params": {"temperature": 0}},
+            "response": {"output_ids": tokens, "meta_info": {"finish_reason": {"type": "length"}}},
+        });
+        let message = json!({"content": "North.", "reasoning_content": "It is asked where."});
+        let mut choice = json!({"message": message, "finish_reason": "length"});
+        let chat = |choice: &Value| json!({"request": asked, "response": {"choices": [choice]}});
+        assert!(check(&engine, &[chat(&choice)], "").stdout.contains("reasoning"));
+        choice["response_token_ids"] = json!(tokens);
+        for line in [native, chat(&choice)] {
+            let report = check(&engine, &[line], "").expect(code).json();
+            assert_eq!(report["batches"][0]["steps"], tokens.len());
+        }
+    }
+}

@@ -1,6 +1,8 @@
 //! A healthy engine for the tiny model, from which tests make servers and their logs.
 
 use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Read};
+use std::net::TcpStream;
 use std::sync::Mutex;
 
 use safetensors::SafeTensors;
@@ -96,4 +98,15 @@ impl Engine {
         steps.truncate(steps.iter().position(|step| step.id == END).map_or(most, |end| end + 1));
         steps
     }
+}
+
+/// The lines of a request's head, and its body.
+pub fn request(stream: &TcpStream) -> (Vec<String>, Value) {
+    let mut reader = BufReader::new(stream);
+    let lines = reader.by_ref().lines().map(|line| line.unwrap().to_lowercase());
+    let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+    let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let mut body = vec![0; length.unwrap_or(0)];
+    reader.read_exact(&mut body).unwrap();
+    (head, serde_json::from_slice(&body).unwrap_or_default())
 }

@@ -1,11 +1,12 @@
 //! Servers that return only text, played by the reference's own decoding.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::io::Write;
+use std::net::TcpListener;
 
 use serde_json::{Value, json};
 
 use crate::bench::Bench;
+use crate::served::request;
 
 const STEPS: usize = 32;
 const FLAGS: &str = "--model model --dtype f32 --batch 1,4 --prompts prompts.txt --json";
@@ -23,17 +24,6 @@ fn healthy_rows(bench: &Bench) -> Vec<(Value, Vec<u32>)> {
         (row["prompt_tokens"].clone(), serde_json::from_value(row["tokens"].clone()).unwrap())
     };
     index["rows"].as_array().unwrap().iter().map(row).collect()
-}
-
-/// The lines of a request's head, and its body.
-fn request(stream: &TcpStream) -> (Vec<String>, Value) {
-    let mut reader = BufReader::new(stream);
-    let lines = reader.by_ref().lines().map(|line| line.unwrap().to_lowercase());
-    let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
-    let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-    let mut body = vec![0; length.unwrap_or(0)];
-    reader.read_exact(&mut body).unwrap();
-    (head, serde_json::from_slice(&body).unwrap_or_default())
 }
 
 /// Runs against a server whose tokens are the healthy ones after `damage`.

@@ -45,6 +45,17 @@ impl Conversation {
         self.messages.last().filter(|last| last["role"] == "assistant")?["content"].as_str()
     }
 
+    /// Every server gives such a conversation to the template as it is.
+    pub fn is_plain(&self) -> bool {
+        self.tools.is_empty() && self.readings() == [self.clone()]
+    }
+
+    /// Its last message from the user, which any template has a place for.
+    pub fn last_question(&self) -> Self {
+        let last = self.messages.iter().rfind(|message| message["role"] == "user");
+        Self { messages: Vec::from_iter(last.cloned()), ..Self::default() }
+    }
+
     /// What healthy servers make of it before they render it, the usual way first.
     pub fn readings(&self) -> Vec<Self> {
         let mut readings = Vec::new();

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::steps::{self, Logprobs, Step};
+use super::steps::{self, Logprobs, Name, Step};
 
 /// As told by the fields that only one kind of server writes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,12 +52,16 @@ pub struct Reply {
     pub logprobs: Logprobs,
     /// Some of its tokens were put there by a tool or a user, and not picked.
     pub has_given_tokens: bool,
+    /// It has more or fewer log-probabilities than tokens.
+    pub is_uneven: bool,
     pub text: String,
     pub reasoning: String,
     pub calls_tools: bool,
     /// How many tokens the server says that it made.
     pub count: Option<usize>,
     pub ending: Ending,
+    /// The text that the server tokenised.
+    pub prompt_text: Option<String>,
     pub prompt_ids: Option<Vec<u32>>,
     pub prompt_count: Option<usize>,
     /// One for each of the prompt's tokens, or none.
@@ -114,6 +118,34 @@ impl Reply {
         }
         if steps::classify(&self.prompt_steps) != Logprobs::Real {
             self.prompt_steps.clear();
+        }
+    }
+
+    /// The tokens of `prompt` from `start` on, as a reply, if the server scored them.
+    pub fn of_prompt(&self, prompt: &[u32], start: usize) -> Option<Self> {
+        let named = |(step, &id): (&Step, &u32)| {
+            let token = Name::Id(id);
+            let listed = step.top.iter().find(|(name, _)| *name == token).map(|it| it.1);
+            Step { token: Some(token), logprob: step.logprob.or(listed), top: step.top.clone() }
+        };
+        let steps = self.prompt_steps.iter().zip(prompt).skip(start).map(named).collect();
+        (self.prompt_steps.len() == prompt.len() && start < prompt.len()).then(|| Self {
+            steps,
+            logprobs: Logprobs::Real,
+            ..Self::default()
+        })
+    }
+
+    /// Whether it stopped at one of `strings`, or does not say that it did not.
+    pub fn may_end_at(&self, strings: &[String]) -> bool {
+        self.ending == Ending::StopString || self.ending == Ending::Stop && !strings.is_empty()
+    }
+
+    /// The text that whole tokens spell. A stop string can begin inside a token of the last word.
+    pub fn readable_text(&self, was_cut: bool) -> &str {
+        match was_cut {
+            true => self.text.trim_end().trim_end_matches(|c: char| !c.is_whitespace()).trim_end(),
+            false => &self.text,
         }
     }
 

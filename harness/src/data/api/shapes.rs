@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::json::{count, first, ids, items, under};
+use super::json::{count, first, ids, is_filled, items, under};
 use super::reply::{Ending, Reply, Server};
 use super::steps::{self, Name, Step};
 
@@ -53,6 +53,7 @@ fn envelope(json: &Value) -> Reply {
         prompt_count: count(first([&usage["prompt_tokens"], &native["tokens_evaluated"]]))
             .or(timed.map(|(read, cached)| read.saturating_add(cached))),
         prompt_ids,
+        prompt_text: json["prompt_text"].as_str().map(str::to_owned),
         ..Reply::default()
     }
 }
@@ -70,6 +71,8 @@ fn piece(json: &Value, choice: &Value, index: usize) -> Option<Reply> {
     };
     reply.steps = listed_steps(choice, details, meta);
     reply.ids = ids(first([under(details, &IDS), &native["tokens"]])).unwrap_or_default();
+    let beside = items(under(details, &["logprobs", "token_logprobs"]));
+    reply.is_uneven = beside.iter().any(Value::is_number) && beside.len() != reply.steps.len();
     reply.reasoning = text_of(under(message, &["reasoning_content", "reasoning", "thinking"]))
         .unwrap_or_default();
     reply.calls_tools =
@@ -164,7 +167,7 @@ fn rollout(json: &Value) -> Option<Reply> {
     let (mask, start) =
         (column(&["token_loss_mask", "loss_mask"]), sequence.len().checked_sub(logprobs.len())?);
     let is_picked = |at: &usize| {
-        at.checked_sub(start).is_some_and(|at| mask[at] != false && mask[at].as_f64() != Some(0.0))
+        at.checked_sub(start).is_some_and(|at| mask[at].is_null() || is_filled(&mask[at]))
     };
     let mut picked = (0..sequence.len()).filter(is_picked);
     let Some(first) = picked.next() else { return Some(Reply::default()) };

@@ -106,7 +106,11 @@ pub fn classify(steps: &[Step]) -> Logprobs {
         possible.next().is_some_and(|first| possible.any(|value| value != first))
     };
     let is_real = |step: &Step| {
-        step.is_nan() || step.logprob.is_some_and(is_possible) || ranks(step) && !never_changes
+        // vLLM does not say which of a prompt step's entries is the prompt's own token.
+        let unnamed = step.top.first().filter(|_| step.token.is_none()).map(|it| it.1);
+        step.is_nan()
+            || step.logprob.or(unnamed).is_some_and(is_possible)
+            || ranks(step) && !never_changes
     };
     if steps.iter().all(|step| step.logprob.is_none() && step.top.is_empty()) {
         Logprobs::Absent

@@ -3,6 +3,7 @@
 pub const ALL: &[(&str, &str)] = &[
     ("quick", include_str!("../../../scenarios/quick.toml")),
     ("nightly", include_str!("../../../scenarios/nightly.toml")),
+    ("chat", include_str!("../../../scenarios/chat.toml")),
     ("sweep", include_str!("../../../scenarios/sweep.toml")),
     ("families", include_str!("../../../scenarios/families.toml")),
     ("tnx-94", include_str!("../../../scenarios/tnx-94.toml")),

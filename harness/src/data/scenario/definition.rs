@@ -91,6 +91,27 @@ pub struct Workload {
     /// A few of the rows, through the library's own generation call.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub library: bool,
+    #[serde(skip_serializing_if = "Endpoint::is_completions")]
+    pub endpoint: Endpoint,
+    /// On the chat endpoint: strings at which a reply must end.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stop: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Endpoint {
+    /// The backend is given token ids.
+    #[default]
+    Completions,
+    /// A server is sent messages, and makes the prompt itself.
+    Chat,
+}
+
+impl Endpoint {
+    pub fn is_completions(&self) -> bool {
+        *self == Self::Completions
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -161,6 +182,8 @@ impl Default for Workload {
             prompt_cache: false,
             chunk: None,
             library: false,
+            endpoint: Endpoint::Completions,
+            stop: Vec::new(),
         }
     }
 }
@@ -254,6 +277,10 @@ impl Scenario {
 
     pub(crate) fn workloads(&self) -> Vec<Workload> {
         if self.workloads.is_empty() { vec![Workload::default()] } else { self.workloads.clone() }
+    }
+
+    pub(crate) fn has_chat(&self) -> bool {
+        self.workloads.iter().any(|workload| workload.endpoint == Endpoint::Chat)
     }
 
     /// It is a sweep whose workloads are still to be generated.

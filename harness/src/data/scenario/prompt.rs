@@ -1,7 +1,9 @@
 //! Prompts, as users give them and as token ids.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value, json};
 
+use crate::data::api::Conversation;
 use crate::support::{Error, Result};
 
 /// Exactly one of `text`, `ids`, `messages` and `passage` is set.
@@ -10,11 +12,15 @@ use crate::support::{Error, Result};
 pub struct Prompt {
     pub name: String,
     pub text: Option<String>,
-    /// Sends `text` as a user's message, if the model has a chat template.
+    /// Sends `text` as a user's message, if the model has a chat template. With `messages`, sends
+    /// only the last question if the template has no place for the rest.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub chat: bool,
     pub ids: Option<Vec<u32>>,
     pub messages: Option<Vec<Message>>,
+    /// With `messages`. Each is JSON, since the order of its keys shows in the prompt.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tools: Vec<String>,
     /// The number of an endless built-in text. The prompt is its start, and is forced along it.
     pub passage: Option<u64>,
     /// Cuts the prompt to this many tokens, or puts prose before it to reach that many.
@@ -38,6 +44,8 @@ pub struct Tokenised {
     pub ids: Vec<u32>,
     /// As long as the longest workload that uses the prompt.
     pub forced: Vec<u32>,
+    /// What the chat endpoint is sent.
+    pub conversation: Conversation,
     /// How many of the first ids are the tokenizer's own start marks.
     pub marks: usize,
 }
@@ -48,7 +56,7 @@ impl Tokenised {
         let output = self.forced.iter().take(steps);
         let ids = self.ids.iter().chain(output).chain(&next.ids[next.marks..]).copied().collect();
         let name = format!("{}, then {}", self.name, next.name);
-        Self { name, ids, forced: next.forced.clone(), marks: self.marks }
+        Self { name, ids, forced: next.forced.clone(), ..self.clone() }
     }
 }
 
@@ -56,6 +64,20 @@ impl Tokenised {
 pub struct Message {
     pub role: String,
     pub content: String,
+    /// Such as `tool_calls`.
+    #[serde(flatten, deserialize_with = "without_nulls")]
+    pub more: Map<String, Value>,
+}
+
+impl Message {
+    pub fn of_user(content: &str) -> Self {
+        Self { role: "user".into(), content: content.into(), more: Map::new() }
+    }
+}
+
+/// A scenario is saved as TOML, which has none.
+fn without_nulls<'de, D: Deserializer<'de>>(given: D) -> Result<Map<String, Value>, D::Error> {
+    Ok(Map::deserialize(given)?.into_iter().filter(|(_, value)| !value.is_null()).collect())
 }
 
 pub fn name_the_unnamed(prompts: &mut [Prompt]) {
@@ -81,6 +103,18 @@ impl Prompt {
                 "give it one of the four",
             )),
         }
+    }
+
+    /// Its text as a user's message, or its messages and tools.
+    pub fn conversation(&self) -> Result<Conversation> {
+        let asked = self.text.as_deref().map(Message::of_user);
+        let messages = self.messages.iter().flatten().chain(&asked).map(|it| json!(it)).collect();
+        let tools =
+            self.tools.iter().map(|tool| serde_json::from_str(tool)).collect::<Result<_, _>>();
+        let tools = tools.map_err(|e| {
+            self.refusal(&format!("has a tool that is not JSON: {e}"), "correct it")
+        })?;
+        Ok(Conversation { messages, tools, ..Conversation::default() })
     }
 
     pub fn refusal(&self, problem: &str, remedy: &str) -> Error {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
 use super::definition::MOST_PROMPTS;
-use crate::data::{Prompt, Scenario, Workload, check_false_alarm_rate};
+use crate::data::{Pass, Prompt, Scenario, Schedule, Workload, check_false_alarm_rate};
 use crate::support::{Error, Result};
 
 const BATCH: RangeInclusive<usize> = 1..=1024;
@@ -55,6 +55,13 @@ impl Scenario {
         within("the number of passes", workload.passes.len(), 1..=2)?;
         distinct("pass", workload.passes.iter().map(ToString::to_string))?;
         workload.sampling.iter().try_for_each(|sampling| sampling.validate())?;
+        if !workload.endpoint.is_completions() {
+            self.validate_chat(workload)?;
+        } else if !workload.stop.is_empty() {
+            let cause =
+                format!("the workload {name:?} has `stop`, which only the chat endpoint is sent");
+            return Err(Error::input(cause, "add endpoint = \"chat\""));
+        }
         let known: HashSet<_> = self.prompts.iter().map(|prompt| &prompt.name).collect();
         match workload.prompts.iter().find(|prompt| !known.contains(prompt)) {
             Some(unknown) => Err(Error::input(
@@ -65,6 +72,37 @@ impl Scenario {
             )),
             None => Ok(()),
         }
+    }
+
+    fn validate_chat(&self, workload: &Workload) -> Result<()> {
+        if workload.passes != [Pass::Free] || workload.stop.iter().any(String::is_empty) {
+            return Err(Error::input(
+                format!(
+                    "the workload {:?} asks the chat endpoint for forced tokens or an empty stop",
+                    workload.name
+                ),
+                "give it passes = [\"free\"], and no empty string in `stop`",
+            ));
+        }
+        if workload.schedule == Schedule::Turns {
+            return Err(Error::input(
+                format!(
+                    "the workload {:?} has the schedule \"turns\", which sends token ids",
+                    workload.name
+                ),
+                "on the chat endpoint, give the earlier turns as `messages`",
+            ));
+        }
+        let is_used =
+            |it: &&Prompt| workload.prompts.is_empty() || workload.prompts.contains(&it.name);
+        let is_in_tokens =
+            |it: &&Prompt| it.ids.is_some() || it.length.is_some() || it.special.is_some();
+        self.prompts.iter().filter(is_used).find(is_in_tokens).map_or(Ok(()), |prompt| {
+            Err(prompt.refusal(
+                "cannot be sent to the chat endpoint",
+                "give it as `text` or `messages`, with no `length` or `special`",
+            ))
+        })
     }
 }
 

@@ -56,7 +56,7 @@ fn rank(output: &Output) -> usize {
 }
 
 fn has_logits(probe: &Probe) -> Finding {
-    need(probe.baselines[0][0].1.scores != Scores::Absent, "logits")
+    need(matches!(probe.baselines[0][0].1.scores, Scores::Full(_) | Scores::Top(_)), "logits")
 }
 
 fn decode(probe: &mut Probe) -> Finding {
@@ -77,7 +77,8 @@ fn decode(probe: &mut Probe) -> Finding {
     let differs = |step: usize| {
         let [first, rest @ ..] = &probe.baselines[..] else { return false };
         let first = &first[step].1;
-        first.scores == Scores::Absent || rest.iter().any(|row| distance(&row[step].1, first) > 0.0)
+        !matches!(first.scores, Scores::Full(_) | Scores::Top(_))
+            || rest.iter().any(|row| distance(&row[step].1, first) > 0.0)
     };
     match (0..STEPS).find(|&step| !differs(step)) {
         Some(step) => Err(Problem::Broken(format!("every prompt has the same step {step}"))),

@@ -190,7 +190,7 @@ pub fn scores(output: &Output) -> Vec<(u32, f32)> {
     match &output.scores {
         Scores::Full(logits) => (0..).zip(logits.iter().copied()).collect(),
         Scores::Top(top) => top.clone(),
-        Scores::Absent => Vec::new(),
+        Scores::Logprob { .. } | Scores::Absent => Vec::new(),
     }
 }
 

@@ -57,7 +57,6 @@ impl Backend for Toy {
 impl Session for Toy {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
-            forcing_apart: false,
             forcing: true,
             continuous: true,
             partial_batch: true,

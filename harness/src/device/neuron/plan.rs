@@ -334,6 +334,7 @@ mod tests {
 
     fn plan(package: (&str, &str), model_type: &str, options: NeuronOptions) -> Result<Plan> {
         let setup = Setup {
+            has_chat: false,
             model: "model".into(),
             revision: None,
             model_dir: PathBuf::new(),

@@ -16,6 +16,7 @@ const ATTEMPTS_AFTER_TIMEOUTS: u32 = 2;
 const FIRST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 500 });
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(50);
+const INVALID_TEXT: &str = "Failed to parse input";
 const LARGEST_REPLY: u64 = 512 << 20;
 
 pub struct Client {
@@ -41,6 +42,11 @@ impl Refusal {
     /// The server has NaN logprobs, and its JSON encoder will not write them.
     pub fn is_nan(&self) -> bool {
         self.status.is_some_and(|status| status >= 400) && refuses_nan(&self.failure.message)
+    }
+
+    /// The server has made NaN or, as llama.cpp says, bytes that are no UTF-8, and will not send them.
+    pub fn is_of_output(&self) -> bool {
+        self.is_nan() || self.status == Some(500) && self.failure.message.contains(INVALID_TEXT)
     }
 
     /// The server works, and will not do what was asked.
@@ -82,7 +88,8 @@ impl Client {
             let result = self.attempt(path, body, seconds).ok_or_else(interrupted)?;
             let (passing, pause) = match &result {
                 Ok(Response { status, retry_after, body }) => {
-                    (matches!(status, 408 | 429 | 500 | 502..) && !refuses_nan(body), *retry_after)
+                    let is_lasting = refuses_nan(body) || body.contains(INVALID_TEXT);
+                    (matches!(status, 408 | 429 | 500 | 502..) && !is_lasting, *retry_after)
                 }
                 Err(ureq::Error::Timeout(_)) => {
                     timeouts += 1;

@@ -3,6 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::data::Sampling;
+use crate::data::api::Conversation;
+
+pub const CHAT_PATH: &str = "/v1/chat/completions";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Api {
@@ -34,11 +37,51 @@ impl Dialect {
     }
 
     pub fn request(self, model: &str, prompt: &[u32], steps: usize, sampling: Sampling) -> Value {
+        let mut body = self.settings(model, steps, sampling);
+        (body["prompt"], body["echo"]) = (json!(prompt), json!(false));
+        if self.api == Api::Extended {
+            (body["ignore_eos"], body["skip_special_tokens"]) = (json!(true), json!(false));
+        }
+        if self.logprobs.is_some() && self.api != Api::LlamaCppNative {
+            body["logprobs"] = json!(self.logprobs);
+        }
+        body
+    }
+
+    /// Asks for the log-probabilities of `prompt` itself: in OpenAI's way, and in vLLM's.
+    pub fn scoring(self, model: &str, prompt: &[u32]) -> Value {
+        let mut body = self.request(model, prompt, 1, Sampling::GREEDY);
+        body["echo"] = json!(true);
+        if self.api == Api::Extended {
+            body["prompt_logprobs"] = json!(self.logprobs);
+        }
+        body
+    }
+
+    pub fn chat(
+        self,
+        model: &str,
+        conversation: &Conversation,
+        steps: usize,
+        sampling: Sampling,
+    ) -> Value {
+        let mut body = self.settings(model, steps, sampling);
+        body["messages"] = json!(conversation.messages);
+        if self.api == Api::Extended {
+            (body["return_prompt_token_ids"], body["return_prompt_text"]) =
+                (json!(true), json!(true));
+        }
+        if self.logprobs.is_some() {
+            (body["logprobs"], body["top_logprobs"]) = (json!(true), json!(self.logprobs));
+        }
+        body
+    }
+
+    fn settings(self, model: &str, steps: usize, sampling: Sampling) -> Value {
         let Sampling { temperature, top_k, top_p, seed } =
             if sampling.is_greedy() { Sampling::GREEDY } else { sampling };
         let mut body = json!({
             "model": model,
-            "prompt": prompt,
             "max_tokens": steps,
             "temperature": temperature,
             "top_p": top_p,
@@ -46,7 +89,6 @@ impl Dialect {
             "presence_penalty": 0,
             "n": 1,
             "stream": false,
-            "echo": false,
         });
         let extra = match self.api {
             Api::Strict if top_k == 0 => json!({}),
@@ -55,8 +97,6 @@ impl Dialect {
                 "top_k": if top_k == 0 { json!(-1) } else { json!(top_k) },
                 "min_p": 0,
                 "repetition_penalty": 1,
-                "ignore_eos": true,
-                "skip_special_tokens": false,
                 "return_token_ids": true,
                 "return_tokens_as_token_ids": true,
             }),
@@ -84,9 +124,6 @@ impl Dialect {
         if !sampling.is_greedy() {
             // Every server takes 31 bits, and none reads them as "random".
             body["seed"] = json!(seed & 0x7fff_ffff);
-        }
-        if self.logprobs.is_some() && self.api != Api::LlamaCppNative {
-            body["logprobs"] = json!(self.logprobs);
         }
         body
     }

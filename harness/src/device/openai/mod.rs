@@ -1,11 +1,13 @@
 //! Any OpenAI-compatible server. A row is one request, so there is no forcing and no known slot.
 
 mod address;
+mod chat;
 mod client;
 mod completion;
 mod dialect;
 mod launch;
 mod negotiation;
+pub mod prompt;
 mod server;
 pub mod spelling;
 
@@ -21,15 +23,21 @@ use self::launch::Launched;
 use self::server::Server;
 use self::spelling::Spelling;
 use crate::data::{
-    Admission, Backend, Capabilities, Description, Failure, FailureKind, Feed, Outcome, Output,
-    Session, Setup, Shape,
+    Admission, Backend, Capabilities, Chat, Description, Failure, FailureKind, Feed, Outcome,
+    Output, Row, Session, Setup, Shape,
 };
-use crate::device::{BuiltIn, Kind};
+use crate::device::{BuiltIn, Kind, releases};
 use crate::model::Model;
 use crate::support::{Error, Progress, Result};
 
 const SECONDS_FOR_METADATA: u64 = 30;
+/// vLLM's first engine dies when it is asked for the logprobs of a prompt that it has cached.
+const VLLM_WITHOUT_V0: [u64; 2] = [0, 11];
 const PROMPT_CACHE: &str = "llama.cpp's prompt cache, which only `nightly` and `sweep` turn on";
+const CHAT_ENDPOINT: &str =
+    "The chat endpoint, with its template and tokenizer: `logitdiff run chat` calls it";
+const NO_TOOLS: &str = "Tools: the model's chat template has no place for them";
+const PARSERS: &str = "Parsers of tool calls and of reasoning";
 
 pub const KIND: Kind = Kind::of::<OpenAiOptions>();
 inventory::submit!(KIND);
@@ -66,11 +74,19 @@ impl BuiltIn for OpenAiOptions {
             // Servers that give ids need none.
             None => tokenizers::Tokenizer::new(tokenizers::models::bpe::BPE::default()),
         });
-        Ok(Box::new(OpenAi::connect(setup, key.as_deref(), spelling)?))
+        let backend = OpenAi::connect(setup, key.as_deref(), spelling)?;
+        if setup.has_chat
+            && !model.tokenizer.as_ref().is_some_and(|it| it.template_mentions("tools"))
+        {
+            backend.server.leave_unchecked(NO_TOOLS);
+        }
+        Ok(Box::new(OpenAi { model: Some(model), ..backend }))
     }
 }
 
-struct OpenAi {
+struct OpenAi<'m> {
+    /// For the chat endpoint.
+    model: Option<&'m Model>,
     server: Server,
     description: Description,
     /// The most tokens in a row, where the server says.
@@ -78,7 +94,7 @@ struct OpenAi {
     _launched: Option<Launched>,
 }
 
-impl OpenAi {
+impl OpenAi<'_> {
     fn connect(setup: &Setup, key: Option<&str>, spelling: Spelling) -> Result<Self> {
         let (options, timeout) =
             (setup.options.read::<OpenAiOptions>()?, setup.options.get("timeout"));
@@ -107,9 +123,14 @@ impl OpenAi {
             ));
         }
         let mut server = Server::new(client, model, spelling, timeout);
-        let logprobs = server.negotiate(options.logprobs)?;
-        let address = &server.client.address;
+        let logprobs = server.negotiate(options.logprobs, setup.has_chat)?;
+        server.leave_unchecked(if setup.has_chat { PARSERS } else { CHAT_ENDPOINT });
         let owner = card["owned_by"].as_str().unwrap_or("unknown");
+        let version = version(&server.client, owner);
+        let release = version.as_ref().map(|(_, it)| releases::version::numbers(it));
+        let may_crash = owner == "vllm" && release.is_none_or(|it| it[..] < VLLM_WITHOUT_V0[..]);
+        server.endpoints.scores_prompts = !setup.has_chat && !may_crash && server.scores_prompts();
+        let address = &server.client.address;
         let facts = [
             ("url", address.root.clone()),
             ("server", address.scrub(owner)),
@@ -118,12 +139,12 @@ impl OpenAi {
         ];
         let description = Description {
             name: "openai".into(),
-            versions: version(&server.client, owner).into_iter().collect(),
+            versions: version.into_iter().collect(),
             facts: facts.map(|(name, value)| (name.into(), value)).into(),
             ..Description::default()
         };
         let context = card["max_model_len"].as_u64().or(card["meta"]["n_ctx"].as_u64());
-        Ok(Self { server, description, context, _launched })
+        Ok(Self { model: None, server, description, context, _launched })
     }
 }
 
@@ -169,7 +190,7 @@ fn version(client: &Client, owner: &str) -> Option<(String, String)> {
     Some((package.into(), client.address.scrub(info[key].as_str()?)))
 }
 
-impl Backend for OpenAi {
+impl Backend for OpenAi<'_> {
     fn describe(&self) -> Description {
         Description { not_checked: self.server.unchecked(), ..self.description.clone() }
     }
@@ -186,33 +207,29 @@ impl Backend for OpenAi {
         if self.server.dialect.is_llama_cpp() && !shape.serving.prompt_cache {
             self.server.leave_unchecked(PROMPT_CACHE);
         }
-        Ok(Box::new(Requests { server: &self.server, rows: BTreeMap::new() }))
+        Ok(Box::new(Requests { server: &self.server, model: self.model, rows: BTreeMap::new() }))
     }
 }
 
 struct Requests<'a> {
     server: &'a Server,
+    model: Option<&'a Model>,
     /// What is left of each slot's completion, last step first.
     rows: BTreeMap<usize, Completion>,
 }
 
 impl Requests<'_> {
-    fn next(&mut self, slot: usize) -> Output {
-        let end = Output { ended: true, ..Output::default() };
-        self.rows.entry(slot).or_default().outputs.pop().unwrap_or(end)
-    }
-}
-
-impl Session for Requests<'_> {
-    fn capabilities(&self) -> Capabilities {
-        Capabilities { partial_batch: true, sampler: true, ..Capabilities::default() }
-    }
-
-    fn admit(&mut self, rows: &[Admission]) -> Outcome<Vec<Output>> {
-        let server = self.server;
+    /// All the rows' requests are in flight at once.
+    fn start(
+        &mut self,
+        rows: &[Admission],
+        run: impl Fn(usize, &Admission) -> Outcome<Completion> + Sync,
+    ) -> Outcome<Vec<Output>> {
+        let run = &run;
         let completions: Vec<_> = std::thread::scope(|scope| {
-            let threads: Vec<_> =
-                rows.iter().map(|row| scope.spawn(|| server.complete(row))).collect();
+            let threads = Vec::from_iter(
+                rows.iter().enumerate().map(|(index, row)| scope.spawn(move || run(index, row))),
+            );
             let results = threads.into_iter().map(|thread| thread.join());
             results.map(|result| result.unwrap_or_else(|p| std::panic::resume_unwind(p))).collect()
         });
@@ -222,6 +239,39 @@ impl Session for Requests<'_> {
             self.rows.insert(row.slot, completion);
         }
         Ok(rows.iter().map(|row| self.next(row.slot)).collect())
+    }
+
+    fn next(&mut self, slot: usize) -> Output {
+        let end = Output { ended: true, ..Output::default() };
+        self.rows.entry(slot).or_default().outputs.pop().unwrap_or(end)
+    }
+}
+
+impl Session for Requests<'_> {
+    fn capabilities(&self) -> Capabilities {
+        let endpoints = self.server.endpoints;
+        Capabilities { partial_batch: true, sampler: true, endpoints, ..Capabilities::default() }
+    }
+
+    fn admit(&mut self, rows: &[Admission]) -> Outcome<Vec<Output>> {
+        let server = self.server;
+        self.start(rows, |_, row| if row.forced { server.score(row) } else { server.complete(row) })
+    }
+
+    fn converse(&mut self, rows: &[Admission], chats: &[Chat]) -> Outcome<Vec<Output>> {
+        let model = self.model.and_then(|it| Some((it.tokenizer.as_ref()?, &it.config.eos)));
+        let (tokenizer, end_of_text) = model
+            .ok_or_else(|| Failure::new(FailureKind::Missing, "the model has no tokenizer"))?;
+        let server = self.server;
+        self.start(rows, |index, row| server.converse(row, &chats[index], tokenizer, end_of_text))
+    }
+
+    fn amend(&mut self, slot: usize, row: &mut Row) {
+        if let Some(Completion { call, prompt, .. }) = self.rows.get_mut(&slot) {
+            row.call = std::mem::take(call);
+            row.ended_early &= !row.call.was_cut;
+            prompt.take().into_iter().for_each(|prompt| row.prompt_tokens = prompt);
+        }
     }
 
     fn step(&mut self, feeds: &[Feed]) -> Outcome<Vec<Output>> {

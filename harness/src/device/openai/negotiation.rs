@@ -1,9 +1,11 @@
 //! Finds out what a server accepts, and what its logprobs mean.
 
+use serde_json::json;
+
 use super::client::Refusal;
-use super::dialect::{Api, Dialect};
+use super::dialect::{Api, CHAT_PATH, Dialect};
 use super::server::Server;
-use crate::data::api::{self, Logprobs, Reply};
+use crate::data::api::{self, Conversation, Logprobs, Reply};
 use crate::data::{Outcome, Sampling, Stage};
 
 /// vLLM's default limit, OpenAI's, sglang-neuron's, and no logprobs at all.
@@ -15,7 +17,27 @@ const NEARLY_CERTAIN: f32 = -0.1;
 
 impl Server {
     /// Settles on the richest request that the server accepts, and says what logprobs that gets.
-    pub fn negotiate(&mut self, logprobs: Option<usize>) -> Outcome<String> {
+    pub fn negotiate(&mut self, logprobs: Option<usize>, has_chat: bool) -> Outcome<String> {
+        self.endpoints.takes_messages = has_chat;
+        Ok(match self.settle_dialect(logprobs) {
+            // A gateway may pass nothing but chat.
+            Err(refusal) if has_chat && matches!(refusal.status, Some(404 | 405)) => {
+                self.endpoints.refuses_ids = true;
+                self.settle_dialect(logprobs)
+            }
+            found => found,
+        }?)
+    }
+
+    pub fn scores_prompts(&self) -> bool {
+        let scored =
+            || self.send(self.dialect.path(), self.dialect.scoring(&self.model, &PROMPTS[0]));
+        self.dialect.logprobs.is_some()
+            && !self.dialect.is_llama_cpp()
+            && scored().is_ok_and(|it| it.of_prompt(&PROMPTS[0], 1).is_some())
+    }
+
+    fn settle_dialect(&mut self, logprobs: Option<usize>) -> Result<String, Refusal> {
         let counts = logprobs.map_or(RIVALS.into(), |count| vec![Some(count).filter(|&it| it > 0)]);
         let dialects = [Api::Extended, Api::Strict]
             .map(|api| counts.iter().map(move |&logprobs| Dialect { api, logprobs }));
@@ -29,6 +51,7 @@ impl Server {
                 }
                 Ok(reply) => return Ok(self.logprobs_in(&reply)),
                 Err(refusal) if refusal.is_nan() => return Ok("NaN".into()),
+                Err(refusal) if refusal.is_of_output() => return self.negotiate_with_llama_cpp(),
                 Err(refusal) => refusal,
             };
             match refusal.status {
@@ -37,17 +60,19 @@ impl Server {
                 Some(500) => {
                     pending.retain(|next| next.api == dialect.api && next.logprobs < Some(1))
                 }
-                _ => return Err(refusal.failure),
+                _ => return Err(refusal),
             }
-            first_failure.get_or_insert(refusal.failure);
+            first_failure.get_or_insert(refusal);
         }
         Err(first_failure.expect("at least one dialect was tried"))
     }
 
-    fn negotiate_with_llama_cpp(&mut self) -> Outcome<String> {
+    fn negotiate_with_llama_cpp(&mut self) -> Result<String, Refusal> {
         self.dialect.api = Api::LlamaCppNative;
-        if let Some(reply) = self.probe().ok().filter(|reply| !reply.steps.is_empty()) {
-            return Ok(self.logprobs_in(&reply));
+        match self.probe() {
+            Ok(reply) if !reply.steps.is_empty() => return Ok(self.logprobs_in(&reply)),
+            Err(refusal) if refusal.is_of_output() => return Ok("unknown".into()),
+            _ => {}
         }
         self.dialect.api = Api::LlamaCpp;
         // Over `/v1`, only logprobs name the tokens.
@@ -56,7 +81,17 @@ impl Server {
     }
 
     fn probe(&self) -> Result<Reply, Refusal> {
-        self.request(&PROMPTS[0], 4, Sampling::GREEDY)
+        self.ask(&PROMPTS[0], 4, Sampling::GREEDY)
+    }
+
+    /// On whichever endpoint the server has.
+    fn ask(&self, prompt: &[u32], steps: usize, sampling: Sampling) -> Result<Reply, Refusal> {
+        if !self.endpoints.refuses_ids {
+            return self.request(prompt, steps, sampling);
+        }
+        let question = json!({"role": "user", "content": format!("{prompt:?}")});
+        let conversation = Conversation { messages: vec![question], ..Conversation::default() };
+        self.send(CHAT_PATH, self.dialect.chat(&self.model, &conversation, steps, sampling))
     }
 
     fn logprobs_in(&self, reply: &Reply) -> String {
@@ -84,7 +119,7 @@ impl Server {
     fn find_stage(&self) -> Option<Stage> {
         self.dialect.logprobs?;
         let best = |prompt: &[u32], sampling| {
-            let reply = self.request(prompt, 1, sampling).ok()?;
+            let reply = self.ask(prompt, 1, sampling).ok()?;
             Some(reply.steps.first()?.logprob.unwrap_or(0.0))
         };
         let greedy = PROMPTS.iter().filter_map(|it| Some((it, best(it, Sampling::GREEDY)?)));

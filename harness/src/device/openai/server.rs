@@ -9,12 +9,13 @@ use super::client::{Client, Refusal};
 use super::dialect::{Api, Dialect};
 use super::spelling::Spelling;
 use crate::data::api::{self, Ending, Reply};
-use crate::data::{Failure, FailureKind, Options, Sampling, Stage};
+use crate::data::{Endpoints, Failure, FailureKind, Options, Sampling, Stage};
 
 pub struct Server {
     pub client: Client,
     pub model: String,
     pub dialect: Dialect,
+    pub endpoints: Endpoints,
     pub spelling: Spelling,
     pub timeout: Option<u64>,
     /// Found once a row needs it.
@@ -26,8 +27,8 @@ pub struct Server {
 impl Server {
     pub fn new(client: Client, model: String, spelling: Spelling, timeout: Option<u64>) -> Self {
         let dialect = Dialect { api: Api::Extended, logprobs: None };
-        let (stage, gaps) = Default::default();
-        Self { client, model, dialect, spelling, timeout, stage, gaps }
+        let (endpoints, stage, gaps) = Default::default();
+        Self { client, model, dialect, endpoints, spelling, timeout, stage, gaps }
     }
 
     pub fn leave_unchecked(&self, what: &str) {
@@ -36,6 +37,11 @@ impl Server {
 
     pub fn unchecked(&self) -> BTreeSet<String> {
         self.gaps.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// How long a request for `steps` may take.
+    pub fn seconds(&self, steps: u64) -> u64 {
+        self.timeout.unwrap_or(Options::DEFAULT_TIMEOUT + steps)
     }
 
     pub fn request(
@@ -49,8 +55,7 @@ impl Server {
 
     /// A request that is refused is sent again without its seed, as sglang-neuron's host sampler needs.
     pub fn send(&self, path: &str, mut body: Value) -> Result<Reply, Refusal> {
-        let steps = body["max_tokens"].as_u64().unwrap_or(0);
-        let seconds = self.timeout.unwrap_or(Options::DEFAULT_TIMEOUT + steps);
+        let seconds = self.seconds(body["max_tokens"].as_u64().unwrap_or(0));
         let reply = self.client.call(path, Some(&body), seconds).and_then(|json| self.read(&json));
         let has_seed = body.as_object_mut().and_then(|it| it.shift_remove("seed")).is_some();
         match reply {

@@ -31,7 +31,11 @@ impl Spelling {
     }
 
     pub fn is_special(&self, id: u32) -> bool {
-        self.tokenizer.get_added_tokens_decoder().get(&id).is_some_and(|token| token.special)
+        self.tokenizer
+            .get_added_vocabulary()
+            .get_added_tokens_decoder()
+            .get(&id)
+            .is_some_and(|token| token.special)
     }
 
     /// What `ids` add to a text.
@@ -97,6 +101,7 @@ impl Spelling {
             Name::Id(id) => Some(*id),
             Name::Text(text) => only(self.candidates(text, spaces_are_dropped)),
         };
+        let has_rivals = reply.steps.iter().any(|step| !step.top.is_empty());
         let mut unread = Some(reply.text.as_bytes());
         let (mut outputs, may_have_gaps) = (Vec::new(), !reply.lists_every_token());
         for step in &reply.steps {
@@ -127,7 +132,14 @@ impl Spelling {
                 let id = if is_chosen { Some(token) } else { only_id(name) };
                 top.extend(id.filter(|id| top.iter().all(|(seen, _)| seen != id)).zip(Some(value)));
             }
-            let scores = if top.len() > 1 { Scores::Top(top) } else { Scores::Absent };
+            let scores = match top[..] {
+                [_, _, ..] => Scores::Top(top),
+                // llama.cpp gives 0 and no rivals for a token that it took from a draft.
+                [(id, value)] if id == token && !(value == 0.0 && has_rivals) => {
+                    Scores::Logprob { id, value, under: Sampling::PLAIN }
+                }
+                _ => Scores::Absent,
+            };
             let scores = under.map_or(Scores::Absent, |under| scores.taken_under(under));
             outputs.push(Output { scores, token: Some(token), ..Output::default() });
         }

@@ -22,7 +22,7 @@ const SHAPE: Shape = Shape {
     serving: crate::data::Serving::PLAIN,
 };
 
-fn connect_to(mock: &Mock, options: Options) -> Result<OpenAi> {
+fn connect_to(mock: &Mock, options: Options) -> Result<OpenAi<'static>> {
     let options = Options::of(json!({"url": mock.url})).or(options);
     OpenAi::connect(&Setup::for_tests("".as_ref(), 12, options), Some(KEY), spelling())
 }
@@ -103,6 +103,26 @@ fn vllm_gives_ids_and_logprobs() {
         connect_to(&mock, Options::default()).unwrap().describe().versions["vllm"],
         "0.11.0"
     );
+}
+
+#[test]
+fn a_prompt_is_scored_only_by_a_vllm_that_survives_it() {
+    for (version, is_asked) in [("0.11.0", true), ("0.10.2", false), ("0.1.dev28+neuron216", false)]
+    {
+        let mock = Mock::serve(move |request| match &*request.path {
+            "/v1/models" => (200, json!({"data": [{"id": "served", "owned_by": "vllm"}]})),
+            "/version" => (200, json!({ "version": version })),
+            _ => {
+                let scored = json!([null, {"41": {"logprob": -1}}, {"42": {"logprob": -2}}, {"43": {"logprob": -3}}]);
+                let mut choice = vllm_choice();
+                choice["prompt_logprobs"] = scored;
+                completion(choice)
+            }
+        });
+        let server = connect_to(&mock, Options::default()).unwrap().server;
+        assert_eq!(server.endpoints.scores_prompts, is_asked);
+        assert_eq!(mock.requests().iter().any(|it| it.body["echo"] == true), is_asked);
+    }
 }
 
 /// It gives `A` three times the chance of `C`, and takes its logprobs at `stage`.
@@ -217,6 +237,15 @@ fn a_refusal_to_send_nan_is_nan_at_the_first_step_that_is_refused() {
         assert!(matches!(&outputs[onset].scores, Scores::Top(top) if top[0].1.is_nan()));
         assert!(outputs[onset + 1].ended);
     }
+}
+
+#[test]
+fn a_refusal_to_send_invalid_text_keeps_the_steps_before_it() {
+    let mock = serve(|request| match request.body["max_tokens"].as_u64().unwrap() {
+        ..=4 => completion(vllm_choice()),
+        _ => (500, json!({"error": {"message": "Failed to parse input at pos 2"}})),
+    });
+    assert_eq!(tokens(&row(&mock, 8)), [A, B]);
 }
 
 #[test]

@@ -72,7 +72,7 @@ impl<'a> Fields<'a> {
                 Node::Tensor(tensor) => !tensor.shape().contains(&0),
                 Node::List(items) => items.iter().any(is_filled),
                 Node::Dict(entries) => entries.iter().any(|(_, node)| is_filled(node)),
-                Node::Int(_) | Node::Other => false,
+                Node::Int(_) | Node::Float(_) | Node::Other => false,
             }
         }
         self.fields.iter().filter(|field| is_filled(field.node)).map(|field| field.name)

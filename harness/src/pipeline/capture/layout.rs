@@ -97,8 +97,9 @@ fn find_logits(
         && (has_tokens || has_sequences)
         && field.name != "logits"
     {
-        reading
-            .note(format!("`{}` has one value a step, so only the tokens are judged", field.name));
+        if field.name == "scores" {
+            reading.note("`scores` has one value a step, so only the tokens are judged");
+        }
         return Ok(None);
     }
     let mut logits = Logits::new(field, reading.vocabulary)?;

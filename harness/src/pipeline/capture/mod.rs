@@ -15,6 +15,7 @@ mod reading;
 mod replies;
 mod reply_prompt;
 mod reply_row;
+mod rollouts;
 mod rows;
 mod sampler;
 mod skipped;
@@ -29,7 +30,7 @@ use reading::{Draft, Reading};
 use std::fs::File;
 use std::path::Path;
 
-use crate::data::{Pass, Sampling, Trace, argmax};
+use crate::data::{Pass, Sampling, ScoreSource, Trace, argmax};
 use crate::support::{Error, Result, container, container::Bytes, container::Contents};
 use fields::Fields;
 use logits::Source;
@@ -45,9 +46,6 @@ pub fn open(
     let reading =
         Reading { vocabulary, options, reference, notes: Vec::new(), planned_steps: Vec::new() };
     let capture = match replies::is_json(path) {
-        true if options.forced => {
-            Err(Error::input("API replies cannot be forced", "leave --forced out"))
-        }
         true => replies::read(path, reading),
         false => interpret(contents(path)?, reading),
     };
@@ -82,22 +80,34 @@ fn interpret(contents: Contents, mut reading: Reading) -> Result<Capture> {
     if let Some(name) = fields.filled().find(|name| media::is_named(name)) {
         return Err(media::refusal(format_args!("`{name:.40}`")));
     }
+    if let Some(samples) = rollouts::samples(&fields)? {
+        return rollouts::read_samples(samples, reading);
+    }
     let mut draft = match peers::vllm_neuron(&fields, &mut reading)? {
         Some(draft) => draft,
         None => layout::read(&fields, &mut reading)?,
     };
+    let logprobs = match draft.logits {
+        None => rollouts::beside_tokens(&fields, &mut draft.rows, &mut reading)?,
+        Some(_) => None,
+    };
     if reading.options.forced {
-        force(&mut draft)?;
+        logprobs.as_ref().map_or_else(|| force(&mut draft), |_| Ok(()))?;
         // A forced row ends where its text does.
         reading.planned_steps.clear();
     }
     let probes = probe::take(&draft, &reading)?;
-    mistakes::check(&draft, &probes, &reading)?;
+    if logprobs.is_none() {
+        mistakes::check(&draft, &probes, &reading)?;
+    }
     let end_suppressed = picks::survey(&draft, &mut reading)?;
     let dtype = precision::choose(draft.logits.as_ref(), &probes, &mut reading);
     let Draft { rows, logits } = draft;
     let end_of_text = reading.vocabulary.end_of_text.clone();
-    let scores = Box::new(Source { logits, end_of_text, end_suppressed });
+    let scores: Box<dyn ScoreSource> = match logprobs {
+        Some(logprobs) => Box::new(logprobs),
+        None => Box::new(Source { logits, end_of_text, end_suppressed }),
+    };
     Ok(reading.finish(Trace { rows, scores }, dtype))
 }
 

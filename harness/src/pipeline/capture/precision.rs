@@ -20,7 +20,7 @@ pub fn choose(logits: Option<&Logits>, probes: &[Probe], reading: &mut Reading) 
     match (reading.options.dtype, logits) {
         (Some(claimed), _) => at_least(stored, claimed, reading),
         (None, None) => {
-            reading.note("tokens do not show the device's precision: judging as bf16; --dtype says otherwise");
+            reading.note("nothing in the file shows the device's precision: judging as bf16; --dtype says otherwise");
             Dtype::Bf16
         }
         (None, Some(_)) => {

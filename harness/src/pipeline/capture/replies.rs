@@ -11,7 +11,7 @@ use super::skipped::Skipped;
 use super::{Capture, precision, reply_prompt, stage};
 use crate::data::api::log::{self, Exchange};
 use crate::data::api::{Input, Reply};
-use crate::data::{Call, Picks, Row, Sampling, ScoreSource, Scores, Stage, Trace};
+use crate::data::{Call, Pass, Picks, Row, Sampling, ScoreSource, Scores, Trace};
 use crate::device::openai::spelling::Spelling;
 use crate::support::{Error, Result, input, interrupt, words};
 
@@ -19,7 +19,7 @@ const LARGEST_FILE: u64 = 1 << 30;
 /// How far into a file its first whole line is looked for.
 const HEAD_BYTES: u64 = 1 << 20;
 
-struct Saved(Vec<Vec<Scores>>);
+pub struct Saved(pub Vec<Vec<Scores>>);
 
 impl ScoreSource for Saved {
     fn read(&self, row: usize, step: usize) -> Result<Scores> {
@@ -48,15 +48,11 @@ pub fn read(path: &Path, reading: Reading) -> Result<Capture> {
     judgeable(exchanges, reading)
 }
 
-fn judgeable(exchanges: Vec<Exchange>, mut reading: Reading) -> Result<Capture> {
+pub fn judgeable(exchanges: Vec<Exchange>, mut reading: Reading) -> Result<Capture> {
     let (requests, mut skipped) = (exchanges.len(), Skipped::default());
     let candidates = candidates(exchanges, &mut skipped, &mut reading)?;
-    let stage = stage::find(&candidates, &reading)?;
+    let stage = stage::find(&candidates, &mut reading)?;
     let unstated = stage::unstated_temperature(&candidates, &reading)?;
-    if stage != Stage::Raw {
-        let filters = if stage == Stage::Filtered { ", top-k and top-p" } else { "" };
-        reading.note(format!("the log-probabilities come after the temperature{filters}"));
-    }
     let (mut rows, mut all_scores) = (Vec::<Row>::new(), Vec::new());
     let (mut unpicked, mut narrowed) = (Vec::new(), Vec::new());
     for mut candidate in candidates {
@@ -67,15 +63,15 @@ fn judgeable(exchanges: Vec<Exchange>, mut reading: Reading) -> Result<Capture> 
         let scores =
             candidate.scores.drain(..).filter(|_| sampler.spares(stage) && divisor.is_none());
         candidate.scores = scores.map(|scores| scores.taken_under(under)).collect();
-        let obstacle = sampler.obstacle().unwrap_or_default();
-        match candidate.row.call.picks {
-            Picks::Unknown if !candidate.has_scores() => {
+        let obstacle = sampler.obstacle().filter(|_| !reading.options.forced);
+        match (candidate.row.call.picks, obstacle) {
+            (Picks::Unknown, _) if !candidate.has_scores() => {
                 skipped.add(place, nothing_to_judge(obstacle, divisor));
                 continue;
             }
-            Picks::Unknown => unpicked.push(obstacle.to_owned()),
-            Picks::Narrowed => narrowed.push(obstacle.to_owned()),
-            Picks::Modelled => {}
+            (Picks::Unknown, Some(obstacle)) => unpicked.push(obstacle.to_owned()),
+            (Picks::Narrowed, Some(obstacle)) => narrowed.push(obstacle.to_owned()),
+            _ => {}
         }
         reading.planned_steps.push(candidate.planned);
         rows.push(Row { batch: requests, ..candidate.row });
@@ -113,19 +109,21 @@ fn gap(what: &str, obstacles: &[String], instead: &str) -> Option<String> {
         .then(|| format!("{what} {rows}, because of {}: {instead}", words::list(distinct)))
 }
 
-fn nothing_to_judge(obstacle: &str, divisor: Option<f32>) -> Error {
-    match divisor {
-        Some(divisor) => Error::input(
-            format!(
-                "its log-probabilities come after a temperature of about {divisor}, which it does not state"
-            ),
+fn nothing_to_judge(obstacle: Option<&str>, divisor: Option<f32>) -> Error {
+    match (divisor, obstacle) {
+        (Some(divisor), _) => Error::input(
+            format!("its log-probabilities come after an unstated temperature of about {divisor}"),
             "give --temperature; if none was set, the engine scales its logits wrongly",
         ),
-        None => Error::inconclusive(
+        (None, Some(obstacle)) => Error::inconclusive(
             format!(
-                "because of {obstacle} the picks cannot be judged, and no log-probabilities come before it"
+                "because of {obstacle} its picks cannot be judged, and it has no log-probabilities that can"
             ),
             "ask for logprobs, and give the server's default as --temperature",
+        ),
+        (None, None) => Error::input(
+            "forced tokens say nothing without log-probabilities",
+            "save those too, or leave --forced out",
         ),
     }
 }
@@ -163,16 +161,22 @@ fn candidates(
                 true => Err(Error::input("another model answered", "check its replies apart")),
                 false => reply_prompt::ids(&request, &reply, slot, tokenizer, reading),
             };
-            match prompt.and_then(|prompt| speller.row(&request, reply, prompt, reading)) {
-                Ok(mut candidate) => {
-                    let row = &mut candidate.row;
-                    (row.slot, row.prompt) = (slot, place.clone());
-                    (row.call.line, row.call.id) = (Some(line), id.clone());
-                    tokens += row.prompt_tokens.len() + row.steps();
-                    encoded += usize::from(is_unchecked);
-                    candidates.push(candidate);
+            let Ok(prompt) = prompt.map_err(|error| skipped.add(&place, error)) else { continue };
+            let of_prompt = speller.prompt_row(&reply, &prompt, reading);
+            let own = speller.row(&request, reply, prompt, reading);
+            let own = own.map_err(|error| of_prompt.is_none().then(|| skipped.add(&place, error)));
+            encoded += usize::from(is_unchecked && own.is_ok());
+            let named = [(of_prompt, format!("the prompt of {place}")), (own.ok(), place.clone())];
+            for (candidate, name) in named {
+                let Some(mut candidate) = candidate else { continue };
+                let row = &mut candidate.row;
+                (row.slot, row.prompt) = (slot, name);
+                (row.call.line, row.call.id) = (Some(line), id.clone());
+                if reading.options.forced {
+                    (row.pass, row.forced) = (Pass::Forced, Some(row.tokens.clone()));
                 }
-                Err(error) => skipped.add(&place, error),
+                tokens += row.prompt_tokens.len() + row.steps();
+                candidates.push(candidate);
             }
             check_size(candidates.len(), tokens / 2)?;
         }

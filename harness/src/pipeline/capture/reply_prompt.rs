@@ -1,11 +1,14 @@
 //! The ids that a saved reply followed.
 
 use jiff::Timestamp;
+use jiff::civil::Date;
 use jiff::tz::TimeZone;
 
 use super::rows::Prompt;
 use super::{Reading, media};
+use crate::data::ChatPrompt;
 use crate::data::api::{Input, Reply, Request};
+use crate::device::openai::prompt::Renderings;
 use crate::model::Tokenizer;
 use crate::support::{Error, Result};
 
@@ -40,7 +43,14 @@ pub fn ids(
         (None, Some(input)) => {
             // The count is of all the prompts of a batch.
             let count = reply.prompt_count.filter(|_| request.inputs.len() == 1);
-            counted(encodings(input, reply, tokenizer, reading)?, count)?
+            let ids = counted(encodings(input, reply, tokenizer, reading)?, count)?;
+            let has_loose_accents =
+                || tokenizer.decode(&ids).contains(|c| matches!(c, '\u{300}'..='\u{36f}'));
+            if count.is_none() && !matches!(input, Input::Ids(_)) && has_loose_accents() {
+                let cause = "its accents stand apart from their letters, perhaps only since it was saved, and no count tells";
+                return Err(Error::input(cause, "save the log as the gateway wrote it"));
+            }
+            ids
         }
         (None, None) => given.cloned().ok_or_else(|| {
             Error::input(
@@ -71,15 +81,29 @@ fn encodings(
         Input::Ids(ids) => Ok(vec![ids.clone()]),
         Input::Text(text) => [true, false].into_iter().map(|marks| encode(text, marks)).collect(),
         Input::Chat(chat) => {
-            let made = reply.created.and_then(|seconds| Timestamp::from_second(seconds).ok());
-            let day = made.map(|it| it.to_zoned(TimeZone::UTC).date());
-            tokenizer.render_readings(chat, day)?.iter().map(|text| encode(text, false)).collect()
+            let texts = tokenizer.render_readings(chat, day_of(reply))?;
+            texts.iter().map(|text| encode(text, false)).collect()
         }
         Input::Unreadable => Err(Error::input(
             "its prompt is not a text, a list of ids or chat messages",
             "save the request as it was sent",
         )),
     }
+}
+
+fn day_of(reply: &Reply) -> Option<Date> {
+    Some(Timestamp::from_second(reply.created?).ok()?.to_zoned(TimeZone::UTC).date())
+}
+
+/// How the ids that a server shows compare with the model's rendering, where only one can be right.
+pub fn compared(request: &Request, reply: &Reply, tokenizer: &Tokenizer) -> Option<ChatPrompt> {
+    let Input::Chat(chat) = request.input(reply.choice)? else { return None };
+    let is_changed = request.filled().any(|key| {
+        ["chat_template", "truncate_prompt_tokens", "add_special_tokens"].contains(&key)
+    });
+    let ids = reply.prompt_ids.as_ref().filter(|_| chat.is_plain() && !is_changed)?;
+    let own = Renderings::new(tokenizer, &[chat], day_of(reply)).ok()?;
+    Some(own.against_ids(ids, reply.prompt_text.as_deref()))
 }
 
 fn counted(mut encodings: Vec<Vec<u32>>, count: Option<usize>) -> Result<Vec<u32>> {

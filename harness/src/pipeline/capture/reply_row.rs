@@ -1,7 +1,7 @@
 //! One saved reply as a row.
 
 use super::Reading;
-use super::reply_prompt::BYTES_A_TOKEN;
+use super::reply_prompt::{self, BYTES_A_TOKEN};
 use super::rows::Prompt;
 use super::sampler::Sampler;
 use crate::data::api::{Ending, Input, Reply, Request, Server};
@@ -51,21 +51,30 @@ impl Speller<'_> {
             );
             return Err(Error::input(cause, "leave it out"));
         }
+        if reply.is_uneven {
+            let cause = "it has more or fewer log-probabilities than tokens";
+            return Err(Error::input(
+                cause,
+                "give each token the log-probability with which it was picked",
+            ));
+        }
         self.take_echo_off(request, &mut reply, &prompt);
         let flags = reading.options.states_sampling.then_some(reading.options.sampling);
         let sampler = Sampler::of(request, &reply, flags, &reading.vocabulary.sampling_defaults)?;
-        let (picks, sampling) = sampler.picks();
+        let is_forced = reading.options.forced;
+        let (picks, sampling) =
+            if is_forced { (Picks::Unknown, Sampling::GREEDY) } else { sampler.picks() };
         let outputs = self.spelling.outputs(&reply, Some(Sampling::PLAIN));
         let tokens = Vec::from_iter(outputs.iter().filter_map(|output| output.token));
         let named = tokens.len();
 
         let stop_strings = request.stop_strings();
-        let may_be_at_string = reply.ending == Ending::Stop && !stop_strings.is_empty();
         let was_cancelled = reply.is_streamed && reply.ending == Ending::Unstated;
         let call = Call {
             picks,
-            was_cut: reply.ending == Ending::StopString || may_be_at_string || was_cancelled,
+            was_cut: reply.may_end_at(&stop_strings) || was_cancelled,
             stop_strings,
+            chat: reply_prompt::compared(request, &reply, self.tokenizer),
             ..Call::default()
         };
         let row = Prompt { tokens: prompt, padding: None }.into_row(0, 1, tokens, reading);
@@ -75,13 +84,13 @@ impl Speller<'_> {
             row.text =
                 Some(reply.text.clone()).filter(|text| !text.is_empty() && !reply.is_parsed());
             // A bare line may be the turns of a conversation, one after another.
-            if request.is_whole || reply.server != Server::None {
+            if !is_forced && (request.is_whole || reply.server != Server::None) {
                 row.call.stop_tokens = request.stop_tokens(&reading.vocabulary.end_of_text);
             }
         } else if picks != Picks::Unknown {
             planned = self.go_on_by_text(&mut row, &reply, request)?;
         }
-        if reply.is_parsed() {
+        if reply.is_parsed() || is_forced || request.filled().any(|key| key == "min_tokens") {
             row.call.stop_strings.clear();
         }
         // The one token of an empty reply was the end of the text, which the reference can judge.
@@ -101,6 +110,27 @@ impl Speller<'_> {
         Ok(Candidate { row, scores, sampler, may_be_processed, planned })
     }
 
+    /// The prompt's own tokens as a row, if the server gave their log-probabilities.
+    pub fn prompt_row(
+        &self,
+        reply: &Reply,
+        prompt: &[u32],
+        reading: &Reading,
+    ) -> Option<Candidate> {
+        let scored = reply.of_prompt(prompt, 1).filter(|_| reply.choice == 0)?;
+        let outputs = self.spelling.outputs(&scored, Some(Sampling::PLAIN));
+        let first = Prompt { tokens: prompt[..1].into(), padding: None };
+        let row = first.into_row(0, 1, prompt[1..].into(), reading);
+        let call = Call { picks: Picks::Unknown, ..Call::default() };
+        (prompt.len() <= reading.vocabulary.context).then(|| Candidate {
+            planned: row.steps(),
+            row: Row { slot_known: false, sampling: Sampling::GREEDY, call, ..row },
+            scores: outputs.into_iter().map(|output| output.scores).collect(),
+            sampler: Sampler::of_settings(Sampling::GREEDY),
+            may_be_processed: false,
+        })
+    }
+
     /// Some requests get the prompt back before the reply, or the message that the reply continues.
     fn take_echo_off(&self, request: &Request, reply: &mut Reply, prompt: &[u32]) {
         let echoes = ["echo", "return_full_text"].iter().any(|key| request.get(key) == true);
@@ -118,11 +148,7 @@ impl Speller<'_> {
     /// Returns the steps that the row must then have.
     fn go_on_by_text(&self, row: &mut Row, reply: &Reply, request: &Request) -> Result<usize> {
         let named = row.steps();
-        // A stop string can begin inside a token, which then began in the last word.
-        let text = match row.call.was_cut {
-            true => reply.text.trim_end().trim_end_matches(|c: char| !c.is_whitespace()).trim_end(),
-            false => &reply.text,
-        };
+        let text = reply.readable_text(row.call.was_cut);
         let spelled = self.tokenizer.encode(text, false)?.len();
         let made = reply.made(spelled);
         let is_chat = matches!(request.input(reply.choice), Some(Input::Chat(_)));

@@ -157,6 +157,17 @@ impl Sampler {
         })
     }
 
+    /// For rows that no request describes.
+    pub fn of_settings(settings: Sampling) -> Self {
+        Self {
+            settings,
+            knows_temperature: true,
+            unmodelled: None,
+            on_logits: None,
+            server: Server::None,
+        }
+    }
+
     /// How far the picks can be judged, and by which settings.
     pub fn picks(&self) -> (Picks, Sampling) {
         match self.unmodelled {

@@ -53,7 +53,13 @@ impl<'c> Sample<'c> {
 
 /// The mean error of scores that are read as taken under `settings`.
 fn misfit(scores: &Scores, logits: &[f32], settings: Sampling) -> f32 {
-    let Scores::Top(top) = scores else { return 0.0 };
+    let top = match *scores {
+        Scores::Top(ref top) => top,
+        Scores::Logprob { id, value, .. } if (id as usize) < logits.len() => {
+            return (value - settings.logprob(logits, id as usize)).abs();
+        }
+        _ => return 0.0,
+    };
     let error =
         |&(id, value): &(u32, f32)| Some(value - logits.get(id as usize)? / settings.temperature);
     let errors = Vec::from_iter(top.iter().filter_map(error));
@@ -62,7 +68,7 @@ fn misfit(scores: &Scores, logits: &[f32], settings: Sampling) -> f32 {
 }
 
 /// Raw, unless the rows that would show another stage do.
-pub fn find(all: &[Candidate], reading: &Reading) -> Result<Stage> {
+pub fn find(all: &[Candidate], reading: &mut Reading) -> Result<Stage> {
     let shows = |it: &Candidate| {
         let (sampler, differs) =
             (&it.sampler, |stage: Stage| stage.of(it.sampler.settings) != Sampling::PLAIN);
@@ -74,7 +80,13 @@ pub fn find(all: &[Candidate], reading: &Reading) -> Result<Stage> {
     let sample = Sample::take(all, shows, reading)?;
     let misfits =
         Stage::ALL.map(|stage| (stage, sample.misfit(|it| stage.of(it.sampler.settings))));
-    Ok(misfits.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)).map_or(Stage::Raw, |it| it.0))
+    let stage =
+        misfits.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)).map_or(Stage::Raw, |it| it.0);
+    if stage != Stage::Raw {
+        let filters = if stage == Stage::Filtered { ", top-k and top-p" } else { "" };
+        reading.note(format!("the log-probabilities come after the temperature{filters}"));
+    }
+    Ok(stage)
 }
 
 /// The temperature that the scores of rows without one have plainly been divided by.

@@ -28,6 +28,8 @@ pub struct Kind {
 /// What `--inject` takes, and what each setting means.
 #[derive(Clone, Copy, Serialize)]
 pub struct Settings {
+    /// False for a fault in a part of a server that the simulator does not have.
+    pub can_inject: bool,
     /// The first is the default.
     pub variants: &'static [&'static str],
     pub strength: Option<&'static str>,
@@ -39,8 +41,15 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub const NONE: Self =
-        Self { variants: &[], strength: None, at: None, slot: None, lacks: |_, _| None };
+    pub const NONE: Self = Self {
+        can_inject: true,
+        variants: &[],
+        strength: None,
+        at: None,
+        slot: None,
+        lacks: |_, _| None,
+    };
+    pub const OF_A_SERVER: Self = Self { can_inject: false, ..Self::NONE };
 }
 
 /// How a kind puts forward hypotheses to replay.
@@ -109,6 +118,10 @@ impl Injection {
     pub fn parse(spec: &str) -> Result<Self> {
         let (name, settings) = spec.split_once(':').unwrap_or((spec, ""));
         let kind = Kind::named(name.trim())?;
+        if !kind.settings.can_inject {
+            let cause = format!("only a server can have the fault {}", kind.name);
+            return Err(Error::input(cause, "`logitdiff run chat --backend openai` looks for it"));
+        }
         let variant = kind.settings.variants.first().unwrap_or(&"");
         let mut injection = Self { kind, variant, strength: 1.0, at: None, slot: None };
         for setting in settings.split(',').filter(|setting| !setting.trim().is_empty()) {

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::compare::{Observed, compare};
 use super::expected::{Expected, Twin};
 use super::{Position, Reference};
-use crate::data::{Measured, NearTie, Scores, Step, Trace};
+use crate::data::{Measured, NearTie, Picks, Scores, Step, Trace};
 use crate::reference::golden::Golden;
 use crate::support::{Error, Result, kernels::dot};
 
@@ -175,7 +175,10 @@ impl Reference<'_> {
             ));
         }
         let forced = row.forced.as_ref().and_then(|tokens| tokens.get(visit.step)).copied();
-        let (sampling, picks, dtype) = (row.sampling, row.call.picks, self.recipe.dtype);
+        // A row that was cut off before its first token has made no pick.
+        let picks =
+            if row.call.was_cut && row.tokens.is_empty() { Picks::Unknown } else { row.call.picks };
+        let (sampling, dtype) = (row.sampling, self.recipe.dtype);
         let observed = Observed { scores, token, forced, sampling, picks, dtype };
         Ok(Step { ends_text: config.eos.contains(&token), ..compare(expected, observed, error) })
     }

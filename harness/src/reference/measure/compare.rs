@@ -1,7 +1,7 @@
 //! One step of one row against what was expected. Numbers in, numbers out.
 
 use super::expected::{Expected, PEAK_TO_RMS};
-use super::picks;
+use super::{logprob, picks};
 use crate::data::{Dtype, Errors, Gauge, Picks, Sampling, Scores, Step};
 use crate::support::{
     Quadrature, vectors, vectors::centre_errors, vectors::peak, vectors::rms_about,
@@ -74,6 +74,13 @@ pub fn compare(expected: &Expected, observed: Observed, error: &mut [f32]) -> St
             )));
             if !step.non_finite && top.len() > 1 {
                 step.errors = Some(top_errors(expected, top, dtype, &mut step.sparse_errors));
+            }
+        }
+        &mut Scores::Logprob { id, value, under } => {
+            step.non_finite = value.is_nan();
+            step.digest = Some(vectors::digest(&[id as f32, value]));
+            if !step.non_finite && (id as usize) < vocabulary {
+                logprob::compare(expected, id, value, under, dtype, &mut step);
             }
         }
         Scores::Absent => {}

@@ -22,7 +22,8 @@ impl Reference<'_> {
         let blank = |row: &Row| Measured {
             row: row.clone(),
             steps: vec![Step::default(); self.scorable(row).len() + 1 - row.prompt_tokens.len()],
-            text_damage: self.model.tokenizer.as_ref().and_then(|t| text::damage(row, t)),
+            text_damage: None,
+            overrun: text::overrun(row, self.model.tokenizer.as_ref()),
             residuals: Array2::default((0, 0)),
         };
         let mut measured: Vec<Vec<Measured>> =
@@ -45,6 +46,12 @@ impl Reference<'_> {
                 interrupt::check()?;
                 self.measure_block(block, &states, traces, &mut measured, &mut buffers)?;
                 progress.advance(block.len() as u64);
+            }
+        }
+        if let (Some(tokenizer), end) = (&self.model.tokenizer, &self.model.config.eos) {
+            for Measured { row, steps, text_damage, .. } in measured.iter_mut().flatten() {
+                *text_damage = text::damage(row, tokenizer, end)
+                    .or_else(|| text::streamed_damage(row, steps, tokenizer, end));
             }
         }
         Ok(measured)

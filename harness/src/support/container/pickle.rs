@@ -12,9 +12,10 @@ const MAX_VALUES: usize = 1 << 23;
 pub type Id = usize;
 
 pub enum Value<'a> {
-    /// `None`, a float, or an integer wider than 64 bits.
+    /// `None`, or an integer wider than 64 bits.
     Opaque,
     Int(i64),
+    Float(f64),
     Text(&'a str),
     Bytes(&'a [u8]),
     /// A list, tuple or set.
@@ -59,6 +60,10 @@ pub fn parse(input: &[u8]) -> Result<Pickle<'_>> {
             return Err(past_limit("the number of values in the pickle", size, MAX_VALUES));
         }
     }
+}
+
+fn float<'a>(big_endian: &[u8]) -> Value<'a> {
+    big_endian.try_into().map_or(Value::Opaque, |bytes| Value::Float(f64::from_be_bytes(bytes)))
 }
 
 fn builds_data(module: &str, name: &str) -> bool {
@@ -143,7 +148,7 @@ impl<'a> Machine<'a> {
     fn value(&mut self, opcode: u8) -> Result<Value<'a>> {
         Ok(match opcode {
             b'N' => Value::Opaque,                                                  // NONE
-            b'G' => self.take(8).map(|_| Value::Opaque)?,                           // BINFLOAT
+            b'G' => float(self.take(8)?),                                           // BINFLOAT
             0x88 | 0x89 => Value::Int((opcode == 0x88).into()), // NEWTRUE, NEWFALSE
             b'K' => Value::Int(self.unsigned(1)? as i64),       // BININT1
             b'M' => Value::Int(self.unsigned(2)? as i64),       // BININT2

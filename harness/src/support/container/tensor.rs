@@ -62,6 +62,7 @@ pub struct Tensor {
 pub enum Node {
     Tensor(Box<Tensor>),
     Int(i64),
+    Float(f64),
     List(Vec<Node>),
     Dict(Vec<(String, Node)>),
     /// Something that a capture has no use for, such as text or `None`.

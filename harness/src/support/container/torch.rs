@@ -94,6 +94,7 @@ impl<'a> Builder<'a> {
         }
         match &self.values[id] {
             Value::Int(value) => Ok(Node::Int(*value)),
+            Value::Float(value) => Ok(Node::Float(*value)),
             Value::List(items) => {
                 let items = items.iter().map(|&item| self.node(item, depth + 1));
                 items.collect::<Result<_>>().map(Node::List)

@@ -115,8 +115,7 @@ impl<'m> Scorer<'m> {
                 readings.push(self.reading(ids.clone(), lead, own, echo, true)?);
             }
         }
-        let chat =
-            self.tokenizer.encode_chat(&[Message { role: "user".into(), content: prompt.into() }]);
+        let chat = self.tokenizer.encode_chat(&[Message::of_user(prompt)]);
         if let Some(ids) =
             chat.ok().filter(|ids| (1..self.model.config.context).contains(&ids.len()))
         {

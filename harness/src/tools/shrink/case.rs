@@ -19,6 +19,8 @@ impl Case {
         let mut workloads = scenario.workloads();
         for workload in &mut workloads {
             workload.steps.get_or_insert(scenario.steps);
+            // Prompts shrink as token ids, which the chat endpoint does not take.
+            (workload.endpoint, workload.stop) = Default::default();
             if workload.prompts.is_empty() {
                 workload.prompts = prompts.iter().map(|prompt| prompt.name.clone()).collect();
             }

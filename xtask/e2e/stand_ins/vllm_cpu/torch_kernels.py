@@ -12,6 +12,7 @@ from torch.nn import functional
 from vllm.v1.attention.backends.cpu_attn import ops
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
 FAULTS = os.environ.get("STAND_IN_FAULT", "").split(",")
 PADDING = -1
@@ -69,6 +70,15 @@ def keep_best(logits, top_k, top_p):
     logits.copy_(apply_top_k_top_p_pytorch(logits, top_k, top_p))
 
 
+def mask_by_grammar(worker, logits, batch, requests, bitmask):
+    """vLLM's own kernel for this does not run in Triton's interpreter."""
+    masks = torch.from_numpy(bitmask)[:: worker.mask_stride] if requests else []
+    for request, words in zip(requests, masks, strict=True):
+        allowed = (words[:, None] >> torch.arange(32) & 1).flatten()[: logits.shape[1]]
+        logits[batch.cu_num_logits[batch.req_ids.index(request)], allowed == 0] = -torch.inf
+
+
+StructuredOutputsWorker.apply_grammar_bitmask = mask_by_grammar
 torch.ops._C.cpu_topk_topp_exact = keep_best
 torch.ops._C.init_cpu_memory_env = lambda *_: None
 # Older releases look this up even where it is not used.

@@ -2,9 +2,9 @@ use crate::reference::fault::{Kind, Search, Settings};
 
 pub const KIND: Kind = Kind {
     name: "detokenize",
-    what: "Tokens are turned into text one at a time.",
-    signature: "Logits and ids are right, but the text has U+FFFD in place of multi-byte characters.",
-    advice: "Decode the whole sequence, or hold back bytes until they form a character.",
+    what: "Tokens are turned into the wrong text, as when each is decoded alone.",
+    signature: "Logits and ids are right, but the text is not theirs: it has U+FFFD for multi-byte characters, or lacks spaces.",
+    advice: "Decode the whole sequence with the model's tokenizer, or hold back bytes until they form a character.",
     settings: Settings::NONE,
     plant: |_, _| None,
     search: Search::ByPattern,

@@ -2,6 +2,7 @@
 //! scheduler, sampler or detokeniser.
 
 pub mod attn_precision;
+pub mod chat_template;
 pub mod chunked_prefill;
 pub mod compaction;
 pub mod decode_position;
@@ -29,9 +30,11 @@ pub mod row_stride;
 pub mod sampler_pick;
 pub mod sampler_row_state;
 pub mod stale_slot;
+pub mod stop_ignored;
 pub mod temperature_ignored;
 pub mod tile_edge;
 pub mod token_feedback;
+pub mod tokenizer;
 pub mod top_k_ignored;
 pub mod top_p_ignored;
 pub mod weight_mapping;

@@ -76,10 +76,16 @@ pub fn pair(new: &Trace, old: &Trace, model: &Model, dtype: Dtype) -> Result<Vec
             let tokens_differ = row.tokens[length - 1] != other.tokens[length - 1];
             last.parts = known.is_some() || row.forced.is_none() && tokens_differ;
         }
-        let text_damage = model.tokenizer.as_ref().and_then(|it| text::damage(row, it));
+        let text_damage =
+            model.tokenizer.as_ref().and_then(|it| text::damage(row, it, &model.config.eos));
         let text_damage = text_damage.filter(|damage| known.is_none() && damage.step < steps.len());
-        let measured =
-            Measured { row: row.clone(), steps, text_damage, residuals: Array2::default((0, 0)) };
+        let measured = Measured {
+            row: row.clone(),
+            steps,
+            text_damage,
+            overrun: None,
+            residuals: Array2::default((0, 0)),
+        };
         Ok(Paired { measured, differences, twin_noise: Vec::new() })
     };
     new.rows.par_iter().zip(&old.rows).enumerate().map(of_row).collect()
@@ -102,7 +108,8 @@ fn step(
     };
     let (has_same_best, is_old_broken) = (token == old_token, is_broken(&old));
     let by_token = Difference { is_identical, kl: None, has_same_best, is_old_broken };
-    if plain.non_finite || is_old_broken || new == Scores::Absent || old == Scores::Absent {
+    let has_rivals = |scores: &Scores| matches!(scores, Scores::Full(_) | Scores::Top(_));
+    if plain.non_finite || is_old_broken || !has_rivals(&new) || !has_rivals(&old) {
         return (plain, by_token);
     }
     let is_whole = matches!(old, Scores::Full(_));
@@ -110,7 +117,7 @@ fn step(
     let (before, after): (Vec<f32>, Vec<f32>) = match &scores {
         Scores::Full(values) => (logits.clone(), values[..logits.len()].to_vec()),
         Scores::Top(top) => top.iter().map(|&(id, value)| (logits[id as usize], value)).unzip(),
-        Scores::Absent => return (plain, by_token),
+        _ => return (plain, by_token),
     };
     let expected = Expected::new(&logits, None, logits.len(), row.prompt_tokens.len() + at);
     let observed = Observed {
@@ -147,6 +154,7 @@ fn is_broken(scores: &Scores) -> bool {
     let values: Vec<f32> = match scores {
         Scores::Full(values) => values.clone(),
         Scores::Top(top) => top.iter().map(|&(_, value)| value).collect(),
+        Scores::Logprob { value, .. } => vec![*value],
         Scores::Absent => return false,
     };
     values.iter().any(|value| value.is_nan()) || !kernels::largest(&values).is_finite()
@@ -179,7 +187,7 @@ fn comparable(old: Scores, new: Scores, vocabulary: usize) -> (Vec<f32>, Scores)
                         .map(|(id, it)| (id, it - total))
                         .collect()
                 }
-                Scores::Absent => Vec::new(),
+                _ => Vec::new(),
             };
             // An id that the old list lacks was at most its last, which bounds the difference.
             let last = old.iter().map(|&(_, value)| value).fold(0.0, f32::min);
@@ -189,7 +197,7 @@ fn comparable(old: Scores, new: Scores, vocabulary: usize) -> (Vec<f32>, Scores)
             new.retain(|&(id, _)| logits[id as usize] >= last);
             (logits, if new.len() > 1 { Scores::Top(new) } else { Scores::Absent })
         }
-        (Scores::Absent, _) => (Vec::new(), Scores::Absent),
+        (_, _) => (Vec::new(), Scores::Absent),
     }
 }
 
