@@ -75,7 +75,10 @@ def test_a_log_of_llama_server(logitdiff, llama_server, tmp_path, flags, count):
     with llama_server(flags) as url:
         log = traffic.record(url, tmp_path / "log.jsonl", count)
     result = logitdiff("check", log, "--model", MODEL, "--dtype", "f16", "--json")
-    result.expect(1) if flags else assert_mostly_judged(result.expect(0).json)
+    if flags:
+        assert causes(result) == ["rope-config"]
+    else:
+        assert_mostly_judged(result.expect(0).json)
 
 
 @SLOW
@@ -113,4 +116,4 @@ def test_vllm_passes_and_differs_from_another_model_as_it_should(logitdiff, tiny
             assert causes(run_chat(logitdiff, url, "--model", model, "--steps", 2)) == [cause]
         log = traffic.record(url, tmp_path / "log.jsonl", 200, choices=2)
     assert_mostly_judged(logitdiff("check", log, "--model", served, "--json").expect(0).json)
-    logitdiff("check", log, "--model", turned).expect(1)
+    assert causes(logitdiff("check", log, "--model", turned, "--json")) in ([None], ["rope-config"])

@@ -46,6 +46,10 @@ impl<'r> Timeline<'r> {
     /// The rows of the cell that ran at about the same time and pass `test`, the nearest slots first.
     fn mates(self, index: usize, test: impl Fn(&Row) -> bool) -> Vec<usize> {
         let own = self.row(index);
+        // A log does not say which requests ran together.
+        if own.is_logged() {
+            return Vec::new();
+        }
         // A cell's rows lie together, in the order of their admission.
         let later = (index + 1..self.0.len()).take_while(|&other| {
             self.row(other).shares_cell_with(own) && self.row(other).admitted_at <= last_call(own)

@@ -61,7 +61,9 @@ pub fn suggestion(rows: &[Measured], flags: &[Flag], window: Option<usize>) -> O
     let is_at_edge = flags.iter().any(|flag| flag.onset > 1)
         && pattern.nearly_all(|flag| flag.onset <= 1 || position(flag) <= first + 1)
         && (pattern.follows(reaches) || flags.len() == rows.len());
-    let lowest = flags.iter().map(|flag| time.row(flag.row).slot).min()?;
+    let slot =
+        |flag: &Flag| Some(time.row(flag.row)).filter(|it| !it.is_logged()).map(|it| it.slot);
+    let lowest = flags.iter().filter_map(slot).min().unwrap_or(0);
     let (kind, evidence) = if flags.len() < 2 {
         return None;
     } else if window.is_some_and(|keys| first.abs_diff(keys + 1) <= 1) && pattern.follows(reaches) {

@@ -173,7 +173,9 @@ impl<'r> Judgement<'r> {
         let control = Control::on_top_of(self.rows, level, wrong);
         let test = self.test(&control, None);
         let mut second = test.flags();
-        second.retain(|it| it.sign == Sign::Logits || it.sign == Sign::Tokens && best.is_some());
+        // A log's tokens are often guessed from its text, and the first fault misleads the guess.
+        let has_tokens = |it: &Flag| best.is_some() && !self.rows[it.row].row.is_logged();
+        second.retain(|it| it.sign == Sign::Logits || it.sign == Sign::Tokens && has_tokens(it));
         // Lone log-probabilities gauge a large fault too roughly to show another on top of it.
         second.retain(|it| !self.rows[it.row].steps.iter().any(Step::is_lone));
         // Nor is it two faults because it is largest where it begins.

@@ -22,7 +22,7 @@ fn suspects(lineup: &mut Lineup) {
     /// With fewer slots, no cache address is large enough to wrap.
     const LARGE_BATCH: usize = 8;
     let time = lineup.time;
-    if lineup.flagged().all(|row| row.batch >= LARGE_BATCH) {
+    if lineup.flagged().all(|row| row.batch >= LARGE_BATCH && !row.is_logged()) {
         lineup.add(&[], move |stretch, _| wrapped_addresses(time, stretch));
     }
 }
