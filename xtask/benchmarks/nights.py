@@ -32,7 +32,7 @@ def long_row(bench: Bench) -> None:
     theirs = float(speed.torch_side("score-twice", job).output)
     ratio(bench, "transformers' two passes of a 4,096-token row, against ours", theirs, ours)
     least = float(speed.torch_side("least-seconds", job).output)
-    ratio(bench, "Its matrix products at torch's best rates, against ours", least, ours)
+    ratio(bench, "Its matrix products at the best rates measured, against ours", least, ours)
 
 
 def failing_long_row(bench: Bench) -> None:

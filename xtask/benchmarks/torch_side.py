@@ -43,13 +43,14 @@ def least_seconds(model: str, path: str) -> float:
     weights = config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size)
     # Each token meets half of the row, once for its scores and once for its values.
     operations = 2 * config.num_hidden_layers * len(ids) * (weights + len(ids) * queries)
-    plain, narrow = (best_rate(dtype) for dtype in (torch.float32, torch.bfloat16))
-    return operations / plain + operations / max(plain, narrow)
+    square = torch.randn(2048, 2048)
+    # On AMD's CPUs, numpy's f32 products are far faster than torch's.
+    rates = [best_rate(it) for it in (square.bfloat16(), square, square.numpy())]
+    return operations / max(rates[1:]) + operations / max(rates)
 
 
-def best_rate(dtype: Any, size: int = 2048) -> float:
-    square = torch.randn(size, size).to(dtype)
-    return 2 * size**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=8))
+def best_rate(square: Any) -> float:
+    return 2 * len(square) ** 3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=8))
 
 
 def generate_rows(model: str, path: str) -> float:
