@@ -35,6 +35,7 @@ def quantised(model: str, kind: str) -> Path:
 def convert(source: Path, target: Path, dtype: str, **metadata: float | str) -> None:
     """`metadata` is by GGUF's keys, and adds to or replaces what would be written."""
     import gguf
+    import numpy
     from safetensors.torch import load_file
 
     config = json.loads((source / "config.json").read_text())
@@ -64,7 +65,8 @@ def convert(source: Path, target: Path, dtype: str, **metadata: float | str) -> 
     writer.add_eos_token_id(config["eos_token_id"])
     for key, value in metadata.items():
         writer.kv_data[0].pop(key, None)
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        kind = gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if type(value) is int else kind)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in load_file(source / "model.safetensors").items():
@@ -74,6 +76,9 @@ def convert(source: Path, target: Path, dtype: str, **metadata: float | str) -> 
             tensor = halves.transpose(1, 2).reshape(tensor.shape)
         tensor = tensor.half() if dtype == "f16" and tensor.ndim == 2 else tensor.float()
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.numpy())
+    for length in ("short", "long"):
+        if factors := (config.get("rope_scaling") or {}).get(f"{length}_factor"):
+            writer.add_tensor(f"rope_factors_{length}.weight", numpy.float32(factors))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

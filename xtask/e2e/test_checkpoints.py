@@ -210,3 +210,11 @@ def test_gguf_is_read_as_its_library_does(logitdiff, wide_llama, tmp_path, kind)
 
     path.write_bytes(path.read_bytes()[:-2000])
     assert "cut short" in logitdiff("record", "--backend", "sim", "--model", path).expect(2).stderr
+
+
+@pytest.mark.parametrize("choice", ["long", pytest.param("short", marks=pytest.mark.slow)])
+def test_transformers_takes_the_same_long_rope_factors_as_candle(logitdiff, tiny_model, choice):
+    (logitdiff.cwd / "ids.json").write_text(json.dumps([IDS[:9], IDS + IDS]))
+    flags = ["--model", tiny_model("phi3"), "--prompts", "ids.json", "--batch", 1, "--steps", 4]
+    flags += ["--long-rope", choice, "--reference", "transformers"]
+    logitdiff("run", "--backend", "sim", *flags).expect(0)

@@ -41,7 +41,7 @@ def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gguf")
     byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = byte_level
+    tokenizer.pre_tokenizer, tokenizer.decoder = byte_level, tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=1500, initial_alphabet=byte_level.alphabet(), special_tokens=["<|endoftext|>"]
     )
@@ -121,3 +121,33 @@ def test_rope_is_scaled_as_llama_cpp_scales_it(logitdiff, source, tmp_path, scal
     with llama_cpp.server(model, log=tmp_path / "server.log") as url:
         flags = ["--model", model, "--dtype", "f16", "--batch", 1, "--steps", 8]
         logitdiff("run", "--backend", "openai", "--url", url, *flags).expect(0)
+
+
+@pytest.mark.parametrize(("trained", "choice"), [(256, "long"), (512, "short")])
+def test_a_servers_length_chooses_long_ropes_factors(logitdiff, source, tmp_path, trained, choice):
+    folder = shutil.copytree(source, tmp_path / "model")
+    pairs = range(json.loads((folder / "config.json").read_text())["head_dim"] // 2)
+    factors = {"short_factor": [1.0 for _ in pairs], "long_factor": [2.0 + n for n in pairs]}
+    scaling = {"rope_type": "longrope", "attention_factor": 1.0, **factors}
+    edit_config(folder, rope_scaling=scaling, original_max_position_embeddings=trained)
+    metadata = {"type": "longrope", "original_context_length": trained}
+    model = tmp_path / "model.gguf"
+    llama_cpp.convert(
+        folder, model, "f32", **{f"llama.rope.scaling.{k}": v for k, v in metadata.items()}
+    )
+    with llama_cpp.server(model, log=tmp_path / "server.log") as url:
+        run = ["run", "--backend", "openai", "--url", url, "--model", folder, "--json"]
+        run += ["--dtype", "f16", "--batch", 1, "--steps", 8, "--search-budget", 0]
+        assert logitdiff(*run).expect(0).json["numerics"]["long_rope"] == choice
+        logitdiff(*run, "--long-rope", "by-row").expect(int(choice == "long"))
+
+
+def test_diff_shows_a_change_in_the_settings_that_a_server_tells(logitdiff, source, tmp_path):
+    llama_cpp.convert(source, tmp_path / "model.gguf", "f32")
+    for slots in (2, 4):
+        with llama_cpp.server(tmp_path / "model.gguf", log=tmp_path / "log", slots=slots) as url:
+            flags = ["--model", "model.gguf", "--dtype", "f16", "--batch", 1, "--steps", 4]
+            logitdiff("run", "--backend", "openai", "--url", url, *flags, "--out", slots).expect(0)
+    changes = logitdiff("diff", 2, 4, "--json").expect(0).json["runs"][0]["changed"]
+    told = [(it["name"], it["old"], it["new"]) for it in changes if "server." in it["name"]]
+    assert told == [("server.total_slots", "2", "4")]

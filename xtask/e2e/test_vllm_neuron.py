@@ -104,5 +104,5 @@ def test_a_modelopt_checkpoint_starts_with_the_fp8_cache_that_it_asks_for(
 ):
     model = quantised.modelopt_fp8(tiny_model(), tmp_path / "model")
     report = run("--tp", 1, model=model, backend=HOST_SAMPLER).expect(0).json
-    assert report["backend"]["numerics"]["kv_cache"] == "fp8-240:tensor"
+    assert report["numerics"]["cache"] == "fp8-240:tensor"
     assert report["backend"]["facts"]["prefix_caching"] == "off"

@@ -144,10 +144,10 @@ impl Manifest {
         }
     }
 
-    /// What the twin follows: what was declared, over what the backend states.
+    /// What the twin follows: what was declared, over what the backend states, over the checkpoint's.
     pub fn numerics(&self) -> Recipe {
         let stated = self.backend.numerics.unwrap_or_default();
-        let stated = self.checkpoint_numerics.unwrap_or_default().or(stated);
+        let stated = stated.or(self.checkpoint_numerics.unwrap_or_default());
         Declared::from(self.precision).over(stated.over(Recipe::EXACT))
     }
 

@@ -53,7 +53,9 @@ pub use layers::Layers;
 pub use levels::Level;
 pub use manifest::{BatchFailure, Manifest, ModelId, new_id};
 pub use near_tie::{NearTie, RouterChoice};
-pub use numerics::{Declared, Dtype, Extent, Module, Modules, PRESETS, Quant, Recipe, Scale};
+pub use numerics::{
+    Declared, Dtype, Extent, LongRope, Module, Modules, PRESETS, Quant, Recipe, Scale,
+};
 pub use options::{Batching, Options};
 pub use plan::{Cell, CellId, PlannedCell, Request};
 pub use region::{Feature, FeatureValue, Region, Term};

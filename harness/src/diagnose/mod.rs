@@ -110,10 +110,10 @@ fn diagnose(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
         if portion != Portion::Whole {
             return Ok(found);
         }
-        let format = hypothesis.cache_format().filter(|_| flags[0].scope != Scope::Local);
-        let declare = format.map_or(Vec::new(), |it| vec!["--kv-cache".into(), it.to_string()]);
-        let advice = format
-            .map(|it| format!("If the device is meant to round so, declare it: --kv-cache {it}"));
+        let declared = hypothesis.declaration().filter(|_| flags[0].scope != Scope::Local);
+        let advice = (declared.as_ref())
+            .map(|it| format!("If the device is meant to do so, declare it: {}", it.join(" ")));
+        let declare = declared.map_or(Vec::new(), Vec::from);
         return Ok(Diagnosis {
             advice: advice.or(Some(kind.advice.into())),
             declare,

@@ -91,7 +91,7 @@ pub struct Config {
     pub(super) scheme: Option<Scheme>,
     scale_by_layer: bool,
     windows: Vec<Option<usize>>,
-    rope: Option<Rope>,
+    pub(super) rope: Option<Rope>,
     /// For layers with a window, where it differs.
     local_rope: Option<Rope>,
 }

@@ -30,7 +30,7 @@ pub use matrix::Matrix;
 pub use rope::{Frequencies, Rope, Scaling};
 pub use tokenizer::{LOSE_THEIR_SPACE, Tokenizer, fragment_bytes};
 
-use crate::data::{Declared, Edges, ModelId, Recipe, Scenario, Setup, Tokenised};
+use crate::data::{Declared, Edges, LongRope, ModelId, Recipe, Scenario, Setup, Tokenised};
 use crate::support::{Error, Progress, Result};
 use checkpoint::Checkpoint;
 use fields::Fields;
@@ -48,7 +48,8 @@ pub struct Model {
     pub tokenizer: Option<Tokenizer>,
     fields: Fields,
     checkpoint: Checkpoint,
-    network: OnceLock<Network>,
+    /// By [`LongRope`].
+    networks: [OnceLock<Network>; 3],
     fingerprint: OnceLock<String>,
 }
 
@@ -111,7 +112,7 @@ impl Model {
             tokenizer,
             dir,
             fields,
-            network: OnceLock::new(),
+            networks: Default::default(),
             fingerprint: OnceLock::new(),
         })
     }
@@ -150,15 +151,22 @@ impl Model {
     }
 
     pub fn network(&self) -> Result<&Network> {
-        if let Some(network) = self.network.get() {
+        self.network_with(None)
+    }
+
+    pub fn network_with(&self, long_rope: Option<LongRope>) -> Result<&Network> {
+        let choice = long_rope.unwrap_or(LongRope::ByRow);
+        let built = &self.networks[choice as usize];
+        if let Some(network) = built.get() {
             return Ok(network);
         }
         let mut config = self.architecture()?;
+        config.rope.iter_mut().for_each(|rope| rope.choose(choice));
         self.require_weights()?;
         let weights = Weights::find(&self.checkpoint, &config)?;
         config.sinks =
             weights.layers.iter().filter_map(|it| Some(it.sinks.as_ref()?.row(0))).collect();
-        Ok(self.network.get_or_init(|| Network { config, weights }))
+        Ok(built.get_or_init(|| Network { config, weights }))
     }
 
     /// The output head and what its logits are multiplied by, if it can be found.

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::family::Family;
 use super::fields::Fields;
-use crate::data::Dtype;
+use crate::data::{Dtype, LongRope};
 use crate::support::Result;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -24,7 +24,7 @@ pub enum Scaling {
     Linear { factor: f64 },
     Llama3 { factor: f64, trained: usize, low: f64, high: f64 },
     Yarn { factor: f64, trained: usize, fast: f64, slow: f64, truncate: bool, amplitude: f64 },
-    Long { trained: usize, short: Vec<f64>, long: Vec<f64>, amplitude: f64 },
+    Long { trained: usize, short: Vec<f64>, long: Vec<f64>, amplitude: f64, choice: LongRope },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -53,7 +53,14 @@ impl Rope {
 
     /// Whether a sequence of this length has left the frequencies that it began with.
     pub fn has_switched(&self, length: usize) -> bool {
-        matches!(self.scaling, Scaling::Long { trained, .. } if length > trained)
+        matches!(self.scaling, Scaling::Long { trained, choice: LongRope::ByRow, .. } if length > trained)
+    }
+
+    /// Any other scaling stays as it is.
+    pub fn choose(&mut self, factors: LongRope) {
+        if let Scaling::Long { choice, .. } = &mut self.scaling {
+            *choice = factors;
+        }
     }
 
     fn scaled(&self, period: f32, pair: usize, length: usize) -> f32 {
@@ -81,8 +88,9 @@ impl Rope {
                 let width = if first == last { 0.001 } else { last - first };
                 blend(factor, 1.0 - (pair as f64 - first) / width)
             }
-            Scaling::Long { ref short, ref long, .. } => {
-                let factors = if self.has_switched(length) { long } else { short };
+            Scaling::Long { ref short, ref long, choice, .. } => {
+                let is_long = choice == LongRope::Long || self.has_switched(length);
+                let factors = if is_long { long } else { short };
                 (factors[pair] as f32 * period).recip()
             }
         }
@@ -182,6 +190,7 @@ fn parse_scaling(own: &Fields, config: &Fields, family: Family, dims: usize) -> 
                 trained,
                 short: factors("short_factor")?,
                 long: factors("long_factor")?,
+                choice: LongRope::ByRow,
                 amplitude: amplitude.unwrap_or(usual),
             }
         }

@@ -8,7 +8,7 @@ use crate::data::{Change, ChangeKind, Report};
 use crate::support::words;
 
 /// Scenario keys that change no number, or that the report states itself.
-const LEFT_OUT: [&str; 14] = [
+const LEFT_OUT: [&str; 15] = [
     "schema",
     "label",
     "name",
@@ -22,6 +22,7 @@ const LEFT_OUT: [&str; 14] = [
     "modules",
     "tp",
     "stochastic_rounding",
+    "long_rope",
     "false_alarm_rate",
 ];
 pub const FINGERPRINT: &str = "model fingerprint";

@@ -241,3 +241,15 @@ fn a_gross_slot_beside_a_known_uniform_error_has_its_own_level_and_is_not_covere
     assert!(both["findings"][0]["known"].is_null() && both["findings"][1]["known"].is_string());
     bench.run("diff old new").expect(1);
 }
+
+#[test]
+fn long_ropes_factors_are_a_setting_of_the_reference_and_of_its_goldens() {
+    let bench = Bench::new("phi3");
+    let flags = "--batch 1 --steps 8";
+    for declared in ["--long-rope long", "", "--long-rope long --dtype f32"] {
+        bench.simulate(&format!("{flags} {declared}")).expect(0);
+    }
+    let output = undeclared(&bench, "--long-rope long", flags, "long").expect(1);
+    assert!(output.stdout.contains("declare it: --long-rope long"), "{}", output.stdout);
+    undeclared(&bench, "--long-rope short", "--batch 1 --steps 70", "short").expect(1);
+}

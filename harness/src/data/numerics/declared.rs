@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::dtype::Dtype;
 use super::quant::Quant;
-use super::recipe::{Modules, Recipe};
+use super::recipe::{LongRope, Modules, Recipe};
 use crate::support::{Error, Result, files, input};
 
 const SCHEMA: u32 = 1;
@@ -69,6 +69,11 @@ pub struct Declared {
     /// Declare that it rounds stochastically
     #[arg(long)]
     pub stochastic_rounding: bool,
+
+    /// Declare which factors it takes for long RoPE, as in Phi-3 [default: as it states, or by-row]
+    #[arg(long, value_enum, value_name = "FACTORS")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub long_rope: Option<LongRope>,
 }
 
 impl Declared {
@@ -100,17 +105,25 @@ impl Declared {
             modules: Some(self.modules.unwrap_or_default().or(base.modules.unwrap_or_default())),
             tp: self.tp.or(base.tp),
             stochastic_rounding: self.stochastic_rounding || base.stochastic_rounding,
+            long_rope: self.long_rope.or(base.long_rope),
         }
     }
 
     pub fn over(self, base: Recipe) -> Recipe {
         let Self {
-            weights, activations, kv_cache: cache, modules, tp, stochastic_rounding, ..
+            weights,
+            activations,
+            kv_cache: cache,
+            modules,
+            tp,
+            stochastic_rounding,
+            long_rope,
+            ..
         } = self.or(base.into());
         let (dtype, modules) = (self.dtype.unwrap_or(base.dtype), modules.unwrap_or_default());
         // One shard sums nothing, and must find the goldens of a run that names no degree.
         let tp = tp.filter(|&shards| shards > 1);
-        Recipe { dtype, weights, cache, activations, tp, stochastic_rounding, modules }
+        Recipe { dtype, weights, cache, activations, tp, stochastic_rounding, modules, long_rope }
     }
 }
 
@@ -124,9 +137,20 @@ impl From<Recipe> for Declared {
             tp,
             stochastic_rounding,
             modules,
+            long_rope,
         } = recipe;
         let (dtype, modules) = (Some(dtype), Some(modules));
-        Self { schema: 0, dtype, weights, activations, kv_cache, modules, tp, stochastic_rounding }
+        Self {
+            schema: 0,
+            dtype,
+            weights,
+            activations,
+            kv_cache,
+            modules,
+            tp,
+            stochastic_rounding,
+            long_rope,
+        }
     }
 }
 

@@ -9,4 +9,4 @@ mod recipe;
 pub use declared::{Declared, PRESETS};
 pub use dtype::Dtype;
 pub use quant::{Extent, Quant, Scale};
-pub use recipe::{Module, Modules, Recipe};
+pub use recipe::{LongRope, Module, Modules, Recipe};

@@ -30,6 +30,30 @@ pub struct Recipe {
     #[serde(default, skip_serializing_if = "Modules::is_empty")]
     #[schemars(with = "BTreeMap<String, String>")]
     pub modules: Modules,
+    /// The reference follows this too. Without it, each row's length chooses, as in transformers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub long_rope: Option<LongRope>,
+}
+
+/// Which of its two sets of factors a model with long RoPE, such as Phi-3, runs with.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum LongRope {
+    ByRow,
+    Short,
+    Long,
+}
+
+impl LongRope {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ByRow => "by-row",
+            Self::Short => "short",
+            Self::Long => "long",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,7 +93,13 @@ impl Recipe {
             tp: None,
             stochastic_rounding: false,
             modules,
+            long_rope: None,
         }
+    }
+
+    /// Without what the reference shares with the twin.
+    pub fn rounding(self) -> Self {
+        Self { long_rope: None, ..self }
     }
 
     /// The formats of a module's weights and of its input, in `layer` of `layers`.
@@ -114,7 +144,7 @@ impl Recipe {
     }
 
     pub fn is_quantised(&self) -> bool {
-        Self { tp: None, stochastic_rounding: false, ..*self } != Self::plain(self.dtype)
+        Self { tp: None, stochastic_rounding: false, ..self.rounding() } != Self::plain(self.dtype)
     }
 
     /// Whether a token's rounding depends on which others go through the layers with it.
@@ -143,6 +173,7 @@ impl Recipe {
                 ("--tp", it.tp.map(|tp| tp.to_string())),
                 ("--modules", (!it.modules.is_empty()).then(|| it.modules.to_string())),
                 ("--stochastic-rounding", it.stochastic_rounding.then(String::new)),
+                ("--long-rope", it.long_rope.map(|choice| choice.name().into())),
             ]
         };
         let changed =
@@ -162,6 +193,7 @@ impl std::fmt::Display for Recipe {
             self.cache.map(|format| format!("{format} KV cache")),
             self.tp.map(|shards| format!("sums over {shards} shards")),
             self.stochastic_rounding.then(|| "stochastic rounding".into()),
+            self.long_rope.map(|choice| format!("{} RoPE factors", choice.name())),
         ];
         match words::list(parts.into_iter().flatten()) {
             rest if rest.is_empty() => self.dtype.fmt(f),

@@ -37,6 +37,7 @@ pub struct Scenario {
     pub(crate) tp: Option<usize>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) stochastic_rounding: bool,
+    pub(crate) long_rope: Option<crate::data::LongRope>,
     pub batch: Vec<usize>,
     /// Adds the batch size that equals the model's number of KV heads, if a larger one is listed.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -152,6 +153,7 @@ impl Default for Scenario {
             modules: None,
             tp: None,
             stochastic_rounding: false,
+            long_rope: None,
             batch: vec![1, 4, 32],
             kv_heads_batch: false,
             steps: 32,
@@ -262,6 +264,7 @@ impl Scenario {
             modules,
             tp,
             stochastic_rounding,
+            long_rope: self.long_rope,
             ..Declared::default()
         };
         stated.over(Recipe::plain(dtype))
@@ -272,6 +275,7 @@ impl Scenario {
             (recipe.dtype, recipe.weights, recipe.activations);
         (self.kv_cache, self.tp, self.stochastic_rounding) =
             (recipe.cache, recipe.tp, recipe.stochastic_rounding);
+        self.long_rope = recipe.long_rope;
         self.modules = Some(recipe.modules).filter(|modules| !modules.is_empty());
     }
 

@@ -113,6 +113,11 @@ impl Client {
         Some(self.attempt(path, None, 5)?.ok()?.status)
     }
 
+    /// One try at a page that is not JSON.
+    pub fn text(&self, path: &str, seconds: u64) -> Option<String> {
+        self.attempt(path, None, seconds)?.ok().filter(|it| it.status == 200).map(|it| it.body)
+    }
+
     /// `None` on Ctrl-C, which leaves the blocked thread to end with the process.
     fn attempt(
         &self,

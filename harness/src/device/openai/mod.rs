@@ -9,6 +9,7 @@ mod launch;
 mod negotiation;
 pub mod prompt;
 mod server;
+mod settings;
 pub mod spelling;
 
 use std::collections::BTreeMap;
@@ -23,8 +24,8 @@ use self::launch::Launched;
 use self::server::Server;
 use self::spelling::Spelling;
 use crate::data::{
-    Admission, Backend, Capabilities, Chat, Description, Failure, FailureKind, Feed, Outcome,
-    Output, Row, Session, Setup, Shape,
+    Admission, Backend, Capabilities, Chat, Declared, Description, Failure, FailureKind, Feed,
+    LongRope, Outcome, Output, Row, Session, Setup, Shape,
 };
 use crate::device::{BuiltIn, Kind, releases};
 use crate::model::Model;
@@ -74,7 +75,16 @@ impl BuiltIn for OpenAiOptions {
             // Servers that give ids need none.
             None => tokenizers::Tokenizer::new(tokenizers::models::bpe::BPE::default()),
         });
-        let backend = OpenAi::connect(setup, key.as_deref(), spelling)?;
+        let mut backend = OpenAi::connect(setup, key.as_deref(), spelling)?;
+        // These choose long RoPE's factors by the length that they are set to serve.
+        let chooses_once = |name: &&String| ["vllm", "llamacpp"].contains(&name.as_str());
+        let length =
+            backend.description.facts.get("server").filter(chooses_once).and(backend.context);
+        if let Some((length, switch)) = length.zip(model.rope_switch()) {
+            let long_rope =
+                Some(if length as usize > switch { LongRope::Long } else { LongRope::Short });
+            backend.description.numerics = Some(Declared { long_rope, ..Declared::default() });
+        }
         if setup.has_chat
             && !model.tokenizer.as_ref().is_some_and(|it| it.template_mentions("tools"))
         {
@@ -126,8 +136,8 @@ impl OpenAi<'_> {
         let logprobs = server.negotiate(options.logprobs, setup.has_chat)?;
         server.leave_unchecked(if setup.has_chat { PARSERS } else { CHAT_ENDPOINT });
         let owner = card["owned_by"].as_str().unwrap_or("unknown");
-        let version = version(&server.client, owner);
-        let release = version.as_ref().map(|(_, it)| releases::version::numbers(it));
+        let mut told = settings::ask(&server.client, card);
+        let release = told.versions.get("vllm").map(|it| releases::version::numbers(it));
         let may_crash = owner == "vllm" && release.is_none_or(|it| it[..] < VLLM_WITHOUT_V0[..]);
         server.endpoints.scores_prompts = !setup.has_chat && !may_crash && server.scores_prompts();
         let address = &server.client.address;
@@ -137,10 +147,11 @@ impl OpenAi<'_> {
             ("served_model", address.scrub(&server.model)),
             ("logprobs", logprobs),
         ];
+        told.facts.extend(facts.map(|(name, value)| (name.into(), value)));
         let description = Description {
             name: "openai".into(),
-            versions: version.into_iter().collect(),
-            facts: facts.map(|(name, value)| (name.into(), value)).into(),
+            versions: told.versions,
+            facts: told.facts,
             ..Description::default()
         };
         let context = card["max_model_len"].as_u64().or(card["meta"]["n_ctx"].as_u64());
@@ -177,17 +188,6 @@ fn choose_model<'a>(
             "choose one with --served-model",
         )
     })
-}
-
-fn version(client: &Client, owner: &str) -> Option<(String, String)> {
-    let (package, path, key) = match owner {
-        "vllm" => ("vllm", "/version", "version"),
-        "sglang" => ("sglang", "/get_server_info", "version"),
-        "llamacpp" => ("llama.cpp", "/props", "build_info"),
-        _ => return None,
-    };
-    let info = client.call(path, None, SECONDS_FOR_METADATA).ok()?;
-    Some((package.into(), client.address.scrub(info[key].as_str()?)))
 }
 
 impl Backend for OpenAi<'_> {

@@ -23,7 +23,7 @@ pub struct Simulator<'m> {
 impl<'m> Simulator<'m> {
     pub fn new(model: &'m Model, setup: &Setup, inject: Option<&str>) -> Result<Self> {
         let (options, tokenizer) = (&setup.options, model.tokenizer.as_ref());
-        let model = model.network()?;
+        let model = model.network_with(setup.recipe.long_rope)?;
         let injection = inject.map(Injection::parse).transpose()?;
         if let Some(injection) = &injection {
             injection.check_model(&model.config)?;

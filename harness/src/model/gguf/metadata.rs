@@ -42,6 +42,9 @@ pub fn config(content: &Content, path: &Path) -> Result<Fields> {
     }
     // As in llama.cpp, scaling is linear unless a type is named, and a factor of 0 means none.
     let kind = all.or(&key("rope.scaling.type"), "linear".to_owned())?;
+    if !["none", "linear", "yarn"].contains(&kind.as_str()) {
+        return Err(all.unimplemented(&key("rope.scaling.type"), remedy));
+    }
     let factor = own("rope.scaling.factor").or(own("rope.scale_linear"));
     let scaling = factor.filter(|&it| kind != "none" && it.as_f64() != Some(0.0)).map(|factor| {
         json!({

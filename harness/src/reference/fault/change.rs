@@ -1,6 +1,6 @@
 //! A way in which one row's attention can differ from the right computation.
 
-use crate::data::Quant;
+use crate::data::{LongRope, Quant};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AttentionFault {
@@ -79,6 +79,7 @@ pub enum Change {
     PositionStuck(usize),
     Theta(f64),
     RopeUnscaled,
+    RopeFactors(LongRope),
     /// All frequencies are divided by this.
     RopeStretched(f32),
     /// Pairs (2i, 2i+1) are rotated in place of (i, i + d/2).

@@ -1,6 +1,6 @@
 //! A hypothesis of what a device did to a row, which the reference can replay.
 
-use crate::data::{Padding, Quant, Row};
+use crate::data::{LongRope, Padding, Row};
 use crate::reference::decoder::MlpFault;
 use crate::reference::fault::{AttentionFault, Change, PadQueries, Rounded};
 use crate::support::words::count;
@@ -158,15 +158,16 @@ impl Hypothesis {
         matches!(change, Change::CacheScale { values: 1.0, .. })
     }
 
-    /// The format that `--kv-cache` would declare this by.
-    pub fn cache_format(self) -> Option<Quant> {
-        match self {
-            Self::Attention(AttentionFault { change: Change::CacheIn(format), .. }) => Some(format),
-            Self::Attention(AttentionFault {
-                change: Change::CacheRounded { bits: 2 }, ..
-            }) => Some(Quant::named("fp8-e5m2:none")),
-            _ => None,
-        }
+    /// The flag and the value that would declare this, if a healthy device may do it.
+    pub fn declaration(self) -> Option<[String; 2]> {
+        let Self::Attention(AttentionFault { change, .. }) = self else { return None };
+        let (flag, value) = match change {
+            Change::CacheIn(format) => ("--kv-cache", format.to_string()),
+            Change::CacheRounded { bits: 2 } => ("--kv-cache", "fp8-e5m2:none".into()),
+            Change::RopeFactors(choice) => ("--long-rope", choice.name().into()),
+            _ => return None,
+        };
+        Some([flag.into(), value])
     }
 
     pub fn needs_padding(self) -> bool {
@@ -283,6 +284,8 @@ fn words(change: Change) -> String {
         PositionShift(shift) => format!("positions shifted by {shift:+.2}"),
         PositionStuck(position) => format!("the position stuck at {position}"),
         Theta(theta) => format!("a RoPE theta of about {theta:.0}"),
+        RopeFactors(LongRope::ByRow) => "long RoPE's factors chosen by the row's length".into(),
+        RopeFactors(choice) => format!("long RoPE's {} factors at every length", choice.name()),
         RopeUnscaled => "no RoPE scaling".into(),
         RopeStretched(factor) => format!("RoPE frequencies divided by {factor:.2}"),
         Interleaved => "interleaved RoPE pairs".into(),

@@ -17,6 +17,7 @@ impl Rotation {
         match change {
             Some(Change::Theta(theta)) => rope.theta = theta,
             Some(Change::RopeUnscaled) => rope.scaling = Scaling::None,
+            Some(Change::RopeFactors(choice)) => rope.choose(choice),
             _ => {}
         }
         let frequencies = rope.frequencies(length);

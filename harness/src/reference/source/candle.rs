@@ -21,7 +21,7 @@ pub struct Candle<'m> {
 
 impl<'m> Candle<'m> {
     pub fn new(files: &'m Model, recipe: Recipe, memory: Option<u64>) -> Result<Self> {
-        let model = files.network()?;
+        let (model, recipe) = (files.network_with(recipe.long_rope)?, recipe.rounding());
         memory::Load::default().check(&model.config, memory)?;
         let decoder = |recipe| Decoder::new(model, recipe).with_memory(memory);
         let twin = (recipe != Recipe::EXACT).then(|| decoder(recipe));

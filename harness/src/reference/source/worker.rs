@@ -45,10 +45,13 @@ impl<'m> Workers<'m> {
         memory: Option<u64>,
     ) -> Result<Self> {
         let (kind, reason) = choice.resolve(model)?;
-        let (tp, stochastic_rounding) = (recipe.tp, recipe.stochastic_rounding);
+        let Recipe { tp, stochastic_rounding, long_rope, .. } = recipe;
         let plain = Recipe::plain(recipe.dtype);
-        let most =
-            if kind == Kind::Exec { plain } else { Recipe { tp, stochastic_rounding, ..plain } };
+        let most = if kind == Kind::Exec {
+            plain
+        } else {
+            Recipe { tp, stochastic_rounding, long_rope, ..plain }
+        };
         if recipe != most {
             return Err(Error::input(
                 format!(
@@ -106,6 +109,7 @@ impl<'m> Workers<'m> {
             ("device".into(), json!(self.choice.reference_device)),
             ("trust_remote_code".into(), json!(self.choice.trust_remote_code)),
             ("adapter".into(), json!(adapter)),
+            ("long_rope".into(), json!(self.recipe.long_rope)),
             ("tp".into(), json!(self.recipe.tp)),
             ("stochastic_rounding".into(), json!(self.recipe.stochastic_rounding)),
         ]);

@@ -50,6 +50,8 @@ def load(setup: Setup) -> Any:
             f"the weights in {source} are quantised, and transformers ignores {min(scales)}",
             "use --reference candle, or give the unquantised model",
         )
+    if setup.options.get("long_rope") in ("short", "long"):
+        _fix_rope_factors(model, setup.options["long_rope"])
     return (model if len(devices) > 1 else model.to(devices[0])).eval()
 
 
@@ -63,6 +65,16 @@ def empty_weights() -> AbstractContextManager[Any]:
         register(module, name, weight)
 
     return patch.object(torch.nn.Module, "register_parameter", register_empty)
+
+
+def _fix_rope_factors(model: Any, choice: str) -> None:
+    """Makes both sets of long RoPE's factors the chosen one."""
+    for module in model.modules():
+        if getattr(module, "rope_type", None) == "longrope":
+            scaling, device = module.config.rope_scaling, module.inv_freq.device
+            scaling["short_factor"] = scaling["long_factor"] = scaling[f"{choice}_factor"]
+            type(module).__init__(module, module.config)
+            module.to(device)
 
 
 def _auto_class(source: str, origin: dict[str, Any]) -> Any:

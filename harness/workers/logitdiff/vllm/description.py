@@ -31,6 +31,9 @@ def describe(
         **platform.facts(config),
     }
     description = numerics.derive(config, platform).describe(tp, platform.rounds_stochastically())
+    if switch := job.long_rope_switch:
+        is_long = config.model_config.max_model_len > switch
+        description.numerics["long_rope"] = "long" if is_long else "short"
     description.facts = {name: str(value) for name, value in facts.items() if value}
     description.not_checked += [*_gaps(job, forcing), *platform.not_checked]
     return description

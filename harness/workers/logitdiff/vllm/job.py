@@ -53,3 +53,10 @@ class Job:
     def checkpoint(self) -> dict[str, Any]:
         """The model's config.json, before any override."""
         return json.loads(Path(self.setup.model_dir, "config.json").read_bytes())
+
+    @property
+    def long_rope_switch(self) -> int | None:
+        """Above this `max_model_len`, vLLM gives every row long RoPE's long factors."""
+        config, key = self.checkpoint, "original_max_position_embeddings"
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        return config.get(key) or rope.get(key) if "long_factor" in rope else None

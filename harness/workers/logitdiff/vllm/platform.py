@@ -29,6 +29,8 @@ class Platform:
     def default_length(self) -> int:
         """A row may run ahead while others are prefilled, and needs room for that."""
         roomy = 1 << (2 * self.job.shape.longest_row - 1).bit_length()
+        # A server's default is the whole context, and so takes long RoPE's long factors.
+        roomy = max(roomy, 2 * (self.job.long_rope_switch or 0))
         return min(roomy, self.job.setup.context)
 
     def forcing(self, options: dict[str, Any], served: Any) -> Forcing:

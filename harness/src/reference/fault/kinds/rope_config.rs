@@ -1,3 +1,4 @@
+use crate::data::LongRope;
 use crate::model::{Config, Scaling};
 use crate::reference::fault::{Change, Kind, Lineup, Search, Settings};
 
@@ -30,6 +31,12 @@ fn suspects(lineup: &mut Lineup) {
         Change::Theta(theta * f64::from(size).exp()).everywhere()
     });
     lineup.fault(&[0.7, 2.1], |size| Change::RopeStretched(size.exp()).everywhere());
+    if let Scaling::Long { choice: declared, .. } = rope.scaling {
+        let choices = [LongRope::Long, LongRope::ByRow];
+        for choice in choices.into_iter().filter(|&it| it != declared) {
+            lineup.fault(&[], move |_| Change::RopeFactors(choice).everywhere());
+        }
+    }
     if rope.scaling != Scaling::None {
         lineup.fault(&[], |_| Change::RopeUnscaled.everywhere());
     }
