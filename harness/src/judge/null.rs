@@ -14,6 +14,8 @@ const LEAST_SCATTER: f32 = 0.22;
 const PROMPT_SCATTER: f32 = 0.45;
 /// The share of steps that spike. The chance of a larger spike falls with the cube of its size.
 const SPIKES: f64 = 0.003;
+/// Without experts, spikes beyond this many limits die out far faster. None above 3 has been seen.
+const LARGEST_SPIKE: f64 = 8.0;
 /// The chance of another expert at a near-tie, and of its mark on the whole of some prompt.
 pub const FLIP: f64 = 0.15;
 /// The same, as a share of that, for a step that an earlier flip reaches through the cache,
@@ -89,7 +91,9 @@ impl Null {
     /// The chance that a step of a device at the limit errs by more than `times` the limit.
     pub fn step_tail(&self, times: f32, class: Class) -> f64 {
         let times = if class.is_lone { times * TYPICAL_DRAW } else { times };
-        let spikes = SPIKES / f64::from(times).powi(3).max(1.0);
+        let size = f64::from(times).max(1.0);
+        let beyond = if self.flips.is_none() { (size / LARGEST_SPIKE).powi(6) } else { 0.0 };
+        let spikes = SPIKES / size.powi(3) / (1.0 + beyond);
         let flips = self.flips.map_or(0.0, |Flips { size, reach }| {
             FLIP * if class.is_near_tie { 1.0 } else { LATER_FLIP * reach }
                 * flip_tail(times / size)

@@ -225,6 +225,14 @@ fn one_spike_is_harmless_and_repeated_ones_add_up() {
 }
 
 #[test]
+fn one_wholly_wrong_step_fails_even_in_a_large_run() {
+    for (slot, step) in [(0, 0), (17, 9), (31, 31)] {
+        let rows = run(2, 32, 32, |row, at| when((row, at) == (slot, step), 45.0));
+        assert_eq!(onsets(&rows, &policy()), [(slot, step)]);
+    }
+}
+
+#[test]
 fn a_gross_error_in_two_steps_fails_however_uneven_it_is() {
     for (rows, times) in [(1, [26.0, 26.0]), (1, [8.0, 80.0]), (4, [1.0, 26.0])] {
         assert!((0..20).all(|seed| fails(&run(seed, rows, 2, |_, step| times[step]))), "{times:?}");
