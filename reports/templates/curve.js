@@ -1,4 +1,4 @@
-// The chosen row's chart: its error at each step or, without logits, how unlikely its tokens are.
+// The chosen row's chart: its error at each step or, where the logits are absent or right, its tokens.
 
 const CURVE = { left: 44, top: 34, bottom: 146, height: 166 };
 const MEASURES = {
@@ -13,13 +13,13 @@ function curveGeometry(row) {
   return { width, stride, x: (step) => CURVE.left + (step + 0.5) * stride };
 }
 
-// `height` takes a value to a share of the plot's height.
+// In each scale, `height` maps a value to a share of the plot's height.
 function errorScale(row) {
   const values = row.steps.map((step) => step.ratio);
   const [low, high] = [-2, Math.ceil(Math.log2(largest(values, 4)))];
   const stride = Math.ceil(high / 4);
   return {
-    title: `Error / rounding noise${MEASURES[row.measure]}${row.steps.some((step) => step.nonFinite) ? "; ✕ is NaN or infinite" : ""}`,
+    title: `${capital(words.error)} / rounding noise${MEASURES[row.measure]}${row.steps.some((step) => step.nonFinite) ? "; ✕ is NaN or infinite" : ""}`,
     values,
     height: (ratio) => (Math.max(Math.log2(ratio), low) - low) / (high - low),
     ticks: Array.from({ length: Math.floor(high / stride) + 1 }, (_, at) => 2 ** (at * stride)),
@@ -28,17 +28,30 @@ function errorScale(row) {
   };
 }
 
-function tokenScale(row) {
-  const values = row.steps.map((step) => step.regret ?? 0);
-  const high = 2 ** Math.ceil(Math.log2(largest(values, 1)));
-  const title = "Logits by which the reference prefers another token";
-  return { title, values, height: (gap) => gap / high, ticks: [0, high / 2, high], unit: "" };
+function linearScale(title, values, least) {
+  const high = 2 ** Math.ceil(Math.log2(largest(values, least)));
+  return { title, values, height: (value) => value / high, ticks: [0, high / 2, high], unit: "" };
+}
+
+// Each draw is a bar over the random numbers that would have picked its token.
+function drawnScale(row) {
+  const title = `Where each draw fell, ${row.order ? "likeliest token first" : "by token id"}; fair ones scatter`;
+  return { title, values: [], height: (value) => value / 100, ticks: [0, 50, 100], unit: "%", hasDraws: true };
+}
+
+function scaleOf(row) {
+  const hasLogits = row.steps.some((step) => step.ratio !== null || step.nonFinite);
+  const sizes = row.steps.map((step) => step.ratio && step.ratio * step.noise);
+  if (hasLogits && row.unsettled) return linearScale("Difference between the two, in logits", sizes, 1 / 16);
+  if (hasLogits && row.fault !== "tokens") return errorScale(row);
+  if (row.steps.some((step) => step.draw)) return drawnScale(row);
+  const regrets = row.steps.map((step) => step.regret ?? 0);
+  return linearScale(`Logits by which ${words.theReference} prefers another token`, regrets, 1);
 }
 
 function drawCurve(row) {
   const { width, stride, x } = curveGeometry(row);
-  const hasLogits = row.steps.some((step) => step.ratio !== null || step.nonFinite);
-  const { title, values, height, ticks, unit, normal } = (hasLogits ? errorScale : tokenScale)(row);
+  const { title, values, height, ticks, unit, normal, hasDraws } = scaleOf(row);
   const y = (value) => CURVE.bottom - height(value) * (CURVE.bottom - CURVE.top);
   const label = (x, y, anchor, words, kind = null) =>
     element("text", { x, y, "text-anchor": anchor, class: kind }, words);
@@ -61,14 +74,20 @@ function drawCurve(row) {
     if (row.steps[index].nonFinite) crosses += `M${x(index) - 3} ${CURVE.top}l6 6m0 -6l-6 6`;
   });
   parts.push(element("path", { class: "error-line", d: line + crosses }));
+  row.steps.forEach(({ draw }, index) => {
+    if (!draw || !hasDraws) return;
+    const [top, bottom] = [draw.start + draw.chance, draw.start].map((share) => y(100 * Math.min(share, 1)));
+    const [thickness, kind] = [clamp(stride - 2, 1, 8), flip(row, index) ? "draw real" : "draw"];
+    parts.push(element("rect", { class: kind, x: x(index) - thickness / 2, y: top - 2, width: thickness, height: bottom - top + 4 }));
+  });
   if (row.wrong) {
     const at = x(row.onset) - stride / 2;
     const isLate = at > width / 2;
     parts.push(element("path", { class: "onset", d: `M${at} ${CURVE.top - 16}V${CURVE.bottom}` }));
-    parts.push(label(at + (isLate ? -6 : 6), CURVE.top - 7, isLate ? "end" : "start", `wrong from step ${row.onset}`, "fail"));
+    parts.push(label(at + (isLate ? -6 : 6), CURVE.top - 7, isLate ? "end" : "start", onsetWords(row), "fail"));
   }
   parts.push(element("path", { id: "here", class: "here" }));
-  const name = `${title}, by step${row.wrong ? `; wrong from step ${row.onset}` : ""}`;
+  const name = `${title}, by step${row.wrong ? `; ${onsetWords(row)}` : ""}`;
   const frame = { class: "chart", width: "100%", height: CURVE.height, role: "img", "aria-label": name };
   byId("curve").replaceChildren(element("svg", frame, ...parts));
 }

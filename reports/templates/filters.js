@@ -32,8 +32,10 @@ function recount({ figure: box, batch, lines }) {
   const wrong = lines.filter((row) => row.wrong).length;
   const hidden = rows.filter((row) => row.batch === batch).length - lines.length;
   const all = counted(lines.length, "row");
-  count.className = `count ${wrong ? "fail" : lines.length ? "pass" : ""}`;
-  count.textContent = wrong ? `✕ ${wrong} of ${all} wrong` : lines.length ? `✓ ${all} clean` : "no such rows";
+  const [kind, text] = wrong
+    ? ["fail", `${words.sign} ${wrong} of ${all} ${words.rowsWrong}`]
+    : !lines.length ? ["", "no such rows"] : lines[0].open ? ["", all] : ["pass", `✓ ${all} ${words.clean}`];
+  [count.className, count.textContent] = [`count ${kind}`, text];
   level.dataset.unfiltered ??= level.textContent;
   level.textContent = hidden ? `${hidden} more hidden by the filter` : level.dataset.unfiltered;
 }

@@ -1,12 +1,20 @@
 // One row and one step: the tokens of both sides, and the same prompt elsewhere.
 
 const SAME_PROMPT_ROWS = 3;
+// In logits.
 const NEAR_TIE = 1;
+const MARKS = {
+  harmless: ["≈", "differs by rounding: harmless"],
+  open: ["?", "differs; whether by rounding is not known"],
+  real: ["≠", data.compared ? "differs beyond rounding" : "shows the fault"],
+};
+const signOf = (row) => (row.wrong ? words.sign : row.open ? "?" : "✓");
 
 function state(row) {
-  if (!row.wrong) return element("b", { class: "pass" }, "✓ clean");
+  if (row.open) return element("b", { class: "inconclusive" }, "? not settled");
+  if (!row.wrong) return element("b", { class: "pass" }, `✓ ${words.clean}`);
   const symptom = row.symptom ? `, ${row.symptom}` : "";
-  return element("b", { class: "fail" }, `✕ wrong from step ${row.onset}${symptom}`);
+  return element("b", { class: "fail" }, `${words.sign} ${onsetWords(row)}${symptom}`);
 }
 
 // The text of a row's `token`s or `forced` tokens.
@@ -19,14 +27,19 @@ function showRow(row) {
   if (Object.keys(data.names.workload).length > 1) traits.push(data.names.workload[row.workload]);
   if (row.padded) traits.push("padded");
   if (row.reused) traits.push("reused slot");
-  if (!row.greedy) traits.push("sampled");
+  if (!row.greedy) traits.push(`sampled with ${row.sampling}`);
   byId("row-title").textContent = place(row);
   byId("row-state").replaceChildren(state(row), element("span", { class: "quiet" }, ` · ${traits.join(" · ")}`));
   byId("prompt-title").textContent = `Prompt, ${counted(prompt.length, "token")}`;
   byId("prompt").textContent = whole(prompt.text);
   byId("prompt").scrollTop = byId("prompt").scrollHeight;
-  byId("text-title").textContent = isForced ? "Fixed text" : "Device's output";
-  byId("text").textContent = text(row.steps, isForced ? "forced" : "token");
+  const isDamaged = row.text !== undefined;
+  byId("text-title").textContent = isForced && !isDamaged ? "Fixed text" : `${capital(words.device)}${data.compared ? "" : "'s"} output`;
+  byId("text").textContent = row.text ?? text(row.steps, isForced ? "forced" : "token");
+  byId("spelled").textContent = text(row.steps, "token");
+  byId("spelled").hidden = byId("spelled-title").hidden = !isDamaged;
+  byId("evidence").textContent = row.evidence ?? "";
+  byId("evidence").hidden = byId("evidence-title").hidden = !row.evidence;
   drawCurve(row);
   drawTokens(row);
   drawSamePrompt(row);
@@ -36,21 +49,25 @@ function drawTokens(row) {
   const isForced = row.pass === "forced";
   byId("tokens-title").textContent = isForced
     ? "What each side would pick next, while both are fed the fixed text"
-    : "The device's tokens, and the reference's pick after the same text";
+    : `${capital(words.theDevice)}'s tokens, and ${words.theReference}'s ${row.greedy ? "pick" : "likeliest"} after the same text`;
   const token = (step, index) => {
     const kind = flip(row, index);
-    const sign = { real: "≠", harmless: "≈" }[kind] ?? "";
+    const sign = kind && step.token !== step.best ? MARKS[kind][0] : "";
     const lines = [pieces[step.token], sign + pieces[step.best]];
     if (isForced) lines.push(step.forced ? pieces[step.forced] : "");
     const classes = ["token", kind, index === row.onset && "onset"].filter(Boolean).join(" ");
     return element("div", { id: `token-${index}`, class: classes, role: "option", "data-step": index }, lines.join("\n"));
   };
-  const sides = element("div", { class: "sides", "aria-hidden": true }, `device\nreference${isForced ? "\nfed" : ""}`);
+  const sides = element("div", { class: "sides", "aria-hidden": true }, `${words.device}\n${words.reference}${isForced ? "\nfed" : ""}`);
   byId("tokens").replaceChildren(sides);
   row.steps.forEach((step, index) => byId("tokens").append(token(step, index)));
+  const used = Object.entries(MARKS).filter(([kind]) => row.steps.some((_, index) => flip(row, index) === kind));
+  if (row.wrong) used.push(["onset", [" ", `first ${words.wrong} step`]]);
+  const entry = ([kind, [sign, meaning]]) => element("span", {}, element("span", { class: `token ${kind}` }, sign), ` ${meaning}`);
+  byId("marks").replaceChildren(...used.map(entry));
 }
 
-// At each batch size: this row, a wrong one and a clean one first, as far as there are any.
+// Lists a few rows for each batch size, preferring this row, then a wrong row and a clean row.
 function drawSamePrompt(row) {
   const same = rows.filter((other) => other.prompt === row.prompt && other.pass === row.pass);
   const shown = [...new Set(same.map((other) => other.batch))].sort((a, b) => a - b).flatMap((batch) => {
@@ -67,7 +84,8 @@ function drawSamePrompt(row) {
     const said = (start, end) => text(other.steps.slice(start, end), "token");
     const onset = clamp(other.onset ?? Infinity, from, from + 60);
     const after = said(onset, from + 60);
-    const link = element("a", { href: `#row=${other.index}&step=${other.onset ?? row.onset ?? 0}` }, place(other));
+    const step = Math.min(other.onset ?? row.onset ?? 0, lastStep(other));
+    const link = element("a", { href: `#row=${other.index}&step=${step}` }, place(other));
     return element(
       "tr",
       { "aria-current": other === row ? "true" : null },
@@ -76,33 +94,40 @@ function drawSamePrompt(row) {
     );
   };
   const rest = same.length - shown.length;
-  const heads = [rest ? `Row (${rest} more not listed)` : "Row", "Verdict", "Error by step", "The device's tokens"];
+  const heads = [rest ? `Row (${rest} more not listed)` : "Row", "Verdict", "By step", `${capital(words.theDevice)}'s tokens`];
   byId("same").replaceChildren(element("tr", {}, ...heads.map((head) => element("th", {}, head))), ...shown.map(line));
 }
 
-function stepSentences(row, index) {
+function logitsSentence(row, index) {
   const step = row.steps[index];
-  const sentences = [];
-  if (step.nonFinite) sentences.push("The device's logits are NaN or infinite.");
-  else if (step.ratio === null) sentences.push("The device gave no logits.");
-  else {
-    const sizes = `${figure(step.ratio * step.noise)} logits against ${figure(step.noise)}`;
-    sentences.push(`At this step alone, the error is about ${times(step.ratio)} the rounding noise: ${sizes}.`);
-    if (step.ratio > 1 && !(row.wrong && index >= row.onset)) {
-      sentences.push(step.ratio <= HEAT_EDGES[2] ? "That is normal for a single step." : "That is high, but one such step is too little to fail a row.");
-    }
-  }
-  if (step.regret === null) sentences.push(`${step.token === step.best ? "Both sides pick" : "The device picks"} ${quoted(step.token)}.`);
-  else {
-    const gap = `${figure(step.regret)} logits below its own pick, ${quoted(step.best)}`;
-    sentences.push(`The device picks ${quoted(step.token)}, which the reference puts ${gap}.`);
-    if (!row.greedy) sentences.push("This row is sampled, so its token need not be the best.");
-    else if (flip(row, index) === "harmless") {
-      sentences.push(step.regret < NEAR_TIE ? "Rounding can swap two tokens that are so nearly tied." : "One such pick is too little to fail a row.");
-    }
-  }
-  if (step.forbidden) sentences.push("The device's own logits do not allow its token.");
-  if (step.fragile) sentences.push("A router nearly ties here, so rounding may have chosen another expert.");
+  if (step.nonFinite) return `${capital(words.theDevice)}'s logits are NaN or infinite.`;
+  if (step.ratio === null) return `${capital(words.theDevice)} gave no logits.`;
+  const size = `${figure(step.ratio * step.noise)} logits`;
+  if (row.unsettled) return `At this step the two differ by ${size}.`;
+  if (step.ratio < 1e-6) return "Both sides have the same logits.";
+  const sentence = `At this step alone, the ${words.error} is about ${times(step.ratio)} the rounding noise: ${size} against ${figure(step.noise)}.`;
+  if (step.ratio <= 1 || row.open || (row.fault === "logits" && index >= row.onset)) return sentence;
+  return `${sentence} ${step.ratio <= HEAT_EDGES[2] ? "That is normal for a single step." : "That is high, but one such step is too little to fail a row."}`;
+}
+
+function tokenSentences(row, index) {
+  const step = row.steps[index];
+  const picks = `${capital(words.theDevice)} ${row.greedy ? "picks" : "draws"} ${quoted(step.token)}`;
+  if (step.regret === null && step.token === step.best) return row.greedy ? `Both sides pick ${quoted(step.token)}.` : `${picks}, the likeliest token.`;
+  if (step.regret === null) return `${picks}.`;
+  const sentence = `${picks}, which ${words.theReference} puts ${figure(step.regret)} logits below its own pick, ${quoted(step.best)}.`;
+  if (flip(row, index) !== "harmless") return sentence;
+  return `${sentence} ${step.regret < NEAR_TIE ? "Rounding can swap two tokens that are so nearly tied." : "One such pick is too little to fail a row."}`;
+}
+
+function stepSentences(row, index) {
+  const { draw, forbidden, fragile } = row.steps[index];
+  const sentences = [logitsSentence(row, index), tokenSentences(row, index)];
+  if (draw?.chance) sentences.push(`With ${row.sampling}, its probability is ${percent(draw.chance)}.`);
+  else if (draw) sentences.push(`Sampling with ${row.sampling} rules that token out.`);
+  else if (forbidden) sentences.push(`${capital(words.theDevice)}'s own logits do not allow its token.`);
+  else if (!row.greedy) sentences.push("This row is sampled, so its token need not be the best.");
+  if (fragile) sentences.push("A router nearly ties here, so rounding may have chosen another expert.");
   return sentences.join(" ");
 }
 
@@ -122,7 +147,7 @@ function showStep(row, index) {
   const list = byId("tokens");
   list.querySelector("[aria-selected]")?.removeAttribute("aria-selected");
   const step = row.steps[index];
-  if (!step) return byId("step").replaceChildren("The device gave nothing for this row.");
+  if (!step) return byId("step").replaceChildren(`${capital(words.theDevice)} gave nothing for this row.`);
   const token = byId(`token-${index}`);
   token.setAttribute("aria-selected", "true");
   list.setAttribute("aria-activedescendant", token.id);
@@ -132,10 +157,10 @@ function showStep(row, index) {
 
   const tops = topTokens(row, index);
   const note = tops
-    ? "▸ is the device's pick. Each side's best logit is 0. A token such as <0xE4> is part of a character."
+    ? `▸ is ${words.theDevice}'s pick. Each side's best logit is 0. A token such as <0xE4> is part of a character.`
     : "To keep the page small, this row has no lists of top tokens.";
   if (tops && (step.nonFinite || !tops[0].length)) tops[0] = [{ token: step.token, gap: null }];
-  const tables = ["Device", "Reference"].map((side, at) => tops && topTable(side, tops[at], step.token));
+  const tables = [words.device, words.reference].map((side, at) => tops && topTable(capital(side), tops[at], step.token));
   byId("step").replaceChildren(
     element("h3", {}, `Step ${index}${index ? "" : " (prefill)"}, position ${data.prompts[row.prompt].length + index}`),
     element("p", {}, stepSentences(row, index)),

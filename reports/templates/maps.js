@@ -1,13 +1,17 @@
 // For each batch size, a heat map with a line for each row, grouped by slot.
 
 const HEAT_EDGES = [data.allowance, 2, 4, 10, 30];
-const [BARE, NON_FINITE] = [-1, HEAT_EDGES.length + 1];
+// Levels beside those of the error: no level to show, a token that stands out, and NaN.
+const [BARE, TOKEN, NON_FINITE] = [-1, HEAT_EDGES.length + 1, HEAT_EDGES.length + 2];
 const MAP = { left: 40, top: 14, axis: 18, height: 256, tallest: 1600, thickest: 20, thinnest: 2 };
 
 function heat(row, index) {
   const step = row.steps[index];
   if (step.nonFinite) return NON_FINITE;
-  if (step.ratio === null) return flip(row, index) === "real" ? HEAT_EDGES.length : BARE;
+  const hasLevel = step.ratio !== null && !row.unsettled;
+  const isMarked = flip(row, index) === "real" || (row.unsettled && flip(row, index));
+  if (isMarked && (!hasLevel || row.fault === "tokens")) return TOKEN;
+  if (!hasLevel) return BARE;
   const level = HEAT_EDGES.findIndex((edge) => step.ratio <= edge);
   return level < 0 ? HEAT_EDGES.length : level;
 }
@@ -23,8 +27,8 @@ function easel(canvas, width, height) {
   const tile = element("canvas", { width: 4, height: 4 }).getContext("2d");
   tile.fillStyle = colour("ink");
   for (let y = 0; y < 4; y++) [3 - y, (4 - y) % 4].forEach((x) => tile.fillRect(x, y, 1, 1));
-  const paints = { [BARE]: colour("bare"), [NON_FINITE]: pen.createPattern(tile.canvas, "repeat") };
-  for (let level = 0; level < NON_FINITE; level++) paints[level] = colour(`heat-${level}`);
+  const paints = { [BARE]: colour("bare"), [TOKEN]: colour("token"), [NON_FINITE]: pen.createPattern(tile.canvas, "repeat") };
+  for (let level = 0; level < TOKEN; level++) paints[level] = colour(`heat-${level}`);
   return { pen, colour, paints };
 }
 
@@ -56,7 +60,7 @@ class HeatMap {
     this.batch = Number(figureElement.dataset.batch);
     this.canvas = element("canvas");
     this.cursor = element("div", { class: "cursor", hidden: "" });
-    const label = `Batch ${this.batch}: error by slot and step. Arrow keys choose a row and a step.`;
+    const label = `Batch ${this.batch}: ${words.error} by slot and step. Arrow keys choose a row and a step.`;
     const attributes = { class: "map", tabindex: 0, role: "application", "aria-label": label };
     this.labels = element("div", { "aria-hidden": true });
     this.box = element("div", attributes, this.canvas, this.labels, this.cursor);
@@ -65,9 +69,9 @@ class HeatMap {
     this.box.addEventListener("click", (event) => choose(...this.under(event)));
     this.box.addEventListener("pointermove", (event) => {
       const [row, index] = this.under(event);
-      const ratio = row.steps[index]?.ratio;
+      const ratio = !row.unsettled && row.steps[index]?.ratio;
       const error = ratio ? `: ${times(ratio)}` : "";
-      this.box.title = `Slot ${row.slot}, prompt ${row.name}, ${data.names.pass[row.pass]}, step ${index}${error}`;
+      this.box.title = `Slot ${row.slot}, prompt ${row.name} (${counted(data.prompts[row.prompt].length, "token")}), ${data.names.pass[row.pass]}, step ${index}${error}`;
     });
   }
 
@@ -107,7 +111,7 @@ class HeatMap {
   label({ pen, colour }, slots, bottom) {
     pen.textBaseline = "middle";
     pen.textAlign = "right";
-    // Labels that would collide give way to the slots where right turns to wrong.
+    // Where labels would collide, the first and last slot of a wrong stretch keep theirs.
     const isEdge = (slot, at) => slot.wrong && !(slots[at - 1]?.wrong && slots[at + 1]?.wrong);
     const regular = slots.filter((slot) => slots.length <= 16 || slot.slot % 4 === 0);
     const taken = [];
@@ -156,13 +160,12 @@ function drawScale() {
   const swatch = (name, text) => entry({ style: `background: var(--${name})` }, text);
   const has = (level) => rows.some((row) => row.steps.some((_, at) => heat(row, at) === level));
   const edges = HEAT_EDGES.map(figure);
-  const entries = rows.some((row) => row.steps.some((step) => step.ratio !== null))
-    ? ["within rounding noise", ...edges.map((edge) => `>${edge}×`)].map((text, at) => swatch(`heat-${at}`, text))
-    : has(HEAT_EDGES.length)
-      ? [swatch("heat-5", "a token that the reference would not pick")]
-      : [];
-  if (has(BARE)) entries.push(swatch("bare", "a token with no logits"));
+  const shades = ["within rounding noise", ...edges.map((edge) => `>${edge}×`)];
+  const entries = shades.some((_, at) => has(at)) ? shades.map((text, at) => swatch(`heat-${at}`, text)) : [];
+  const isUnsettled = rows.some((row) => row.unsettled);
+  if (has(BARE)) entries.push(swatch("bare", isUnsettled ? "the same token" : "a token with no logits"));
+  if (has(TOKEN)) entries.push(swatch("token", data.compared ? "another token" : "a wrong token"));
   if (has(NON_FINITE)) entries.push(entry({ class: "hatched" }, "NaN or infinite"));
-  if (rows.some((row) => row.wrong)) entries.push(entry({ style: "width: 3px; background: var(--ink)" }, "first wrong step"));
+  if (rows.some((row) => row.wrong)) entries.push(entry({ style: "width: 3px; background: var(--ink)" }, `first ${words.wrong} step`));
   byId("scale").replaceChildren(...entries);
 }

@@ -3,7 +3,6 @@
 const chosen = { row: null, step: 0 };
 const maps = [...document.querySelectorAll("#maps figure")].map((box) => new HeatMap(box, pickOnMap));
 const wrongRows = rows.filter((row) => row.wrong);
-const lastStep = (row) => Math.max(row.steps.length - 1, 0);
 
 function choose(row, step) {
   if (!isShown(row)) {
@@ -23,12 +22,17 @@ function address() {
   return `#${new URLSearchParams([["row", chosen.row.index], ["step", chosen.step], ...set])}`;
 }
 
-// As `choose`, but the address then leads back here. Sandboxed viewers forbid changing it.
+// Sandboxed viewers forbid changing the address.
+function setAddress(method, hash) {
+  try {
+    history[method](null, "", hash);
+  } catch {}
+}
+
+// As `choose`, but the address then leads back here.
 function pick(row, step) {
   choose(row, step);
-  try {
-    history.replaceState(null, "", address());
-  } catch {}
+  setAddress("replaceState", address());
 }
 
 // The inspector is often below the fold, so the answer also shows at the foot of the window.
@@ -55,7 +59,7 @@ function parse(hash) {
 
 function follow(hash) {
   const target = parse(hash);
-  Object.assign(filters, target?.set);
+  Object.keys(filters).forEach((key) => (filters[key] = target?.set[key] ?? ""));
   drawMaps();
   if (target) pick(target.row, target.step);
   else {
@@ -77,7 +81,7 @@ function drawMaps() {
   if (chosen.row) maps.forEach((map) => map.point(chosen.row, chosen.step));
 }
 
-// The chosen row stays if the filter shows it, and otherwise gives way to the most similar one.
+// If the filter hides the chosen row, the most similar visible row is chosen.
 function applyFilters() {
   const { row, step } = chosen;
   const shown = rows.filter(isShown);
@@ -108,7 +112,7 @@ function listenForKeys(target, lines, pick) {
 
 function addRowControls() {
   for (const row of rows) {
-    const name = `${row.wrong ? "✕" : "✓"} ${place(row)}, prompt ${row.name}, ${data.names.workload[row.workload]}, ${data.names.pass[row.pass]}`;
+    const name = `${signOf(row)} ${place(row)}, prompt ${row.name}, ${data.names.workload[row.workload]}, ${data.names.pass[row.pass]}`;
     byId("row-choice").append(element("option", { value: row.index }, name));
   }
   byId("row-choice").addEventListener("change", ({ target }) => {
@@ -134,8 +138,12 @@ function addCopyButton() {
 }
 
 function listen() {
-  maps.forEach((map) => listenForKeys(map.box, () => map.lines, pickOnMap));
-  listenForKeys(byId("tokens"), () => rows, pick);
+  const keepInView = (choose, cursor) => (row, step) => {
+    choose(row, step);
+    cursor()?.scrollIntoView({ block: "nearest" });
+  };
+  maps.forEach((map) => listenForKeys(map.box, () => map.lines, keepInView(pickOnMap, () => map.cursor)));
+  listenForKeys(byId("tokens"), () => rows, keepInView(pick, () => byId(`token-${chosen.step}`)));
   byId("tokens").addEventListener("click", ({ target }) => {
     if (target.dataset.step) pick(chosen.row, Number(target.dataset.step));
   });
@@ -147,6 +155,8 @@ function listen() {
     const link = event.target.closest("a[href^='#row=']");
     if (!link || event.ctrlKey || event.metaKey) return;
     event.preventDefault();
+    // A new entry in the browser's history, so that Back returns to where the link was.
+    if (link.getAttribute("href") !== location.hash) setAddress("pushState", link.getAttribute("href"));
     follow(link.getAttribute("href"));
   });
   addEventListener("hashchange", () => follow(location.hash));
@@ -160,7 +170,7 @@ function listen() {
 
 byId("inspector").hidden = false;
 byId("usage").textContent =
-  `${wrongRows.length ? "A slot number in a red box has a wrong row. " : ""}Click a step, or use the arrow keys.`;
+  `${wrongRows.length ? `A slot number in a box has a ${words.wrong} row. ` : ""}Click a step, or use the arrow keys.`;
 byId("maps").classList.toggle("long", rows.some((row) => row.steps.length > 256));
 addFilters(applyFilters);
 addRowControls();

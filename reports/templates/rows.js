@@ -2,6 +2,8 @@
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
+// What to call the two sides and their disagreement: see wording.rs.
+const { words } = data;
 
 const DIGITS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_";
 const DIGIT_VALUES = new Uint8Array(128);
@@ -61,11 +63,22 @@ function unpackSteps(digits) {
   return steps;
 }
 
+// A sampled token's probability, and the probability of all tokens that come before it.
+function addDraws(steps, digits = "") {
+  const read = reader(digits);
+  for (let at = 0; read.more(); at++) {
+    const [chance, start] = [read.size(), read.number()];
+    if (start) steps[at].draw = { chance: chance ?? 0, start: (start - 1) / 1000 };
+  }
+  return steps;
+}
+
 const rows = data.rows.map((row, index) => ({
   ...row,
   index,
-  steps: unpackSteps(row.steps),
+  steps: addDraws(unpackSteps(row.steps), row.draws),
   wrong: row.onset !== null,
+  suspects: new Set(row.suspects),
 }));
 
 // The device's and the reference's top tokens, or null where the page had no room for them.
@@ -78,13 +91,14 @@ function topTokens(row, step) {
   return [list(), list()];
 }
 
-// "real" or "harmless" where the device's token is not the reference's, and otherwise null.
+// How to mark a token: "real" if the fault shows in it, "harmless" if rounding changed it, "open" if
+// it differs and nothing says why, and otherwise null.
 function flip(row, index) {
   const step = row.steps[index];
-  const pastOnset = row.wrong && index >= row.onset;
-  if (step.forbidden && pastOnset) return "real";
+  const pastOnset = row.wrong && row.fault !== "text" && index >= row.onset;
+  if (row.suspects.has(index) || (step.forbidden && pastOnset)) return "real";
   if (step.regret === null || !row.greedy) return null;
-  return pastOnset ? "real" : "harmless";
+  return pastOnset ? "real" : row.open ? "open" : "harmless";
 }
 
 function element(tag, attributes = {}, ...children) {
@@ -104,7 +118,11 @@ const largest = (values, floor) => values.reduce((a, b) => Math.max(a, b), floor
 const figure = (value) => String(Number(value.toPrecision(2)));
 const times = (ratio) => `${ratio < 9.95 ? ratio.toFixed(1) : figure(ratio)}×`;
 const counted = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
+const capital = (text) => text[0].toUpperCase() + text.slice(1);
+const percent = (share) => `${figure(100 * share)}%`;
+const onsetWords = (row) => `${words.wrong} from step ${row.onset} on`;
 const quoted = (token) => `“${pieces[token]}”`;
+const lastStep = (row) => Math.max(row.steps.length - 1, 0);
 const place = (row) => `Batch ${row.batch}, slot ${row.slot}`;
 
 // Round steps at which to label an axis, at least `gap` pixels apart.

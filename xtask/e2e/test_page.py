@@ -21,6 +21,15 @@ def assert_shows(page, row, step):
     expect(page.locator("#tokens [aria-selected]")).to_have_attribute("data-step", str(step))
 
 
+def follow(jump, page, row):
+    """Clicks a finding's link, and returns its step, which is one of the row's wrong ones."""
+    step = int(jump.inner_text().split()[-1])
+    jump.click()
+    assert_shows(page, row, step)
+    assert step >= row["step"]
+    return step
+
+
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_a_finding_leads_to_its_row_and_step(visit, simulate, scheme):
     folder, report = simulate(1, "--steps", "18", "--inject", "index-wrap")
@@ -30,11 +39,10 @@ def test_a_finding_leads_to_its_row_and_step(visit, simulate, scheme):
     expect(page.locator(".finding h2").first).to_have_text(finding["summary"])
     expect(page.locator("#command")).to_have_text(report["command"])
 
-    page.locator(".jump").first.click()
     (row,) = [row for row in finding["rows"] if row["row"] == report["examples"][0]["row"]]
-    assert_shows(page, row, row["step"])
+    later = follow(page.locator(".jump").first, page, row) - row["step"]
     expect(page.locator("#step")).to_be_in_viewport()
-    expect(page.locator("#step h3")).to_contain_text(f"position {row['position']}")
+    expect(page.locator("#step h3")).to_contain_text(f"position {row['position'] + later}")
     expect(page.locator("#curve")).to_contain_text(f"wrong from step {row['step']}")
     expect(page.locator("#step .tops td:first-child")).to_have_count(10)
     sizes = {text.split(",")[0] for text in page.locator("#same a").all_inner_texts()}
@@ -213,7 +221,9 @@ def test_a_passed_page_says_that_its_scatter_is_normal(visit, simulate):
     sentences = page.locator("#tokens").evaluate(walk)
     high = [text for text in sentences if float(re.search(r"about ([\d.]+)", text)[1]) > 1]
     assert high and all("normal" in text for text in high)
-    expect(page.locator("#hint")).to_contain_text("orange cells are normal")
+    expect(page.locator("#hint")).to_contain_text("cells of up to 4")
+    # The shades are the other way round in dark mode, so the hint names none.
+    expect(page.locator("#hint")).not_to_contain_text(re.compile(r"\b(orange|red|dark)"))
     expect(page.locator("#terms")).to_contain_text(re.compile("A row is.*Rounding noise is"))
     assert not re.search("twin|band|ragged|free pass|flip", page.inner_text("body"))
 
@@ -243,7 +253,7 @@ def test_a_finding_has_one_size_and_its_rows_have_the_numbers_of_the_json(
     (finding,) = report["findings"]
     page = visit(folder / "report.html")
     texts = [
-        page.inner_text(".finding") + page.inner_text("#maps"),
+        page.inner_text(".finding .points") + page.inner_text("#maps"),
         logitdiff("report", folder).stdout,
         (folder / "report.md").read_text(),
     ]
@@ -289,8 +299,7 @@ def test_each_of_several_findings_leads_to_its_own_row(visit, check, generated):
     assert len(report["findings"]) == 2
     expect(page.locator(".finding h2")).to_have_text([it["summary"] for it in report["findings"]])
     for jump, finding in zip(page.locator(".jump").all(), report["findings"], strict=True):
-        jump.click()
-        assert_shows(page, finding["rows"][0], finding["rows"][0]["step"])
+        follow(jump, page, finding["rows"][0])
     assert_fits_a_phone(page)
 
 
@@ -318,7 +327,7 @@ def test_1000_steps_stay_usable_on_a_phone(visit, simulate, tmp_path):
     folder, report = simulate(1, *flags, "--inject", "tile-edge:at=512")
     page = visit(folder / "report.html", viewport=PHONE)
     page.locator(".jump").first.click()
-    expect(page.locator("#step h3")).to_contain_text("position 513")
+    expect(page.locator("#row-state")).to_contain_text("wrong from step 510")
     page.keyboard.press("End")
     expect(page.locator("#step h3")).to_contain_text("Step 999,")
     page.locator("#tokens").scroll_into_view_if_needed()

@@ -25,7 +25,7 @@ enum Task {
     /// Make the built-in table of Neuron SDK releases again, from AWS's manifest
     Releases(releases::Args),
 
-    /// Make the JSON schemas under reports/ again, and on request the example report
+    /// Make the JSON schemas and the example report under reports/ again
     Reports(reports::Args),
 
     /// Write one of each stored format, for tests to open in later releases

@@ -133,7 +133,7 @@ impl Flags {
         } else {
             let (width, colour) = judging::screen();
             console::print(&suite::as_terminal(&summary, width, colour));
-            console::print(&format!("\nSaved in {}\n", judging::saved_in(dir)));
+            console::print(&format!("\n{}", judging::page_line(dir)));
         }
         Ok(summary.verdict().into())
     }

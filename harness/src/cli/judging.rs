@@ -138,9 +138,10 @@ pub fn screen() -> (usize, bool) {
     (size.map_or(100, |(_, columns)| columns.into()), ::console::colors_enabled())
 }
 
-pub fn saved_in(dir: &std::path::Path) -> String {
+/// The line that says where a run's or a suite's page is.
+pub fn page_line(dir: &std::path::Path) -> String {
     let page = dir.join(crate::report::HTML);
-    escape::terminal_line(&format!("{}; open {}", dir.display(), page.display()))
+    format!("Report       {}\n", escape::terminal_line(&page.to_string_lossy()))
 }
 
 pub fn show(report: &Report, dir: &std::path::Path, json: bool) -> Result<Exit> {
@@ -149,7 +150,7 @@ pub fn show(report: &Report, dir: &std::path::Path, json: bool) -> Result<Exit> 
     } else {
         let (width, colour) = screen();
         console::print(&terminal::render(report, width, colour));
-        console::print(&format!("Saved in     {}\n", saved_in(dir)));
+        console::print(&page_line(dir));
     }
     Ok(report.verdict.into())
 }

@@ -7,6 +7,7 @@ mod console;
 mod doctor;
 mod exit;
 mod golden;
+mod help;
 mod judge;
 mod judging;
 mod layers;
@@ -24,7 +25,7 @@ mod tiny_model;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::exit::Exit;
 use crate::support::{Error, Result, interrupt, secrets};
@@ -41,25 +42,25 @@ const EXIT_CODES: &str = "Exit codes: 0 pass, 1 the backend is wrong, 2 bad usag
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a scenario on a backend, and judge it against the CPU reference
+    /// Run prompts on a backend, and judge it against a CPU reference
     Run(Box<run::Args>),
     /// Do only the device's half of `run`, and save the traces
     Record(Box<run::Args>),
-    /// Judge a recorded run, on any CPU machine
+    /// Judge a recording against the reference, or against another
     Judge(judge::Args),
     /// Join the shards of a run or suite, and judge them as one
     Merge(merge::Args),
-    /// Build, list, show, verify and prune goldens, and accept baselines
+    /// Manage stored reference outputs, and accept baselines
     Golden(golden::Args),
-    /// Judge logits or tokens that were captured elsewhere
+    /// Judge logits, tokens or API replies that were saved elsewhere
     Check(Box<check::Args>),
     /// Write a saved run's reports again, with no model
     Report(report::Args),
-    /// Say what broke, was fixed, drifted and changed between two saved runs
+    /// Say what broke, was fixed and changed between two judged runs
     Diff(report::DiffArgs),
     /// Print the JSON schema of report.json, or of `diff --json`
     Schema(report::SchemaArgs),
-    /// Find loops, salad and other degeneration in pasted outputs or a log
+    /// Find loops, salad and other broken text, with no model
     Scan(scan::Args),
     /// List the known kinds of fault, with their signatures
     Faults(lists::FaultsArgs),
@@ -68,24 +69,24 @@ enum Command {
     /// List the presets of numerics, or print one to copy
     #[command(after_help = lists::FORMATS)]
     Numerics { name: Option<String> },
-    /// Find the SDK release or package version with which a failure began
+    /// Find the version or the options with which a failure began
     #[command(after_help = bisect::EXAMPLES)]
     Bisect(Box<bisect::Args>),
-    /// Reduce a finding to the smallest case that shows it, and write a bug report
+    /// Reduce a finding to its smallest case, with a bug report
     #[command(after_help = shrink::EXIT_CODES)]
     Shrink(Box<shrink::Args>),
     /// Name the first layer and block in which a finding's error appears
     #[command(after_help = layers::EXIT_CODES)]
     Layers(Box<rerun::Args>),
-    /// Show what is installed, which backends can run, and what to do about the rest
+    /// Show which backends can run here, and what the others lack
     Doctor(doctor::Args),
     /// List the Neuron SDK releases, with their package versions
     Releases(releases::Args),
-    /// Write the reference's logits, exact or rounded, at every position of some prompts
+    /// Write the reference's logits for some prompts, exact or rounded
     Logits(logits::Args),
-    /// Check that a worker speaks the protocol and keeps the promises that it declares
+    /// Check that a worker follows the protocol
     Conformance(Box<conformance::Args>),
-    /// Write a small seeded random model, to try the tool in seconds and offline
+    /// Write a small random model, for trials that take seconds
     TinyModel(tiny_model::Args),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
@@ -93,16 +94,16 @@ enum Command {
 
 /// Runs the `logitdiff` command with this process's arguments.
 pub fn main() -> ExitCode {
-    let cli =
-        Cli::try_parse_from(bisect::attach_options(std::env::args_os())).unwrap_or_else(|error| {
-            if error.use_stderr() {
-                let text = error.to_string();
-                let cause =
-                    text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-                console::print_error_as_json(&Error::input(cause, "add --help to see the usage"));
-            }
-            error.exit()
-        });
+    let words = bisect::attach_options(std::env::args_os());
+    let matches = help::arranged(Cli::command()).try_get_matches_from(words);
+    let cli = matches.and_then(|matches| Cli::from_arg_matches(&matches)).unwrap_or_else(|error| {
+        if error.use_stderr() {
+            let text = error.to_string();
+            let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+            console::print_error_as_json(&Error::input(cause, "add --help to see the usage"));
+        }
+        error.exit()
+    });
     interrupt::install();
     // From here on, a secret in any argument is hidden wherever a child prints it.
     std::env::args_os().for_each(|word| _ = secrets::redact_given(&word.to_string_lossy()));
@@ -145,8 +146,7 @@ fn dispatch(command: Command) -> Result<Exit> {
         Command::TinyModel(args) => tiny_model::run(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            let mut cli = <Cli as clap::CommandFactory>::command();
-            clap_complete::generate(shell, &mut cli, "logitdiff", &mut script);
+            clap_complete::generate(shell, &mut Cli::command(), "logitdiff", &mut script);
             console::print(&String::from_utf8_lossy(&script));
             Ok(Exit::Pass)
         }

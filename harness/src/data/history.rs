@@ -17,11 +17,14 @@ pub struct History {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct LastPass {
     pub started: String,
-    /// When the first run that failed after it started, unless that is this one.
+    /// That run had findings, and passed only because all were known failures.
+    #[serde(default)]
+    pub known: bool,
+    /// The start of the first run that failed after it. Null if that is this run, or none has.
     pub first_failure: Option<String>,
     /// From the last pass to the first failure, or else to this run.
     pub changes: Vec<Change>,
-    /// The runs since, this one included, that had another verdict or set-up than the one before.
+    /// The later runs, up to this one, whose verdict or set-up differed from the run before.
     pub since: Vec<LaterRun>,
 }
 

@@ -9,7 +9,7 @@ use crate::data::{
     BatchFailure, Comparison, Covered, Description, Finding, Harm, History, Layers, Measured,
     ModelId, Recipe, Repeatability, Step, Verdict, upgrade,
 };
-use crate::support::{Result, files};
+use crate::support::{Result, files, words};
 
 /// Fields are only ever added.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -39,7 +39,7 @@ pub struct Report {
     /// That run, and how this one was held to it.
     #[serde(default)]
     pub(crate) acceptance: Option<Acceptance>,
-    /// What the device's error does to the model. Null without full logits.
+    /// What the device's error does to the model. Null without full logits, or if any are NaN.
     #[serde(default)]
     pub(crate) quality: Option<Quality>,
     /// What its numerics alone would do.
@@ -148,7 +148,7 @@ impl std::fmt::Display for Acceptance {
         write!(
             f,
             "Held to the accepted run of {day}{reason}: {} to its outputs, and {} to its level{bits}",
-            crate::support::words::count(self.rows_held_to_outputs, "row"),
+            words::count(self.rows_held_to_outputs, "row"),
             self.rows_held_to_level
         )
     }
@@ -191,12 +191,8 @@ impl Quality {
 impl std::fmt::Display for Quality {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { kl, top1_agreement, perplexity_ratio } = self;
-        let (decimals, percent) =
-            ((1.0 - kl.max(1e-5).log10().floor()).max(0.0) as usize, 100.0 * top1_agreement);
-        write!(
-            f,
-            "KL {kl:.decimals$}, top-1 agreement {percent:.1}%, perplexity {perplexity_ratio:.3}x"
-        )
+        let (kl, percent) = (words::small(*kl), 100.0 * top1_agreement);
+        write!(f, "KL {kl}, top-1 agreement {percent:.1}%, perplexity {perplexity_ratio:.3}x")
     }
 }
 
@@ -242,6 +238,9 @@ pub struct Example {
     /// From the onset on. In a forced row these are each side's picks on the forced text.
     pub device: String,
     pub reference: String,
+    /// The device's text is a random draw, so it may differ even where the device is right.
+    #[serde(default)]
+    pub sampled: bool,
 }
 
 impl Report {
@@ -260,6 +259,14 @@ impl Report {
 
     pub(crate) fn has_logits(&self) -> bool {
         self.batches.iter().any(|batch| batch.level.is_some())
+    }
+
+    /// Whether two recordings differ at this batch size, with nothing to say if that is rounding.
+    pub(crate) fn is_unsettled(&self, batch: usize) -> bool {
+        self.comparison
+            .iter()
+            .flat_map(|it| &it.batches)
+            .any(|it| it.batch == batch && it.unsettled)
     }
 
     pub(crate) fn layers_of(&self, finding: usize) -> Option<&Layers> {

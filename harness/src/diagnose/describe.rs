@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::region::{self, Phrases};
 use crate::data::{
-    ALLOWANCE, Edge, Feature, Finding, Flag, FlaggedRow, Measured, Report, Scope, Sign, level,
+    ALLOWANCE, Feature, Finding, Flag, FlaggedRow, Measured, Report, Scope, Sign, UnfairDraws,
+    level,
 };
-use crate::judge::{Case, Fault};
+use crate::judge::{Case, Fault, Policy};
 use crate::support::words;
 
 /// Gives the case's finding its words.
 pub fn explain(
     rows: &[Measured],
     case: &Case,
-    edges: &[Edge],
+    policy: &Policy,
     report: &Report,
     finding: &mut Finding,
 ) {
@@ -32,13 +33,20 @@ pub fn explain(
             };
             let when =
                 if fault.region.is_empty() { "the prefill" } else { "the first decode step" };
+            let (verb, rest) =
+                if policy.is_paired { ("differ", " between the two,") } else { ("err", "") };
+            let who = match flags.len() == rows.len() {
+                true => format!("Every row {verb}s"),
+                false if flags.len() == 1 => format!("1 of {} rows {verb}s", rows.len()),
+                false => format!("{} of {} rows {verb}", flags.len(), rows.len()),
+            };
             format!(
-                "Every row errs from {when}: uniformly {}x the rounding noise; {against}",
+                "{who}{rest} from {when}: uniformly {}x the rounding noise; {against}",
                 words::times(level)
             )
         }
         (_, sign, _) if sign.is_of_request() => of_requests(rows, flags),
-        _ => summary(rows, fault, edges, &finding.rows),
+        _ => summary(rows, fault, policy, &finding.rows),
     };
     let in_vain = (diagnosis.tried > 0).then(|| {
         format!(
@@ -104,11 +112,11 @@ fn of_requests(rows: &[Measured], flags: &[Flag]) -> String {
     }
 }
 
-fn summary(rows: &[Measured], fault: &Fault, edges: &[Edge], hit: &[FlaggedRow]) -> String {
+fn summary(rows: &[Measured], fault: &Fault, policy: &Policy, hit: &[FlaggedRow]) -> String {
     let flags = &fault.flags;
     let last_slot = hit.iter().map(|row| row.slot).max().unwrap_or(0);
     let Phrases { who, is_plural, when: bounds, mut clean } =
-        region::phrases(fault, edges, last_slot);
+        region::phrases(fault, &policy.edges, last_slot);
     let wrong: BTreeSet<usize> = hit.iter().map(|row| row.batch).collect();
     let of_its_sizes = rows.iter().filter(|it| wrong.contains(&it.row.batch)).count();
     let there = flags.len() + fault.clean_rows;
@@ -130,6 +138,10 @@ fn summary(rows: &[Measured], fault: &Fault, edges: &[Edge], hit: &[FlaggedRow])
     let all = |sign| flags.iter().all(|flag| flag.sign == sign);
     let is_sampled = flags.iter().all(|flag| !rows[flag.row].row.sampling.is_greedy());
     let (verb, rest) = match flags[0].sign {
+        _ if policy.is_paired && all(Sign::NonFinite) => {
+            (["gives", "give"], " NaN or infinite logits in the new run")
+        }
+        _ if policy.is_paired => (["differs", "differ"], " between the two,"),
         Sign::Text => (["has", "have"], " wrong text"),
         Sign::Changed => (["differs", "differ"], " from the earlier run in some bit"),
         Sign::Picks if is_sampled => {
@@ -162,7 +174,11 @@ fn summary(rows: &[Measured], fault: &Fault, edges: &[Edge], hit: &[FlaggedRow])
         Some(live) if !is_bounded => live,
         _ => when(hit),
     };
-    let tail: String = clean.iter().map(|clause| format!("; {clause}")).collect();
+    let clause = |clause: &String| match clause.strip_suffix("clean") {
+        Some(subject) if policy.is_paired => format!("; {subject}alike"),
+        _ => format!("; {clause}"),
+    };
+    let tail: String = clean.iter().map(clause).collect();
     let lines = BTreeSet::from_iter(hit.iter().filter_map(|row| row.line));
     let place = match lines.first() {
         Some(only) if lines.len() == 1 => format!(", at line {only}"),
@@ -205,9 +221,10 @@ fn evidence(rows: &[Measured], flags: &[Flag]) -> Vec<String> {
             .flat_map(|it| rows[it.row].steps.iter().skip(it.onset));
         let deepest =
             steps.map(|step| step.regret).filter(|it| it.is_finite() && *it > 0.0).reduce(f32::max);
-        return Vec::from_iter(deepest.map(|depth| {
+        let by_depth = deepest.map(|depth| {
             format!("The reference puts these tokens up to {depth:.2} logits below its own picks, more than rounding explains.")
-        }));
+        });
+        return by_depth.into_iter().chain(unfair_draws(rows, flags)).collect();
     }
     let hit: BTreeSet<usize> = flags.iter().map(|flag| flag.row).collect();
     let others =
@@ -215,7 +232,7 @@ fn evidence(rows: &[Measured], flags: &[Flag]) -> Vec<String> {
     let mut lines = Vec::new();
     if let pooled @ 1.. = flags.iter().filter(|flag| flag.pooled).count() {
         lines.push(format!(
-            "In {} the fault is faint, and shows only when the rows are taken together.",
+            "In {} the evidence is enough only together with the other rows'.",
             words::count(pooled, "row")
         ));
     }
@@ -223,6 +240,14 @@ fn evidence(rows: &[Measured], flags: &[Flag]) -> Vec<String> {
         format!("The other rows are at {}x the rounding noise.", words::times(level))
     }));
     lines
+}
+
+/// The sampled row with the most tokens that speak against its sampler.
+fn unfair_draws(rows: &[Measured], flags: &[Flag]) -> Option<String> {
+    let of_tokens = flags.iter().filter(|flag| matches!(flag.sign, Sign::Picks | Sign::Tokens));
+    let all = of_tokens.filter_map(|it| Some((&rows[it.row].row, UnfairDraws::of(&rows[it.row])?)));
+    let (row, unfair) = all.min_by_key(|(_, unfair)| std::cmp::Reverse(unfair.steps.len()))?;
+    Some(format!("In slot {} at batch {}, {}.", row.slot, row.batch, unfair.reason))
 }
 
 #[cfg(test)]

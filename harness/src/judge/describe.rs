@@ -5,8 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::features::Features;
-use crate::data::{Feature, FeatureValue, Region, Term};
+use crate::data::{Feature, FeatureValue, Features, Region, Term};
 
 /// The most that one step weighs for or against the fault, in nats. A step at this is certain.
 pub const CERTAIN: f32 = 3.0;

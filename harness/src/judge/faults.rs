@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::describe::{CERTAIN, Marks};
-use super::features::Features;
 use super::flags::Test;
-use crate::data::{ALLOWANCE, Feature, Flag, Region, Scope, Sign, TYPICAL_DRAW, Term};
+use crate::data::{ALLOWANCE, Feature, Features, Flag, Region, Scope, Sign, TYPICAL_DRAW, Term};
 use crate::support::median;
 
 /// An error of this many times its control is gross: any one step shows whether it is there.

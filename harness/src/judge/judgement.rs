@@ -7,12 +7,12 @@ use std::sync::OnceLock;
 use super::accepted::{self, Held};
 use super::control::{self, Control};
 use super::faults::{Fault, GROSS, Survey};
-use super::features::Features;
 use super::flags::{self, Test};
 use super::scan::Regions;
 use super::sensitivity;
 use crate::data::{
-    Accepted, Edge, Feature, Flag, Known, Level, Measured, Scope, Sensitivity, Sign, Step, Term,
+    Accepted, Edge, Feature, Features, Flag, Known, Level, Measured, Scope, Sensitivity, Sign,
+    Step, Term,
 };
 use crate::support::{median, words};
 

@@ -11,7 +11,6 @@ mod coverage;
 mod describe;
 pub mod draws;
 mod faults;
-mod features;
 mod flags;
 mod judgement;
 pub mod known;

@@ -107,6 +107,7 @@ pub fn rule(manifest: &Manifest, judgement: &Judgement, evidence: &Evidence) -> 
         Verdict::Inconclusive
     };
     let verdict = batches.iter().map(|batch| batch.verdict).fold(whole, Verdict::max);
+    let has_nan = findings.iter().any(Finding::has_nan);
     let report = Report {
         schema: Report::SCHEMA,
         verdict,
@@ -121,7 +122,7 @@ pub fn rule(manifest: &Manifest, judgement: &Judgement, evidence: &Evidence) -> 
         notes,
         baseline: policy.accepted.as_ref().map(|it| it.baseline.level).or(policy.accepted_level),
         acceptance,
-        quality: Quality::of(rows, |step| step.harm),
+        quality: Quality::of(rows, |step| step.harm).filter(|_| !has_nan),
         quality_of_numerics,
         forced_digest: accepted::forced_digest(rows),
         numerics: Some(numerics),
@@ -256,6 +257,8 @@ fn headline(
     let steps = words::count(batches.iter().map(|batch| batch.steps).sum(), "step");
     let flagged: usize = batches.iter().map(BatchSummary::flagged).sum();
     let rows = words::count(rows, "row");
+    let broken: BTreeSet<usize> = manifest.failures.iter().filter_map(|it| it.batch).collect();
+    let broke = format!("backend broke at batch {}", words::list(&broken));
     match verdict {
         Verdict::Pass if flagged > 0 => {
             format!("Nothing new: known failures cover {flagged} of {rows}")
@@ -264,20 +267,15 @@ fn headline(
             format!("No wrong token in {rows} and {steps}; there were no logits to compare")
         }
         Verdict::Pass => format!("Within rounding noise over {rows} and {steps}"),
-        Verdict::Fail => format!("Wrong in {flagged} of {rows}"),
+        Verdict::Fail if broken.is_empty() => format!("Wrong in {flagged} of {rows}"),
+        Verdict::Fail => format!("Wrong in {flagged} of {rows}, and the {broke}"),
         Verdict::Inconclusive
             if batches.iter().all(|batch| batch.verdict == Verdict::Pass) && has_doubts =>
         {
             format!("No fault in {rows}, but not all could be checked")
         }
         Verdict::Inconclusive => format!("Too little was compared to say: {rows} and {steps}"),
-        Verdict::Error => {
-            let broken: BTreeSet<usize> =
-                manifest.failures.iter().filter_map(|f| f.batch).collect();
-            match broken.is_empty() {
-                true => "The backend could not start".into(),
-                false => format!("The backend broke at batch {}", words::list(broken)),
-            }
-        }
+        Verdict::Error if broken.is_empty() => "The backend could not start".into(),
+        Verdict::Error => format!("The {broke}"),
     }
 }

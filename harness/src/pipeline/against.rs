@@ -13,7 +13,11 @@ use crate::judge::Policy;
 use crate::model::Model;
 use crate::reference::measure::paired::{self, Paired, Settled};
 use crate::reference::measure::{Reference, text};
-use crate::support::{Error, Progress, Quadrature, Result, Silent, words};
+use crate::report::setup::{self, Setup};
+use crate::support::{Error, Progress, Quadrature, Result, Silent, escape, words};
+
+/// A cell's rows, and the old recording's tokens for each of them.
+type PairedCell = (CellId, Vec<Paired>, Vec<Vec<u32>>);
 
 struct Recording {
     folder: Folder,
@@ -30,6 +34,14 @@ impl Recording {
             )),
             trace => Ok(trace),
         }
+    }
+
+    fn name(&self) -> String {
+        self.folder.path().display().to_string()
+    }
+
+    fn setup(&self) -> Setup {
+        setup::of_recording(&self.manifest, reports::scenario_text(&self.folder).as_deref())
     }
 }
 
@@ -53,7 +65,7 @@ impl Run {
         policy.is_paired = true;
         let is_itself = is_same_folder(old.folder.path(), new.folder.path());
         policy.doubts.extend(is_itself.then(|| "Anything: --against names this very run".into()));
-        let broken = cells.iter().flat_map(|(_, rows)| rows).filter(|row| row.is_old_broken());
+        let broken = cells.iter().flat_map(|cell| &cell.1).filter(|row| row.is_old_broken());
         policy.doubts.extend(Some(broken.count()).filter(|&rows| rows > 0).map(|rows| {
             let (rows, old) = (words::count(rows, "row"), old.folder.path().display());
             format!("The steps of {rows} at which {old} has NaN or infinite logits")
@@ -61,9 +73,9 @@ impl Run {
         let lacking = lacking(&new, &old);
         policy.doubts.extend(lacking.clone().filter(|_| options.bit_identical));
         let (mut batches, mut unsettled) = (Vec::new(), Vec::new());
-        for batch in cells.iter().map(|(cell, _)| cell.batch).collect::<BTreeSet<_>>() {
-            let own = cells.iter_mut().filter(|(cell, _)| cell.batch == batch);
-            let mut rows: Vec<&mut Paired> = own.flat_map(|(_, rows)| rows).collect();
+        for batch in cells.iter().map(|cell| cell.0.batch).collect::<BTreeSet<_>>() {
+            let own = cells.iter_mut().filter(|cell| cell.0.batch == batch);
+            let mut rows: Vec<&mut Paired> = own.flat_map(|cell| &mut cell.1).collect();
             let difference = paired::summarise(batch, &rows);
             let within = options.max_kl.zip(difference.kl).map(|(most, kl)| f64::from(kl) <= most);
             unsettled.extend((paired::settle(&mut rows, within) == Settled::No).then_some(batch));
@@ -71,8 +83,8 @@ impl Run {
         }
         policy.doubts.extend((!unsettled.is_empty()).then(|| {
             format!(
-                "Whether the difference at batch {} is harmless: no row there can serve as a control. \
-                 The model's weights or --max-kl settle it, where both sides gave scores",
+                "Whether the difference at batch {} is only rounding: there is nothing to measure it against. \
+                 If both sides gave scores, give --model with the weights, or set a limit with --max-kl",
                 words::list(&unsettled)
             )
         }));
@@ -81,7 +93,9 @@ impl Run {
         let Recording { folder, manifest } = &new;
         // Statistics of another reference must not stand in for a cell that OLD lacks.
         manifest.cells.iter().for_each(|cell| _ = std::fs::remove_file(folder.stats(cell)));
-        for (cell, rows) in cells {
+        let mut old_tokens = Vec::new();
+        for (cell, rows, tokens) in cells {
+            old_tokens.extend(tokens);
             let rows: Vec<_> = rows.into_iter().map(|row| row.measured).collect();
             let pieces = text::pieces(&rows, model.tokenizer.as_ref());
             let statistics = Statistics::new(rows, manifest.origin(), measured_by.clone(), pieces);
@@ -89,7 +103,7 @@ impl Run {
         }
         let (rows, pieces) = folder.rows(manifest)?;
         let mut report = examine(None, manifest, &rows, &policy, Default::default(), progress)?;
-        report.examples = examples::choose(&model, None, &rows, &report.findings)?;
+        report.examples = examples::of_recordings(&model, &rows, &old_tokens, &report.findings)?;
         report.reference = measured_by;
         if !manifest.model.has_weights_of(&old.manifest.model) {
             report.notes.push("The two runs do not name the same weights and config".into());
@@ -98,8 +112,14 @@ impl Run {
         let is_whole = report.verdict != Verdict::Inconclusive && lacking.is_none();
         let identical =
             is_whole && !batches.is_empty() && batches.iter().all(|batch| batch.first.is_none());
-        let against = old.folder.path().display().to_string();
-        explain(&mut report, Comparison { against, identical, batches }, &unsettled);
+        let changes = setup::changes(&old.setup(), &new.setup());
+        let comparison =
+            Comparison { run: new.name(), against: old.name(), changes, identical, batches };
+        // A run that was recorded just now has --against in its own command.
+        if self.model.is_none() {
+            report.command = judge_command(&comparison, options);
+        }
+        explain(&mut report, comparison, &unsettled);
         progress.end();
         reports::save(folder, report, (rows, pieces))
     }
@@ -128,7 +148,7 @@ fn pair(
     model: &Model,
     options: &JudgeOptions,
     progress: &dyn Progress,
-) -> Result<Vec<(CellId, Vec<Paired>)>> {
+) -> Result<Vec<PairedCell>> {
     let unlike = |how: String| {
         let [new, old] = [new, old].map(|it| it.folder.path().display());
         Error::input(
@@ -170,14 +190,18 @@ fn pair(
             if rows.iter().any(Paired::differs) {
                 add_twin_noise(&mut rows, &[ours], &twins)?;
             }
-            cells.push((cell.clone(), rows));
+            cells.push((
+                cell.clone(),
+                rows,
+                theirs.rows.into_iter().map(|row| row.tokens).collect(),
+            ));
         }
         progress.advance(1);
     }
     Ok(cells)
 }
 
-/// Each device errs by its own twin's noise. One twin serves for both where they claim the same.
+/// The noise of a difference is that of both devices' twins. Devices with equal numerics share a twin.
 fn add_twin_noise(rows: &mut [Paired], trace: &[Trace], twins: &[Reference]) -> Result<()> {
     let measure = |twin: &Reference| Ok(twin.measure(trace, &Silent)?.concat());
     let measured = twins.iter().map(measure).collect::<Result<Vec<_>>>()?;
@@ -192,11 +216,32 @@ fn add_twin_noise(rows: &mut [Paired], trace: &[Trace], twins: &[Reference]) -> 
     Ok(())
 }
 
-fn explain(report: &mut Report, comparison: Comparison, unsettled: &[usize]) {
-    let Comparison { against, identical, batches } = &comparison;
+fn judge_command(Comparison { run, against, .. }: &Comparison, options: &JudgeOptions) -> String {
+    let mut words = ["logitdiff", "judge", run, "--against", against].map(String::from).to_vec();
+    let flags = [
+        ("--model", options.model.clone()),
+        ("--max-kl", options.max_kl.map(|it| it.to_string())),
+        ("--false-alarm-rate", options.false_alarm_rate.map(|it| it.to_string())),
+        ("--known-failures", options.known_failures.as_ref().map(|it| it.display().to_string())),
+    ];
+    words.extend(
+        flags.into_iter().filter_map(|(flag, value)| Some([flag.into(), value?])).flatten(),
+    );
+    words.extend(options.bit_identical.then(|| "--bit-identical".into()));
+    words.extend(options.reference.flags());
+    escape::shell_command(&words)
+}
+
+fn explain(report: &mut Report, mut comparison: Comparison, unsettled: &[usize]) {
     for batch in report.batches.iter_mut().filter(|it| unsettled.contains(&it.batch)) {
         batch.verdict = batch.verdict.max(Verdict::Inconclusive);
+        // The noise there was taken from the difference itself, so no multiple of it means anything.
+        if batch.verdict == Verdict::Inconclusive {
+            (batch.level, batch.limit, batch.harmless_flips) = (None, None, 0);
+        }
     }
+    comparison.batches.iter_mut().for_each(|it| it.unsettled = unsettled.contains(&it.batch));
+    let Comparison { run, against, identical, batches, .. } = &comparison;
     let differs = batches.iter().any(|it| it.first.is_some());
     let unchecked = "neither was checked against a reference";
     report.summary = match report.verdict {
@@ -206,11 +251,23 @@ fn explain(report: &mut Report, comparison: Comparison, unsettled: &[usize]) {
             let sizes = words::list(batches.iter().map(|it| it.batch));
             format!("The same as {against} within noise at batch {sizes}; {unchecked}")
         }
+        Verdict::Fail => report.summary.replacen("Wrong", "The two recordings differ", 1),
         Verdict::Inconclusive if !unsettled.is_empty() => {
-            format!("Differs from {against} throughout batch {}", words::list(unsettled))
+            format!("The two recordings differ throughout batch {}", words::list(unsettled))
         }
         _ => format!("{}, against {against}", report.summary),
     };
+    for sentence in report.findings.iter_mut().flat_map(|finding| &mut finding.evidence) {
+        *sentence = sentence.replace("go wrong", "differ");
+    }
+    // Only the reference can say which side to narrow down.
+    for finding in report.findings.iter_mut().filter(|it| it.cause.is_none()) {
+        let [new, old] =
+            [run, against].map(|it| escape::shell_command(&["logitdiff", "judge", it]));
+        finding.advice = Some(format!(
+            "To learn which side is wrong, judge each against the reference, with the model's weights: `{new}` and `{old}`."
+        ));
+    }
     report.notes.extend(batches.iter().filter(|_| differs).map(ToString::to_string));
     let parted: usize = batches.iter().map(|batch| batch.parted_rows).sum();
     report.not_checked.extend((parted > 0).then(|| {

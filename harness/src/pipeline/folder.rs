@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::data::{
     CellId, Manifest, Measured, Pieces, Scenario, Statistics, Trace, stats_file, trace_file,
 };
-use crate::report::RUNS;
+use crate::report::{EARLIER, RUNS};
 use crate::support::{Error, Result, files, input};
 
 const DEFAULT_PARENT: &str = "logitdiff-runs";
@@ -210,12 +210,20 @@ pub fn set_aside(dir: &Path, names: &[impl AsRef<Path>]) -> Result<()> {
     if present.is_empty() {
         return Ok(());
     }
-    let aside = claim(&dir.join("earlier"), |n| n.to_string())?;
+    let aside = claim(&dir.join(EARLIER), |n| n.to_string())?;
     present.into_iter().try_for_each(|name| {
         let from = dir.join(name);
         let to = aside.join(from.file_name().unwrap_or_default());
         std::fs::rename(&from, to).map_err(|e| Error::file("move", &from, &e))
     })
+}
+
+/// The newest folder that [`set_aside`] made in `dir`.
+pub fn last_set_aside(dir: &Path) -> Option<PathBuf> {
+    let folders = std::fs::read_dir(dir.join(EARLIER)).ok()?.flatten();
+    folders
+        .max_by_key(|entry| entry.metadata().and_then(|it| it.modified()).ok())
+        .map(|it| it.path())
 }
 
 /// Creates the first of `name(1)`, `name(2)` and so on that is not taken, even by a run beside us.

@@ -190,7 +190,7 @@ pub fn examine(
             matches!(&open, Some(Question::Cause(flags)) if flags[0].scope == Scope::Local);
         let mut findings = std::mem::take(&mut report.findings);
         for (case, finding) in cases.iter().zip(&mut findings) {
-            diagnose::explain(rows, case, &policy.edges, &report, finding);
+            diagnose::explain(rows, case, policy, &report, finding);
             finding.advice = advice::of(case, rows, manifest, &report.reference.name);
         }
         report.findings = findings;

@@ -6,7 +6,7 @@ use super::shards::{self, Part};
 use super::suite::{self, SuiteManifest};
 use super::{Done, Folder, JudgeOptions, Judged, Run};
 use crate::data::{Shard, new_id, share_of_rate};
-use crate::support::{Error, Progress, Result, words};
+use crate::support::{Error, Progress, Result};
 
 pub fn merge(
     runs: &[PathBuf],
@@ -66,9 +66,6 @@ fn merge_suites(
     }
     let missing =
         shards::missing(&given.iter().map(|(dir, m)| (*dir, m.shard)).collect::<Vec<_>>())?;
-    if !missing.is_empty() {
-        progress.note(&format!("warning: shard {} is missing", words::list(&missing)));
-    }
     let SuiteManifest { name, members, .. } = &given[0].1;
     let whole = SuiteManifest::new(name, members.clone(), members.clone(), None);
     let parts_of = |name: &String| {

@@ -58,6 +58,8 @@ impl Done<Judged> {
         let manifests: Vec<&Manifest> = self.finished().map(|(run, _)| &run.manifest).collect();
         let mut notes = known::unmatched(&options.known()?, &manifests);
         notes.retain(|_| manifests.len() == self.runs.len());
+        let missing = manifests.first().map_or(&[][..], |it| &it.missing_shards);
+        notes.extend(missing.iter().map(|shard| format!("Shard {shard} is missing")));
         let member = |(name, run): &(String, Option<Judged>)| Member {
             name: name.clone(),
             report: run.as_ref().map(|(_, report)| report.clone()),

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::Folder;
+use super::folder::{self, Folder};
 use super::suite::{self, SuiteManifest};
-use crate::data::{Manifest, Measured, Pieces, ROUNDING, Report};
+use crate::data::{History, Manifest, Measured, Pieces, ROUNDING, Report};
 use crate::reference::fault::Kind;
 use crate::report::diff::{self, Diff, Side};
 use crate::report::suite::{Member, Summary};
@@ -37,8 +37,12 @@ pub fn read(folder: &Folder) -> Result<Report> {
     Ok(report)
 }
 
+pub fn scenario_text(folder: &Folder) -> Option<String> {
+    input::read_text(&folder.scenario(), LARGEST_SCENARIO).ok()
+}
+
 fn loaded(folder: &Folder, report: Report, measured: Option<(Vec<Measured>, Pieces)>) -> Loaded {
-    let scenario = input::read_text(&folder.scenario(), LARGEST_SCENARIO).ok();
+    let scenario = scenario_text(folder);
     Loaded {
         suite: suite::around(folder.path()),
         ..Loaded::new(report, scenario.as_deref(), measured)
@@ -70,7 +74,29 @@ pub fn add_to_history(dir: &Path, folder: &Folder, report: &mut Report) -> Resul
     run.report.history = Some(history::add(dir, &run, folder.path())?);
     report.history.clone_from(&run.report.history);
     files::write_json(&folder.report(), report)?;
-    write(folder.path(), run.renderings())
+    write(folder.path(), run.renderings())?;
+    // An earlier run that cannot be read keeps its page as it was.
+    let _ = relink_displaced(dir, folder.path());
+    Ok(())
+}
+
+/// The run that this one displaced now lies deeper, so its pages need another link to the history.
+fn relink_displaced(history: &Path, run: &Path) -> Result<()> {
+    let suite = suite::around(run).map(|_| run.join("../.."));
+    let Some(aside) = folder::last_set_aside(suite.as_deref().unwrap_or(run)) else {
+        return Ok(());
+    };
+    let name = run.file_name().unwrap_or_default().to_string_lossy();
+    let moved =
+        Folder::open(&suite.as_ref().map_or(aside.clone(), |_| suite::member(&aside, &name)))?;
+    let (mut earlier, path) = (load(&moved)?, history::route(moved.path(), history));
+    let is_stale = |it: &&mut History| it.path != path && it.path == history::route(run, history);
+    let stale = earlier.report.history.as_mut().filter(is_stale);
+    let Some(stale) = stale.filter(|_| earlier.measured.is_some()) else { return Ok(()) };
+    stale.path = path;
+    files::write_json(&moved.report(), &earlier.report)?;
+    write(moved.path(), earlier.renderings())?;
+    suite.map_or(Ok(()), |_| save_suite(&aside, &of_suite(&aside, |_, member| read(member))?))
 }
 
 /// Writes the renderings of a saved report. Only a `history` changes `report.json`.
@@ -89,7 +115,7 @@ pub fn render_again(folder: &Folder, history: Option<&Path>) -> Result<Report> {
     Ok(run.report)
 }
 
-/// `report` gives that of each member that was judged.
+/// The summary of a saved suite. `report` reads the report of a member that was judged.
 pub fn of_suite(
     dir: &Path,
     mut report: impl FnMut(&str, &Folder) -> Result<Report>,
@@ -99,7 +125,10 @@ pub fn of_suite(
         let folder = manifest.open(dir, name)?.filter(|run| run.report().exists());
         Ok(Member { name: name.clone(), report: folder.map(|run| report(name, &run)).transpose()? })
     };
-    Ok(Summary::new(manifest.own_members.iter().map(member).collect::<Result<_>>()?, Vec::new()))
+    let members = manifest.own_members.iter().map(member).collect::<Result<_>>()?;
+    let saved = std::fs::read(dir.join("report.json")).unwrap_or_default();
+    let saved: serde_json::Value = serde_json::from_slice(&saved).unwrap_or_default();
+    Ok(Summary::new(members, serde_json::from_value(saved["notes"].clone()).unwrap_or_default()))
 }
 
 pub fn diff(old: &Path, new: &Path) -> Result<Diff> {

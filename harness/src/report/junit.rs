@@ -4,9 +4,9 @@
 
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
-use super::{phrases, setup};
+use super::{location, phrases, setup};
 use crate::data::{BatchFailure, BatchSummary, Finding, Report, Verdict};
-use crate::support::{escape::terminal_block, escape::terminal_line};
+use crate::support::{escape::terminal_block, escape::terminal_line, words};
 
 const ROWS_LISTED: usize = 40;
 
@@ -47,7 +47,7 @@ fn cases(report: &Report) -> Vec<(String, TestCaseStatus)> {
     let has_case = |error: &&BatchFailure| report.batches.iter().any(|b| stops(error, b));
     let unplaced = report.errors.iter().find(|error| !has_case(error));
     cases.extend(unplaced.map(|error| ("backend".into(), broke(report, error))));
-    // Whatever else keeps a run from passing must not read as green.
+    // A run that did not pass must have a red case, whatever the reason.
     let is_red = |status: &TestCaseStatus| matches!(status, TestCaseStatus::NonSuccess { .. });
     if report.verdict != Verdict::Pass && !cases.iter().any(|(_, status)| is_red(status)) {
         let failure = TestCaseStatus::non_success(NonSuccessKind::Failure);
@@ -79,7 +79,7 @@ fn outcomes(report: &Report, batch: &BatchSummary) -> Vec<(&'static str, TestCas
     };
     let error = report.errors.iter().find(|error| stops(error, batch));
     let unfinished = (batch.verdict == Verdict::Inconclusive)
-        .then(|| inconclusive("Too little was compared at this batch size"));
+        .then(|| inconclusive(&words::capitalised(&phrases::batch_note(report, batch))));
     let outcomes = [
         ("findings", of_findings(TestCaseStatus::non_success(NonSuccessKind::Failure), &unknown)),
         ("backend", error.map(|error| broke(report, error)).or(unfinished)),
@@ -90,9 +90,11 @@ fn outcomes(report: &Report, batch: &BatchSummary) -> Vec<(&'static str, TestCas
 }
 
 fn details(report: &Report, finding: &Finding, batch: usize) -> String {
-    let cause = finding.cause.as_deref().unwrap_or("not confirmed");
-    let mut lines = vec![finding.summary.clone(), format!("Cause: {cause}")];
-    lines.extend(phrases::size(finding));
+    let cause = finding.cause.as_deref().unwrap_or(location::no_cause(finding));
+    let mut lines = vec![finding.summary.clone()];
+    lines.extend(finding.location.iter().map(|it| format!("Where: {}", it.summary)));
+    lines.push(format!("Cause: {cause}"));
+    lines.extend(phrases::size(report, finding));
     lines.extend(finding.known.iter().map(|reason| format!("Known: {reason}")));
     lines.extend(finding.evidence.iter().cloned());
     let layers = report.findings.element_offset(finding).and_then(|index| report.layers_of(index));
@@ -115,7 +117,9 @@ fn broke(report: &Report, error: &BatchFailure) -> TestCaseStatus {
     let kind = serde_json::to_value(failure.kind).unwrap_or_default();
     let remedy = failure.remedy.as_ref().map(|remedy| format!("Try: {remedy}"));
     let repeat = format!("Repeat: {}", terminal_line(&report.command));
-    let parts = [Some(failure.message.clone()), failure.log_tail.clone(), remedy, Some(repeat)];
+    let log = failure.log.as_ref().map(|path| format!("Log: {path}"));
+    let parts =
+        [Some(failure.message.clone()), log, failure.log_tail.clone(), remedy, Some(repeat)];
     let details = parts.into_iter().flatten().collect::<Vec<_>>().join("\n");
     let status = TestCaseStatus::non_success(NonSuccessKind::Error);
     described(status, kind.as_str().unwrap_or_default(), &failure.message, &details)

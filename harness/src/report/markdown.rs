@@ -3,8 +3,9 @@
 //! Prompts, model output, names and logs go in code spans and fences, where nothing is markup,
 //! a link or a mention.
 
-use super::phrases::{self, ONSET_MARK};
-use super::setup;
+use super::contrast::PARTING_MARK;
+use super::wording::Wording;
+use super::{location, phrases, setup};
 use crate::data::{Finding, Report};
 use crate::support::{escape::terminal_line, words};
 
@@ -28,7 +29,7 @@ pub fn render(report: &Report, room: usize) -> String {
     fit([title].into_iter().chain(body(report, "###")).chain(terms(report)), room)
 }
 
-/// Joins those of the blocks that fit in `room` bytes, and says so if some did not.
+/// Joins the blocks that fit in `room` bytes, and says if any were left out.
 pub fn fit(blocks: impl IntoIterator<Item = String>, room: usize) -> String {
     let (mut kept, mut is_whole) = (String::new(), true);
     for block in blocks {
@@ -57,6 +58,9 @@ pub fn body(report: &Report, hashes: &str) -> Vec<String> {
         code(&report.scenario),
         text(&phrases::moment(&report.started)),
     )];
+    let sides = phrases::recordings(report).into_iter();
+    let sides = Vec::from_iter(sides.map(|(label, it)| format!("- **{label}:** {}", text(&it))));
+    blocks.extend((!sides.is_empty()).then(|| sides.join("\n")));
     blocks.extend(history(report));
     for (index, own) in phrases::by_urgency(report).take(FINDINGS_SHOWN) {
         blocks.push(format!("{hashes} {}", finding(report, index, own).join("\n\n")));
@@ -102,9 +106,11 @@ fn more(all: usize, shown: usize, noun: &str) -> Option<String> {
 
 fn finding(report: &Report, index: usize, finding: &Finding) -> Vec<String> {
     let known = if finding.known.is_some() { "Known failure: " } else { "" };
-    let cause = finding.cause.as_deref().map_or_else(|| "not confirmed".into(), code);
+    let cause = finding.cause.as_deref().map_or_else(|| location::no_cause(finding).into(), code);
     let meaning = text(finding.meaning.as_deref().unwrap_or_default());
-    let mut points = Vec::from_iter(phrases::size(finding).map(|it| format!("- **Size:** {it}")));
+    let place = finding.location.iter().map(|it| format!("- **Where:** {}", prose(&it.summary)));
+    let size = phrases::size(report, finding).map(|it| format!("- **Size:** {it}"));
+    let mut points = Vec::from_iter(place.chain(size));
     points.push(format!("- **Cause:** {cause}. {meaning}").trim_end().to_owned());
     points.extend(finding.known.iter().map(|why| format!("- **Known:** {}", text(why))));
     if !finding.evidence.is_empty() {
@@ -114,23 +120,14 @@ fn finding(report: &Report, index: usize, finding: &Finding) -> Vec<String> {
     points.extend(report.layers_of(index).map(|it| format!("- **Layers:** {}", text(&it.summary))));
     points.extend(finding.advice.iter().map(|advice| format!("- **Try:** {}", prose(advice))));
     let mut blocks = vec![format!("{known}{}", text(&finding.summary)), points.join("\n")];
-    if let Some((example, row)) = phrases::example(report, index) {
-        blocks.push(format!(
-            "Batch {}, slot {}, prompt {}; `{ONSET_MARK}` marks step {}, position {}{}:",
-            row.batch,
-            row.slot,
-            code(&row.prompt),
-            row.step,
-            row.position,
-            phrases::example_note(example, row)
-        ));
-        let before = words::ending(&terminal_line(&example.before), EXAMPLE_COLUMNS);
-        let side = |(name, after): (&str, &String)| {
-            let after = words::beginning(&terminal_line(after), 2 * EXAMPLE_COLUMNS);
-            format!("{name:9}  {before}{ONSET_MARK}{after}")
-        };
-        let sides = [("device", &example.device), ("reference", &example.reference)];
-        blocks.push(fenced("text", sides.map(side)));
+    if let Some((contrast, row)) = phrases::example(report, index)
+        && let Some((shared, endings)) = contrast.lines(3 * EXAMPLE_COLUMNS)
+    {
+        let (wording, place) = (Wording::of(report), phrases::place(row, code(&row.prompt)));
+        let place = words::capitalised(&place);
+        blocks.push(format!("{place}; the texts part at `{PARTING_MARK}`{}:", contrast.note));
+        let sides = [wording.device, wording.reference].into_iter().zip(endings);
+        blocks.push(fenced("text", sides.map(|(side, own)| format!("{side:9}  {shared}{own}"))));
     }
     blocks.extend(finding.known_failure_entry.iter().map(|entry| {
         let entry = fenced("toml", entry.lines().map(line));
@@ -143,14 +140,18 @@ fn finding(report: &Report, index: usize, finding: &Finding) -> Vec<String> {
 
 fn errors(report: &Report, hashes: &str) -> Vec<String> {
     let mut blocks = Vec::new();
-    for (batches, failure) in phrases::errors(report).take(ERRORS_SHOWN) {
-        blocks.push(match batches {
+    for crash in phrases::errors(report).take(ERRORS_SHOWN) {
+        let failure = crash.failure;
+        blocks.push(match &crash.batches {
             Some(batches) => format!("{hashes} {batches}: the backend broke"),
             None => format!("{hashes} The backend could not start"),
         });
-        let message = failure.message.lines().take(LOG_LINES_SHOWN);
-        let lines = message.chain(phrases::log_tail(failure, LOG_LINES_SHOWN));
-        blocks.push(fenced("text", lines.map(line)));
+        let mut lines = Vec::from_iter(failure.message.lines().take(LOG_LINES_SHOWN).map(line));
+        for log in crash.logs(LOG_LINES_SHOWN).iter().take(ERRORS_SHOWN) {
+            lines.push(line(&format!("--- {}: {}", log.label, log.path.unwrap_or("its end"))));
+            lines.extend(log.tail.iter().map(|it| line(it)));
+        }
+        blocks.push(fenced("text", lines));
         blocks.extend(failure.remedy.iter().map(|remedy| format!("**Try:** {}", prose(remedy))));
     }
     blocks.extend(more(phrases::errors(report).count(), ERRORS_SHOWN, "error"));
@@ -158,13 +159,13 @@ fn errors(report: &Report, hashes: &str) -> Vec<String> {
 }
 
 fn batches(report: &Report) -> Option<String> {
-    let mut table = "| Batch | Verdict | Rows | Wrong slots | Result |\n\
-        |--:|---|--:|---|---|"
-        .to_owned();
+    let wrong = words::capitalised(Wording::of(report).wrong);
+    let mut table =
+        format!("| Batch | Verdict | Rows | {wrong} slots | Result |\n|--:|---|--:|---|---|");
     for batch in &report.batches {
-        let verdict = phrases::verdict(batch.verdict).to_lowercase();
+        let verdict = phrases::outcome(batch.verdict, batch.flagged() > 0).to_lowercase();
         let slots = words::beginning(&phrases::wrong_slots(batch), EXAMPLE_COLUMNS);
-        let note = phrases::batch_note(batch);
+        let note = phrases::batch_note(report, batch);
         table += &format!("\n| {} | {verdict} | {} | {slots} | {note} |", batch.batch, batch.rows);
     }
     (!report.batches.is_empty()).then_some(table)
@@ -188,10 +189,10 @@ fn line(raw: &str) -> String {
     words::beginning(&terminal_line(raw), LINE_COLUMNS)
 }
 
-/// A sentence that shows as it is written.
+/// Escapes a sentence, so that none of it is read as markup.
 pub fn text(raw: &str) -> String {
     let word = |word: &str| {
-        // No backslash stops a mention, an issue number or an address from becoming a link.
+        // GitHub links mentions, issue numbers and addresses even when they are escaped.
         if word.contains(['@', '#']) || word.contains("://") || word.contains("www.") {
             return code(word);
         }
@@ -203,7 +204,7 @@ pub fn text(raw: &str) -> String {
 }
 
 /// As [`text`], but a command between backticks shows as code.
-fn prose(raw: &str) -> String {
+pub fn prose(raw: &str) -> String {
     let parts: Vec<&str> = raw.split('`').collect();
     let is_plain = |part: &&str| !part.is_empty() && !part.contains(['@', '#']);
     let is_paired = parts.len() % 2 == 1 && parts[..parts.len() - 1].iter().all(is_plain);

@@ -4,21 +4,26 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde_json::{Value, json};
 
-use crate::data::{ALLOWANCE, Errors, FlaggedRow, Gauge, Measured, Pieces, Report, plan};
-use crate::support::escape::terminal_line;
+use super::exhibit::{Fault, suspects, unfair_draws};
+use super::wording::Wording;
+use crate::data::{
+    ALLOWANCE, BatchSummary, Errors, FlaggedRow, Gauge, Measured, Pieces, Report, Sampling,
+    Verdict, plan,
+};
+use crate::support::{escape::terminal_line, words};
 
 /// Past this size, the remaining rows go without their lists of top tokens.
 const BYTES_FOR_STEPS: usize = 4_600_000;
 const PROMPT_TOKENS: usize = 200;
-/// Each digit holds five bits; those of the upper half say that more digits follow.
+/// Numbers are base-32 varints: a digit in the upper half means that more digits follow.
 const DIGITS: &[u8; 64] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_";
-/// A size is stored as its logarithm, in this many steps for each doubling, with 1 at `UNIT`.
-const STEPS_A_DOUBLING: f32 = 24.0;
-const UNIT: f32 = 720.0;
-/// A flagged row is drawn by another measure only where that shows the fault this much better.
-const CLEARER: f32 = 1.5;
+/// A size is stored as `log2(size) * CODES_PER_DOUBLING + CODE_OF_ONE`.
+const CODES_PER_DOUBLING: f32 = 24.0;
+const CODE_OF_ONE: f32 = 720.0;
+/// A flagged row is drawn by another measure only if its error there is this many times higher.
+const GAIN_TO_SWITCH_MEASURE: f32 = 1.5;
 
-type Measure = (&'static str, fn(&Errors) -> Gauge);
+pub type Measure = (&'static str, fn(&Errors) -> Gauge);
 const MEASURES: [Measure; 3] = [("head", |e| e.head), ("plain", |e| e.plain), ("peak", |e| e.peak)];
 
 #[derive(Default)]
@@ -35,7 +40,8 @@ impl Digits {
 
     /// 0 stands for none.
     fn push_size(&mut self, size: Option<f32>) {
-        let code = |size: f32| (size.log2() * STEPS_A_DOUBLING + UNIT).round().clamp(1.0, 4000.0);
+        let code =
+            |size: f32| (size.log2() * CODES_PER_DOUBLING + CODE_OF_ONE).round().clamp(1.0, 4000.0);
         self.push(size.map_or(0, |size| code(size) as usize));
     }
 }
@@ -99,6 +105,10 @@ pub fn pack(report: &Report, rows: &[Measured], pieces: &Pieces) -> Value {
             "onset": onset(index),
             "symptom": flag.and_then(|flagged| flagged.symptom), "steps": steps,
         }));
+        for (key, value) in extras(report, measured, flag.copied()) {
+            bytes += value.as_str().map_or(0, str::len);
+            packed[index][key] = value;
+        }
     }
     for index in by_interest(report, rows.len(), &flags) {
         if bytes + vocabulary.bytes < BYTES_FOR_STEPS {
@@ -114,7 +124,64 @@ pub fn pack(report: &Report, rows: &[Measured], pieces: &Pieces) -> Value {
         "ids": vocabulary.ids.0,
         "pieces": vocabulary.texts,
         "allowance": ALLOWANCE,
+        "words": Wording::of(report),
+        "compared": report.comparison.is_some(),
     })
+}
+
+/// The fields that only some rows have.
+fn extras(
+    report: &Report,
+    measured: &Measured,
+    flag: Option<&FlaggedRow>,
+) -> Vec<(&'static str, Value)> {
+    let (row, fault) = (&measured.row, flag.map(|flag| Fault::of(measured, flag)));
+    let is_inconclusive =
+        |it: &BatchSummary| it.batch == row.batch && it.verdict == Verdict::Inconclusive;
+    let is_unsettled = flag.is_none() && report.is_unsettled(row.batch);
+    let is_open = is_unsettled || flag.is_none() && report.batches.iter().any(is_inconclusive);
+    let is_sampled = !row.sampling.is_greedy();
+    let unfair = unfair_draws(measured, flag);
+    let of_prompt = row.call.prompt_difference().map(|it| it.detail.clone());
+    let damaged = measured.text_damage.and_then(|damage| match damage.is_streamed {
+        true => row.call.streamed_text.as_deref(),
+        false => row.text.as_deref(),
+    });
+    let fields = [
+        ("fault", fault.map(|it| json!(it))),
+        ("open", is_open.then(|| true.into())),
+        ("unsettled", is_unsettled.then(|| true.into())),
+        ("text", damaged.map(|text| terminal_line(text).into())),
+        ("sampling", is_sampled.then(|| sampling_in_words(row.sampling).into())),
+        (
+            "draws",
+            is_sampled.then(|| draws(measured, unfair.as_ref().map_or(1, |it| it.order)).into()),
+        ),
+        ("order", is_sampled.then(|| unfair.as_ref().map_or(1, |it| it.order).into())),
+        ("suspects", flag.map(|flag| suspects(measured, flag).into())),
+        ("evidence", unfair.map(|it| it.reason + ".").or(of_prompt).map(Into::into)),
+    ];
+    fields.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+}
+
+fn sampling_in_words(Sampling { temperature, top_k, top_p, .. }: Sampling) -> String {
+    let filters = [
+        (top_k > 0).then(|| format!("top-k {top_k}")),
+        (top_p < 1.0).then(|| format!("top-p {top_p}")),
+    ];
+    words::list(
+        [format!("temperature {temperature}")].into_iter().chain(filters.into_iter().flatten()),
+    )
+}
+
+/// For each step: the token's probability, then 1 plus the thousandths of probability before it.
+fn draws(measured: &Measured, order: usize) -> String {
+    let mut digits = Digits::default();
+    for draw in measured.steps.iter().map(|step| step.draw.as_ref()) {
+        digits.push_size(draw.map(|it| it.chance).filter(|&chance| chance > 0.0));
+        digits.push(draw.map_or(0, |it| 1 + (it.starts[order] * 1000.0).round() as usize));
+    }
+    digits.0
 }
 
 /// The workloads and passes that the rows have, each in words.
@@ -129,7 +196,7 @@ fn names(rows: &[Measured]) -> Value {
 
 type Flags<'r> = BTreeMap<usize, &'r FlaggedRow>;
 
-/// By row. Several findings can hit one row.
+/// Each flagged row's earliest flag, since several findings can hit one row.
 fn earliest_flags(report: &Report) -> Flags<'_> {
     let mut flagged: Vec<&FlaggedRow> = report.findings.iter().flat_map(|f| &f.rows).collect();
     flagged.sort_by_key(|row| std::cmp::Reverse(row.step));
@@ -145,14 +212,15 @@ fn by_interest(report: &Report, rows: usize, flags: &Flags) -> Vec<usize> {
     order
 }
 
-/// A fault in the output head, or in a few logits, hardly shows in the first measure.
-fn clearest_measure(row: &Measured, onset: Option<usize>) -> Measure {
+/// The head measure is the default, but a fault in the output head or in a few logits hardly shows in it.
+pub fn clearest_measure(row: &Measured, onset: Option<usize>) -> Measure {
     let Some(onset) = onset else { return MEASURES[0] };
     let height = |(_, gauge): Measure| {
         let errors = row.steps.iter().skip(onset).take(8).filter_map(|step| step.errors);
         errors.map(|errors| gauge(&errors).ratio()).sum::<f32>()
     };
-    let clearer = |a: Measure, b: Measure| if height(b) > CLEARER * height(a) { b } else { a };
+    let clearer =
+        |a: Measure, b: Measure| if height(b) > GAIN_TO_SWITCH_MEASURE * height(a) { b } else { a };
     MEASURES.into_iter().fold(MEASURES[0], clearer)
 }
 

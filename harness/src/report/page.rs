@@ -13,6 +13,8 @@ pub const JUNIT: &str = "junit.xml";
 pub const TREND: &str = "index.html";
 /// The folder of a suite's members.
 pub const RUNS: &str = "runs";
+/// Where a run or a suite moves when another is saved in its folder.
+pub const EARLIER: &str = "earlier";
 
 macro_rules! templates {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../templates/", $name)))),*] };

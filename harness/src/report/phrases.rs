@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use super::contrast::Contrast;
+use super::wording::Wording;
 use crate::data::{
-    ALLOWANCE, BatchSummary, Change, Example, Failure, Finding, FlaggedRow, Pass, Report, Verdict,
+    ALLOWANCE, BatchFailure, BatchSummary, Change, Failure, Finding, FlaggedRow, Report, Verdict,
 };
 use crate::support::words;
 
-pub const ONSET_MARK: &str = ">>";
+const CHANGES_SHOWN: usize = 8;
 
 pub fn verdict(verdict: Verdict) -> &'static str {
     match verdict {
@@ -33,6 +35,19 @@ pub fn subject(report: &Report) -> String {
         (report.numerics.unwrap_or(report.precision).to_string(), backend(&report.backend.name));
     let label = report.label.as_ref().map_or_else(String::new, |label| format!(" ({label})"));
     format!("{} in {precision} on {backend}{label}, {}", report.model.name, report.scenario)
+}
+
+/// With `--against`: which recording is which side, and how their set-ups differ, each with a label.
+pub fn recordings(report: &Report) -> Vec<(&'static str, String)> {
+    let Some(it) = &report.comparison else { return Vec::new() };
+    let mut changes = Vec::from_iter(it.changes.iter().take(CHANGES_SHOWN).map(Change::to_string));
+    changes.extend((it.changes.len() > CHANGES_SHOWN).then(|| "and more in report.json".into()));
+    let run = if it.run.is_empty() { "this run" } else { &it.run };
+    let changed = (!changes.is_empty()).then(|| ("Changed", changes.join("; ")));
+    [("New run", run.to_owned()), ("Old run", it.against.clone())]
+        .into_iter()
+        .chain(changed)
+        .collect()
 }
 
 /// "2026-03-01 02:00 UTC".
@@ -70,14 +85,14 @@ fn against_noise(level: f32) -> String {
     format!("{}x the rounding noise", words::times(level))
 }
 
-/// The one size that every rendering gives for a finding. A uniform one's summary has it already.
+/// A finding's size, in every format. None for a uniform finding, whose summary states it.
 pub fn multiple(finding: &Finding) -> Option<String> {
-    let level = finding.level.filter(|_| !finding.uniform)?;
-    Some(format!("{}x the rounding noise", words::times(level)))
+    finding.level.filter(|_| !finding.uniform).map(against_noise)
 }
 
-pub fn size(finding: &Finding) -> Option<String> {
-    multiple(finding).map(|multiple| format!("The logits are off by {multiple}."))
+pub fn size(report: &Report, finding: &Finding) -> Option<String> {
+    let verb = if report.comparison.is_some() { "differ" } else { "are off" };
+    multiple(finding).map(|multiple| format!("The logits {verb} by {multiple}."))
 }
 
 /// What a reader needs to know of the words in this report, in a sentence each.
@@ -90,11 +105,16 @@ pub fn terms(report: &Report) -> Vec<String> {
         let limit = words::times(limits.reduce(f32::max).unwrap_or(ALLOWANCE));
         format!("; a healthy backend's typical error is at most about {limit}x that")
     });
-    let noise = format!(
-        "Rounding noise is the error in the logits that {} alone causes{}.",
-        report.numerics.unwrap_or(report.precision),
-        usual.unwrap_or_default()
-    );
+    let noise = match report.comparison {
+        Some(_) => "Rounding noise is how far two healthy runs would differ. Without the model's \
+            weights, it is estimated from the slot in which the two agree best."
+            .into(),
+        None => format!(
+            "Rounding noise is the error in the logits that {} alone causes{}.",
+            report.numerics.unwrap_or(report.precision),
+            usual.unwrap_or_default()
+        ),
+    };
     let has_rows = report.batches.iter().any(|batch| batch.rows > 0);
     [has_rows.then(|| row.into()), report.has_logits().then_some(noise)]
         .into_iter()
@@ -102,7 +122,7 @@ pub fn terms(report: &Report) -> Vec<String> {
         .collect()
 }
 
-/// For a run in a history that did not pass: a sentence, and the changes that it introduces.
+/// For a run that did not pass and has a history: a sentence, and the list of changes that follows it.
 pub fn last_pass(report: &Report) -> Option<(String, Vec<String>)> {
     let history = report.history.as_ref().filter(|_| report.verdict != Verdict::Pass)?;
     let Some(pass) = &history.last_pass else {
@@ -116,35 +136,62 @@ pub fn last_pass(report: &Report) -> Option<(String, Vec<String>)> {
         true => format!("No recorded version or setting changed {span}."),
         false => format!("Changed {span}:"),
     };
-    let sentence = format!("It last passed on {}{failed}. {changed}", moment(&pass.started));
+    let passed = if pass.known { "had only known failures" } else { "passed" };
+    let sentence = format!("It last {passed} on {}{failed}. {changed}", moment(&pass.started));
     Some((sentence, pass.changes.iter().map(Change::to_string).collect()))
 }
 
-pub fn example(report: &Report, finding: usize) -> Option<(&Example, &FlaggedRow)> {
+pub fn example(report: &Report, finding: usize) -> Option<(Contrast, &FlaggedRow)> {
     let example = report.examples.iter().find(|example| example.finding == finding)?;
-    let mut rows = report.findings.get(finding)?.rows.iter();
-    Some((example, rows.find(|row| row.row == Some(example.row))?))
+    let row = report.findings.get(finding)?.rows.iter().find(|row| row.row == Some(example.row))?;
+    Some((Contrast::new(example, row), row))
 }
 
-pub fn example_note(example: &Example, row: &FlaggedRow) -> &'static str {
-    match row.pass {
-        _ if example.device == example.reference => " (the text still agrees; the logits do not)",
-        Some(Pass::Forced) => " (each side's picks while fed a fixed text)",
-        _ => "",
-    }
+/// `prompt` is the row's prompt's name, quoted for the format.
+pub fn place(row: &FlaggedRow, prompt: String) -> String {
+    format!("batch {}, slot {}, prompt {prompt}", row.batch, row.slot)
 }
 
-/// Each failure once, with the batch sizes that it stopped unless it stopped them all.
-pub fn errors(report: &Report) -> impl Iterator<Item = (Option<String>, &Failure)> {
-    report.errors.chunk_by(|a, b| a.failure.message == b.failure.message).map(|same| {
-        let sizes: BTreeSet<usize> = same.iter().filter_map(|error| error.batch).collect();
-        ((!sizes.is_empty()).then(|| words::capitalised(&batches(&sizes))), &same[0].failure)
+/// Consecutive failures of the backend that have the same message.
+pub struct Crash<'r> {
+    /// "Batches 4 and 32". None if the backend never started.
+    pub batches: Option<String>,
+    pub failure: &'r Failure,
+    all: &'r [BatchFailure],
+}
+
+pub struct Log<'r> {
+    pub label: String,
+    pub path: Option<&'r str>,
+    /// Empty if an earlier batch size's log ends the same way.
+    pub tail: Vec<&'r str>,
+}
+
+pub fn errors(report: &Report) -> impl Iterator<Item = Crash<'_>> {
+    report.errors.chunk_by(|a, b| a.failure.message == b.failure.message).map(|all| {
+        let sizes: BTreeSet<usize> = all.iter().filter_map(|error| error.batch).collect();
+        let batches = (!sizes.is_empty()).then(|| words::capitalised(&batches(&sizes)));
+        Crash { batches, failure: &all[0].failure, all }
     })
 }
 
-pub fn log_tail(failure: &Failure, lines: usize) -> Vec<&str> {
-    let mut tail: Vec<&str> = failure.log_tail.iter().flat_map(|tail| tail.lines()).collect();
-    tail.split_off(tail.len().saturating_sub(lines))
+impl<'r> Crash<'r> {
+    /// Each batch size's log, with up to `lines` of its end.
+    pub fn logs(&self, lines: usize) -> Vec<Log<'r>> {
+        let mut logs: Vec<Log> = Vec::new();
+        for BatchFailure { batch, failure } in self.all {
+            let mut tail = Vec::from_iter(failure.log_tail.iter().flat_map(|tail| tail.lines()));
+            tail.drain(..tail.len().saturating_sub(lines));
+            if logs.iter().any(|earlier| earlier.tail == tail) {
+                tail.clear();
+            }
+            let path = failure.log.as_deref();
+            let is_new = path.is_some() && logs.iter().all(|earlier| earlier.path != path);
+            let label = batch.map_or("Log".into(), |batch| format!("Log of batch {batch}"));
+            logs.extend((is_new || !tail.is_empty()).then_some(Log { label, path, tail }));
+        }
+        logs
+    }
 }
 
 pub fn could_miss(report: &Report) -> Option<String> {
@@ -152,28 +199,41 @@ pub fn could_miss(report: &Report) -> Option<String> {
     let [all, row, step] =
         [unseen.in_every_row, unseen.in_one_row, unseen.in_one_step].map(words::times);
     Some(format!(
-        "Faint faults: to be caught, an error must reach {all}x the rounding noise if every row \
-         has it, {row}x if only one row has it, or {step}x if it lasts for a single token"
+        "Errors below {all}x the rounding noise, {row}x in one row, or {step}x at one step"
     ))
 }
 
 /// How a batch size did. Where rows are wrong, the finding gives the size.
-pub fn batch_note(batch: &BatchSummary) -> String {
+pub fn batch_note(report: &Report, batch: &BatchSummary) -> String {
+    let compared =
+        report.comparison.iter().flat_map(|it| &it.batches).find(|it| it.batch == batch.batch);
     match (batch.verdict, batch.flagged(), batch.level) {
         (Verdict::Error, ..) => "the backend broke".into(),
+        (Verdict::Inconclusive, ..) if report.is_unsettled(batch.batch) => {
+            "differs, and nothing settles whether by rounding".into()
+        }
         (Verdict::Inconclusive, ..) => "too little was compared".into(),
-        (_, wrong @ 1.., _) => format!("{wrong} of {} wrong", words::count(batch.rows, "row")),
+        (verdict, wrong @ 1.., _) => {
+            let (rows, verb) = (words::count(batch.rows, "row"), Wording::of(report).rows_wrong);
+            let known = if verdict == Verdict::Pass { ", a known failure" } else { "" };
+            format!("{wrong} of {rows} {verb}{known}")
+        }
+        _ if compared.is_some_and(|it| it.first.is_none()) => "bit-identical".into(),
         (_, _, Some(level)) => {
             let limit = batch.limit.unwrap_or(ALLOWANCE);
             let chance = if level > limit { "; too little data to tell" } else { "" };
             format!("{} (limit {}x{chance})", against_noise(level), words::times(limit))
         }
-        (_, _, None) => "no wrong token".into(),
+        (_, _, None) => format!("no {} token", Wording::of(report).wrong),
     }
 }
 
-/// What the error does to the model, beside what its numerics alone would do.
+/// What the error does to the model, beside what its numerics alone would do. None if only some
+/// rows are wrong, since a mean over right and wrong rows describes neither.
 pub fn quality(report: &Report) -> Option<String> {
+    if report.findings.iter().any(|finding| !finding.uniform || finding.has_nan()) {
+        return None;
+    }
     let numerics = report.numerics.unwrap_or(report.precision);
     let sentence = |what: &str, own: String, alone: Option<String>| {
         let alone = alone.map(|it| format!(" From {numerics} alone: {it}."));
@@ -191,13 +251,13 @@ pub fn quality(report: &Report) -> Option<String> {
     })
 }
 
-/// Otherwise a user who compares the texts would doubt a pass.
+/// Explains differing tokens in a pass, which a user who compares the texts would otherwise doubt.
 pub fn near_ties(report: &Report) -> Option<String> {
     let flips: usize = report.batches.iter().map(|batch| batch.harmless_flips).sum();
     (flips > 0 && report.verdict == Verdict::Pass).then(|| {
         format!(
-            "At {} the backend picked another token than the reference. That is normal: rounding \
-             can swap tokens that are nearly tied.",
+            "At {} the two sides picked different tokens. That is normal: rounding can swap \
+             tokens that are nearly tied.",
             words::count(flips, "step")
         )
     })

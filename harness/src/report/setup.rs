@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Change, ChangeKind, Report};
+use crate::data::{Change, ChangeKind, Manifest, Report};
 use crate::support::words;
 
 /// Scenario keys that change no number, or that the report states itself.
@@ -61,6 +61,17 @@ pub fn read(report: &Report, toml: Option<&str>) -> Setup {
     settings.extend(report.label.clone().map(|label| ("label".into(), label)));
     settings.extend(report.baseline.map(|level| ("baseline".into(), words::level(level))));
     Setup { versions: versions(report), settings, scenario: toml.and_then(scenario) }
+}
+
+/// The set-up of a run that may not have been judged.
+pub fn of_recording(manifest: &Manifest, toml: Option<&str>) -> Setup {
+    let Manifest { backend, precision, .. } = manifest;
+    let mut settings = backend.facts.clone();
+    settings.extend([
+        ("backend".into(), backend.name.clone()),
+        ("dtype".into(), precision.to_string()),
+    ]);
+    Setup { versions: backend.versions.clone(), settings, scenario: toml.and_then(scenario) }
 }
 
 /// Read as plain TOML, so that a key which this version does not know still shows.

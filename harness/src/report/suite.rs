@@ -73,10 +73,12 @@ impl Member {
         let Some(report) = self.report() else { return Vec::new() };
         let findings = phrases::by_urgency(report).map(|(_, finding)| {
             let (cause, known) = (finding.cause.as_deref(), finding.known.as_deref());
-            phrases::tagged(&finding.summary, cause, phrases::multiple(finding).as_deref(), known)
+            let place = finding.location.as_ref().map(|it| it.summary.trim_end_matches('.'));
+            let summary = Vec::from_iter([&*finding.summary].into_iter().chain(place)).join(". ");
+            phrases::tagged(&summary, cause, phrases::multiple(finding).as_deref(), known)
         });
         let errors = phrases::errors(report)
-            .map(|(_, failure)| words::capitalised(failure.message.lines().next().unwrap_or("")));
+            .map(|it| words::capitalised(it.failure.message.lines().next().unwrap_or("")));
         findings.chain(errors).chain(report.notes.iter().cloned()).collect()
     }
 }

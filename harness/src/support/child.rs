@@ -1,8 +1,8 @@
 //! A child process that, with everything it starts, cannot outlive us.
 //!
-//! A descendant can leave its process group with `setsid`, and change its environment and its parent
-//! too. So on Linux each group also has a mark that is always inherited: a value of its own for the
-//! limit on file locks, which the kernel shows in /proc and does not enforce.
+//! A descendant can leave its process group with `setsid`, and can change its environment and its
+//! parent. So on Linux each group is also marked with a unique value of RLIMIT_LOCKS, which every
+//! descendant inherits, and which the kernel shows in /proc but does not enforce.
 
 use std::io;
 use std::os::unix::process::CommandExt;
@@ -17,7 +17,8 @@ use crate::support::{Result, interrupt};
 const POLL: Duration = Duration::from_millis(10);
 const TIME_TO_TERMINATE: Duration = Duration::from_secs(2);
 
-/// Waits for its input to close, which the kernel does even when SIGKILL ends us.
+/// A shell script that kills the marked processes once its standard input closes. The kernel closes
+/// that pipe even when we die of SIGKILL.
 const GUARD: &str = r#"trap '' TERM HUP INT; read -r _
 signal() {
     for pid in $(grep -ls "^Max file locks  *$1 " /proc/[0-9]*/limits | cut -d/ -f3); do
@@ -27,12 +28,12 @@ signal() {
 }
 signal "$1" TERM; sleep 1; signal "$1" KILL"#;
 
-/// A child in a process group of its own, which dropping this stops.
+/// A child in its own process group. Dropping the `Group` stops every process in it.
 ///
 /// The terminal's Ctrl-C does not reach the group, so waits must watch [`interrupt`].
 pub struct Group {
     child: Child,
-    /// Leads the group, so the group's id cannot be reused until this is reaped.
+    /// The group's leader. The group's id cannot be reused until the guard is reaped.
     guard: Child,
     mark: u64,
 }
@@ -42,7 +43,8 @@ impl Group {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let mark =
             u64::from(std::process::id()) << 32 | u64::from(COUNT.fetch_add(1, Ordering::Relaxed));
-        // Under `bisect` we have a mark ourselves, and the guard must not be killed with us.
+        // Under `bisect` this process is marked too. The guard takes the new mark, so that it
+        // outlives us.
         let mut guard = with_mark(&mut Command::new("/bin/sh"), mark)
             .args(["-c", GUARD, "guard", &mark.to_string()])
             .stdin(Stdio::piped())
@@ -84,11 +86,12 @@ impl Group {
         self.status()
     }
 
-    /// Asks the whole group to stop, then makes it.
+    /// Sends the group SIGTERM, and then SIGKILL.
     pub fn stop(&mut self) {
         self.signal(Signal::TERM);
         self.wait_unless(TIME_TO_TERMINATE, || false);
-        // The child may have left the group. One stuck in a driver may never end, so the wait is bounded.
+        // The child may have left the group. A child stuck in a driver may never exit, so the wait
+        // has a limit.
         let _ = self.child.kill();
         let start = Instant::now();
         while (self.signal(Signal::KILL) || self.status().is_none())
@@ -115,7 +118,7 @@ fn with_mark(command: &mut Command, _mark: u64) -> &mut Command {
     {
         use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
         let limit = Rlimit { current: Some(_mark), ..getrlimit(Resource::Locks) };
-        // Under a lower hard limit there is no mark, and only the process group is stopped.
+        // If the hard limit is too low to set the mark, only the process group is stopped.
         let set = move || setrlimit(Resource::Locks, limit).or(Ok(()));
         // SAFETY: the closure makes one system call, and allocates nothing.
         unsafe { command.pre_exec(set) };
@@ -123,7 +126,7 @@ fn with_mark(command: &mut Command, _mark: u64) -> &mut Command {
     command
 }
 
-/// The processes that have `mark`, but for zombies.
+/// The processes that have `mark`, except zombies.
 fn marked(mark: u64) -> Vec<Pid> {
     let mark = mark.to_string();
     let if_marked = |entry: std::fs::DirEntry| {

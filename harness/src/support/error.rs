@@ -52,7 +52,7 @@ impl Error {
         Self::input(format!("cannot {action} {}: {source}", path.display()), remedy)
     }
 
-    /// Says which file or tensor an error of input is about.
+    /// Prefixes an input error with the file or tensor that it is about.
     pub(crate) fn within(self, place: impl Display) -> Self {
         match self {
             Self::Input { cause, remedy } => Self::input(format!("{place}: {cause}"), remedy),

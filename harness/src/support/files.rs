@@ -21,7 +21,7 @@ pub fn cache_dir() -> PathBuf {
     base.unwrap_or_else(std::env::temp_dir).join("logitdiff")
 }
 
-/// No flag names the cache, so a failure there must say how to move it.
+/// No flag sets the cache's path, so an error there must say how to change it.
 fn failed(action: &str, path: &Path, source: &std::io::Error) -> Error {
     match Error::file(action, path, source) {
         error if !path.starts_with(cache_dir()) => error,
@@ -31,7 +31,7 @@ fn failed(action: &str, path: &Path, source: &std::io::Error) -> Error {
 
 pub fn create_dir(path: &Path) -> Result<()> {
     std::fs::create_dir_all(path).map_err(|e| failed("create", path, &e))?;
-    // The cache holds what was computed from the user's prompts, and code that we run.
+    // The cache is private to the user: it holds data derived from prompts, and code that we run.
     let cache = cache_dir();
     let is_open = || cache.metadata().is_ok_and(|it| it.permissions().mode() & 0o077 != 0);
     if path.starts_with(&cache) && is_open() {
@@ -73,7 +73,7 @@ pub fn append_to(path: &Path) -> Result<std::fs::File> {
     file.map_err(|e| failed("write", path, &e))
 }
 
-/// Waits for the lock, which is held until the file is dropped. Some file systems have none.
+/// Waits for the lock, which is held until the file is dropped. Some file systems cannot lock.
 pub fn lock(path: &Path) -> Result<std::fs::File> {
     let file = append_to(path)?;
     while matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
@@ -102,7 +102,8 @@ pub fn list(dir: &Path, extension: &str) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// Removes what a killed process was writing in `dir`. What stays costs only disk.
+/// Removes the partial files that a killed process left in `dir`. Errors are ignored, since such
+/// files only waste disk.
 pub fn remove_partial(dir: &Path) {
     for entry in std::fs::read_dir(dir).into_iter().flatten().flatten() {
         if entry.file_name().to_string_lossy().starts_with(PARTIAL_PREFIX) {
@@ -111,13 +112,13 @@ pub fn remove_partial(dir: &Path) {
     }
 }
 
-/// A name for a file or folder that says what `text` does, and is never a path.
+/// A file name that resembles `text`, and cannot be read as a path.
 pub fn safe_name(text: &str) -> String {
     let safe = |c: char| if c.is_alphanumeric() || "._".contains(c) { c } else { '-' };
     text.trim_start_matches('.').chars().map(safe).take(100).collect()
 }
 
-/// Names a file after what it holds.
+/// A short hash, for naming a file by its contents.
 pub fn short_hash(parts: impl Serialize) -> String {
     let json = serde_json::to_vec(&parts).unwrap_or_default();
     blake3::hash(&json).to_hex()[..20].to_owned()
@@ -134,7 +135,7 @@ pub fn parse_toml<T: DeserializeOwned>(
         Error::input(format!("{name} is not valid: {}", error.to_string().trim_end()), remedy)
     };
     let text = &input::mend_toml(text);
-    // The version comes first, since a newer file is likely to have keys that we do not know.
+    // The schema is checked first, since a newer file probably has keys that this version rejects.
     let table: toml::Table = toml::from_str(text).map_err(invalid)?;
     match table.get("schema").and_then(toml::Value::as_integer) {
         Some(schema) if schema > i64::from(newest) => Err(too_new(name, schema, newest)),

@@ -21,12 +21,12 @@ pub fn agent() -> ConfigBuilder<AgentScope> {
         .timeout_connect(Some(Duration::from_secs(20)))
 }
 
-/// Splits a URL into its harmless part, its `user:password` and its query.
+/// Splits a URL into the part that is safe to show, its `user:password` and its query.
 pub fn split_url(url: &str) -> (String, Option<&str>, Option<&str>) {
     let url = url.trim();
     let has_scheme = |(scheme, _): &(&str, &str)| scheme.chars().all(char::is_alphabetic);
     let (scheme, rest) = url.split_once("://").filter(has_scheme).unwrap_or(("http", url));
-    // The last `@`, since passwords get pasted with `/`, `?` and `@` unescaped.
+    // Split at the last `@`, since people paste passwords with `/`, `?` and `@` unescaped.
     let (login, rest) = rest.rsplit_once('@').map_or((None, rest), |(a, b)| (Some(a), b));
     let rest = rest.split('#').next().unwrap_or(rest);
     let (place, query) = rest.split_once('?').map_or((rest, None), |(a, b)| (a, Some(b)));

@@ -14,7 +14,7 @@ static REQUESTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 pub fn install() {
     // `nohup` protects a run by ignoring SIGHUP, which a hook would undo.
     for signal in [SIGINT, SIGTERM].into_iter().chain((!is_ignored(SIGHUP)).then_some(SIGHUP)) {
-        // A signal that cannot be hooked keeps its default action, which still stops us.
+        // If a handler cannot be installed, the signal's default action still stops the process.
         let _ = signal_hook::flag::register_conditional_shutdown(signal, 130, REQUESTED.clone());
         let _ = signal_hook::flag::register(signal, REQUESTED.clone());
     }

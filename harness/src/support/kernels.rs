@@ -25,7 +25,8 @@ pub fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
     total(sums) + rest
 }
 
-/// Kept out of line: seeing the tree, the compiler would narrow the vectors of the loop before it.
+/// Not inlined: LLVM would match the caller's loop to this 4-wide reduction, and use narrower
+/// vectors.
 #[inline(never)]
 fn total(sums: [f32; LANES]) -> f32 {
     let four: [f32; 4] =
@@ -49,9 +50,9 @@ pub fn largest(values: &[f32]) -> f32 {
 /// `e^x` to two ulps, without branches. It is 0 below -87, and stops growing at 88.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    // Adding this leaves the nearest whole number in the low bits.
+    // Adding 1.5 * 2^23 rounds a float to the nearest integer, and leaves that in the low bits.
     const SHIFT: f32 = 12_582_912.0;
-    // ln 2 in two parts, the first so short that its multiples are exact.
+    // Cody-Waite reduction: ln 2 in two parts, the first so short that its multiples are exact.
     const LN2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     let bounded = x.clamp(-87.0, 88.0);
     let shifted = bounded * std::f32::consts::LOG2_E + SHIFT;
@@ -89,7 +90,8 @@ pub fn softmax_in_place(values: &mut [f32]) {
     );
 }
 
-/// A softmax with a step before it, which must keep the values' order, and one after.
+/// A softmax that applies `before` to each input and `after` to each output. `before` must be
+/// monotonic.
 #[inline(always)]
 pub fn softmax_between(
     values: &mut [f32],

@@ -11,7 +11,7 @@ use std::time::Duration;
 use crate::support::{Error, Result, files, secrets};
 
 const TAIL_BYTES: u64 = 6000;
-/// Of a child's first output, and of its last, at least this much stays in the file.
+/// At least this much of the start of a child's output stays in the file, and as much of its end.
 pub const KEPT_BYTES: u64 = 4 << 20;
 /// At this size, the middle of a child's output is cut out.
 const MOST_BYTES: u64 = 4 * KEPT_BYTES;
@@ -27,7 +27,7 @@ pub struct Log {
     copied: Receiver<()>,
 }
 
-/// One child's part of a file, to which several children may append in turn.
+/// One child's section of a log file. Several children may append to the same file in turn.
 struct Part {
     path: PathBuf,
     start: u64,
@@ -71,7 +71,7 @@ impl Log {
         let _ = std::mem::replace(&mut self.copied, copied).recv_timeout(TIME_TO_DRAIN);
     }
 
-    /// The last of a stopped child's output.
+    /// The end of a stopped child's output.
     pub fn tail(&mut self) -> String {
         self.drain();
         tail(&self.part.path, self.part.start)
@@ -97,7 +97,8 @@ pub fn end_of(path: &Path, start: u64, bytes: u64) -> io::Result<Vec<u8>> {
 }
 
 impl Part {
-    /// Cuts as it goes, so that the file has the newest output even if we are killed.
+    /// Trims the middle while writing, so that the file has the newest output even if we are
+    /// killed.
     fn append(&self, mut file: &File, bytes: &[u8]) -> io::Result<()> {
         let _writing = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
         if file.metadata()?.len() + bytes.len() as u64 > self.start + MOST_BYTES {

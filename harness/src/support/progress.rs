@@ -1,6 +1,6 @@
-//! How long work tells the command line where it is. Nothing below the command line prints.
+//! Progress reports from long tasks to the command line, which alone prints.
 
-/// Is told how far long work has come.
+/// Receives the progress of long tasks.
 pub trait Progress: Sync {
     /// Starts a task of `total` units of roughly equal cost (0 if unknown), ending the last one.
     fn begin(&self, task: &str, total: u64);

@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::support::{Error, Result};
 
 const OPENING: &str = "[secret:";
-/// A shorter value is hidden only beside its name, since it would also occur by chance.
+/// A shorter value could occur by chance, so it is hidden only where it follows its name.
 const SHORTEST_ALONE: usize = 6;
 
 /// Matches a name in upper case, with `_` between its words.
@@ -23,7 +23,7 @@ static SECRET_NAME: LazyLock<Regex> = LazyLock::new(|| {
         | PASSWORD$ | (?:API|ACCESS|SECRET|PRIVATE|LICENSE|LICENCE)_KEY(?:_ID|_[0-9]+)?$ | ._(?:PASS|PWD|PAT)$",
     )
 });
-/// A model's tokens are no secrets.
+/// Names such as `EOS_TOKEN` refer to a model's tokens, which are not secrets.
 static MODEL_TOKEN: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
         r"(?:^|_)(?:[BE]OS|PAD|UNK|SEP|CLS|MASK|STOP|START|END|NEXT|FIRST|LAST|PER|IMAGE|SPECIAL)_TOKEN$",
@@ -66,7 +66,8 @@ fn variable(name: &str) -> String {
 
 fn is_secret(name: &str, value: &str) -> bool {
     let variable = variable(name);
-    // In the environment, any other key is one too. In a model's settings it is not.
+    // Any environment variable that ends in `_KEY` is a secret, but a model's setting of such a
+    // name is not.
     let is_key = name.ends_with("_KEY") && name == variable;
     let is_setting = || {
         ["", "true", "false", "none", "null"].contains(&value.trim().to_lowercase().as_str())
@@ -90,19 +91,21 @@ pub fn remember(name: &str, value: &str) -> String {
     placeholder
 }
 
-/// The known secrets that the environment lacks, for a child that starts from saved options.
+/// The secrets that were given outside the environment, to pass to a child that starts from saved
+/// options.
 pub fn variables() -> Vec<(String, String)> {
     let mut known = KNOWN.read().unwrap_or_else(PoisonError::into_inner).clone();
     known.retain(|(name, value)| std::env::var(name).ok().as_ref() != Some(value));
     known
 }
 
-/// For text from anywhere: hides known values, and any that follows a secret-looking name.
+/// Hides known secrets in any text, and any value that follows a secret-looking name.
 pub fn redact(text: &str) -> String {
     without_known(&without_named(text, |name, _| format!("{OPENING}{}]", variable(name))))
 }
 
-/// For what the user gave us: as [`redact`], and remembers the values that it finds.
+/// As [`redact`], for the user's own arguments. The values that it finds are hidden everywhere from
+/// then on.
 pub fn redact_given(text: &str) -> String {
     without_known(&without_named(text, remember))
 }
@@ -161,7 +164,7 @@ fn without_known(text: &str) -> String {
     {
         if line.len() >= SHORTEST_ALONE && text.contains(line) {
             let placeholder = format!("{OPENING}{name}]");
-            // Placeholders stay whole, even for a password such as "secret".
+            // Existing placeholders are skipped, or the password "secret" would damage them.
             let mut kept = PLACEHOLDER.find_iter(&text).map(|found| found.as_str());
             let hide = |part: &str| part.replace(line, &placeholder) + kept.next().unwrap_or("");
             text = PLACEHOLDER.split(&text).map(hide).collect();

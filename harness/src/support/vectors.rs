@@ -2,7 +2,7 @@
 
 use crate::support::simd;
 
-/// Several vectors, so that no sum waits for the one before it.
+/// Wide enough for several independent accumulators, which hides the latency of addition.
 const LANES: usize = 64;
 
 #[inline(always)]
@@ -27,7 +27,7 @@ pub fn average(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
     fold(values, term, |a, b| a + b) / values.len().max(1) as f32
 }
 
-/// Summed about the first value, so that a large offset costs no precision.
+/// Sums the offsets from the first value, so that a large common offset costs no precision.
 pub fn mean(values: &[f32]) -> f32 {
     let origin = values.first().copied().unwrap_or(0.0);
     origin + average(values, |value| value - origin)
@@ -39,7 +39,7 @@ pub fn median(values: impl IntoIterator<Item = f32>) -> Option<f32> {
     (!values.is_empty()).then(|| *values.select_nth_unstable_by(middle, f32::total_cmp).1)
 }
 
-/// As `hypot`, whose symbol would tie the binary to glibc 2.35 and so shut out older hosts.
+/// Replaces `f32::hypot`, whose symbol needs glibc 2.35 and would not load on older hosts.
 pub trait Quadrature {
     /// The size of two independent errors together.
     fn in_quadrature(self, other: f32) -> f32;
@@ -59,12 +59,12 @@ pub fn peak(values: &[f32]) -> f32 {
     fold(values, f32::abs, |a, b| if b > a { b } else { a })
 }
 
-/// How many tokens two rows begin with alike.
+/// The length of the common prefix.
 pub fn shared_prefix(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
-/// A hash of the bits that is fast rather than secure. A change in any one value changes it.
+/// A fast, non-cryptographic hash of the bits. Changing any single value changes the hash.
 pub fn digest(values: &[f32]) -> u64 {
     let mix = |state: u32, value: &f32| {
         (state.rotate_left(13) ^ value.to_bits()).wrapping_mul(0x9e37_79b1)
@@ -91,17 +91,18 @@ pub fn all_finite(values: &[f32]) -> bool {
     average(values, |value| value * 0.0) == 0.0
 }
 
-/// Takes `expected` off `values`, and then their mean, which it gives.
+/// Subtracts `expected` from `values`, then subtracts the mean difference, and returns that mean.
 pub fn centre_errors(values: &mut [f32], expected: &[f32]) -> f32 {
-    // Squares of anything larger would overflow, and this is wrong enough.
-    const LARGEST: f32 = 1e9;
-    // A huge constant would swallow `expected`, and leave an error that looks like a harmless offset.
+    // Larger errors are clamped, since their squares would overflow.
+    const MAX_ERROR: f32 = 1e9;
+    // With a huge constant logit, subtracting `expected` would round away, and the error would look
+    // like a harmless offset.
     let origin = values.first().copied().filter(|first| first.abs() > 1e5).unwrap_or(0.0);
     simd::widest(
         #[inline(always)]
         || {
             for (value, expected) in values.iter_mut().zip(expected) {
-                *value = (*value - origin - expected).clamp(-LARGEST, LARGEST);
+                *value = (*value - origin - expected).clamp(-MAX_ERROR, MAX_ERROR);
             }
             let offset = mean(values);
             values.iter_mut().for_each(|value| *value -= offset);
@@ -118,7 +119,8 @@ pub fn top(values: &[f32], count: usize) -> Vec<(u32, f32)> {
         #[inline(always)]
         || {
             for (start, block) in (0..).step_by(LANES).zip(values.chunks(LANES)) {
-                // Few blocks hold a contender, and this test of a whole block vectorises.
+                // Few blocks hold a value above the current worst, and this test of a whole block
+                // vectorises.
                 let has_one =
                     |block: &[f32; LANES]| block.iter().fold(false, |any, &v| any | (v > bar));
                 if !block.try_into().map_or(true, has_one) {

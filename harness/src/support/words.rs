@@ -42,6 +42,12 @@ pub fn level(ratio: f32) -> String {
     if ratio < 9.95 { format!("{ratio:.2}x") } else { times(ratio) + "x" }
 }
 
+/// With two significant digits: "0.00021", "0.97", "14".
+pub fn small(value: f32) -> String {
+    let decimals = (1.0 - value.max(1e-7).log10().floor()).max(0.0) as usize;
+    format!("{value:.decimals$}")
+}
+
 /// As much of the start of `text` as fits in `width` columns.
 pub fn beginning(text: &str, width: usize) -> String {
     console::truncate_str(text, width, "...").into_owned()

@@ -33,6 +33,12 @@ fn merged_shards_have_the_findings_and_the_budget_of_the_whole_suite() {
     let merged = bench.run("merge s3 s1 s4 s2 --json").expect(1).json();
     assert_eq!(findings(&merged), findings(&whole));
     assert_eq!(merged["runs"][1]["report"]["false_alarm_rate"], 0.005);
+
+    let screen = bench.run("merge s1 s2 s4 --out part").expect(1).stdout;
+    bench.run("report part").expect(0);
+    for text in [screen, bench.read("part/report.md"), bench.read("part/report.html")] {
+        assert!(text.replace("&#x2f;", "/").contains("Shard 3/4 is missing"), "{text}");
+    }
 }
 
 #[test]

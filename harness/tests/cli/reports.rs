@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::process::Stdio;
 
+use serde_json::{Value, json};
+
 use crate::bench::Bench;
 
 const SHORT: &str = "--batch 1,4 --steps 8";
@@ -32,7 +34,7 @@ fn diff_exits_1_only_when_new_is_worse() {
     bench.simulate(&format!("{SHORT} --inject row-stride --out bad")).expect(1);
     bench.simulate("--batch 1 --steps 7 --out small").expect(0);
     let worse = bench.run("diff good bad --json").expect(1).json();
-    assert_eq!(worse["runs"][0]["broke"][0]["batches"], serde_json::json!([4]));
+    assert_eq!(worse["runs"][0]["broke"][0]["batches"], json!([4]));
     assert_eq!(worse["runs"][0]["changed"][0]["name"], "backend.inject");
     assert!(bench.run("diff bad good").expect(0).stdout.contains("Fixed"));
     for pair in ["good good", "bad bad", "good reseeded", "reseeded good", "small good"] {
@@ -107,6 +109,22 @@ fn the_committed_history_of_format_1_still_opens() {
 }
 
 #[test]
+fn a_pass_prints_little_and_a_failure_leads_with_its_finding() {
+    let bench = Bench::new("llama");
+    let screen = |flags: &str, code| {
+        bench.simulate(&format!("{SHORT} {flags} --out run")).expect(code);
+        bench.run("report run").expect(0).stdout
+    };
+    let pass = screen("", 0);
+    assert!(pass.lines().count() <= 14 && pass.contains("Not checked"), "{pass}");
+    assert!(["Terms", "Repeat", "Quality"].iter().all(|it| !pass.contains(it)), "{pass}");
+    let fail = screen("--inject row-stride", 1);
+    let parts =
+        ["FAIL", "\nSlots 1-3 go wrong", "\n  cause", "\n  try", "\nbatch  slots", "\nReport"];
+    assert!(parts.map(|part| fail.find(part).expect(part)).is_sorted(), "{fail}");
+}
+
+#[test]
 fn the_committed_schemas_are_current() {
     let bench = Bench::new("llama");
     let reports = Path::new(env!("CARGO_MANIFEST_DIR")).join("../reports");
@@ -115,4 +133,46 @@ fn the_committed_schemas_are_current() {
         let current = bench.run(&format!("schema {document}")).expect(0).stdout;
         assert!(committed.unwrap() == current, "stale: run `cargo xtask reports`");
     }
+}
+
+/// The example is of a real model, which this test does without. A tiny model's run of the same
+/// command gives today's sentences, and lends its rows for rendering the example's own JSON again.
+#[test]
+fn the_committed_example_is_current() {
+    const STALE: &str = "reports/example is stale: run `cargo xtask reports`";
+    let bench = Bench::new("llama");
+    let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("../reports/example");
+    let committed = |name: &str| std::fs::read_to_string(example.join(name)).unwrap();
+    let numbers = regex::Regex::new(r"[0-9][0-9.]*").unwrap();
+
+    let fresh = bench.simulate("--inject row-stride --out run").expect(1).json();
+    let sentences = |report: &Value| {
+        let finding = &report["findings"][0];
+        let parts = ["summary", "meaning", "advice"].map(|key| &finding[key]);
+        let text = json!([report["summary"], report["notes"], report["not_checked"], parts]);
+        numbers.replace_all(&text.to_string(), "N").into_owned()
+    };
+    let saved: Value = serde_json::from_str(&committed("report.json")).unwrap();
+    assert_eq!(sentences(&saved), sentences(&fresh), "{STALE}");
+
+    bench.write("run/report.json", committed("report.json"));
+    assert!(bench.run("report run --json").expect(0).stdout == committed("report.json"), "{STALE}");
+    for name in ["report.md", "junit.xml"] {
+        assert_eq!(committed(name), bench.read(&format!("run/{name}")), "{STALE}");
+    }
+    // The rows decide the packed data, the plot's dots and ticks, and the step that is linked to.
+    let outline = |page: &str| {
+        let of_rows = [
+            "<script id=\"data\"",
+            "<circle",
+            "class=\"grid\"",
+            "class=\"band\"",
+            "class=\"jump\"",
+        ];
+        let is_of_rows = |line: &str| of_rows.iter().any(|part| line.contains(part));
+        Vec::from_iter(page.lines().filter(|line| !is_of_rows(line)).map(str::to_owned))
+    };
+    let (old, new) = (outline(&committed("report.html")), outline(&bench.read("run/report.html")));
+    assert_eq!(old.iter().zip(&new).find(|(old, new)| old != new), None, "{STALE}");
+    assert_eq!(old.len(), new.len(), "{STALE}");
 }

@@ -21,28 +21,41 @@ const DRIFT: f32 = 1.2;
 const NEGLIGIBLE: f32 = 0.1;
 
 pub fn between_runs(old: &Side, new: &Side) -> Diff {
-    Diff::new(old.report.verdict, new.report.verdict, vec![compare(Some(old), Some(new))])
+    let (verdicts, known) = ([old, new].map(|it| it.report.verdict), [old, new].map(is_known));
+    Diff::new(verdicts, known, vec![compare(Some(old), Some(new))])
 }
 
 /// `members` has the old and the new run of each name.
 pub fn between_suites(
-    [old, new]: [Verdict; 2],
+    verdicts: [Verdict; 2],
     members: BTreeMap<String, [Option<Side>; 2]>,
 ) -> Diff {
     let of_member = |(name, [old, new]): (String, [Option<Side>; 2])| RunDiff {
         member: Some(name),
         ..compare(old.as_ref(), new.as_ref())
     };
-    Diff::new(old, new, members.into_iter().map(of_member).collect())
+    let known = [0, 1].map(|side| members.values().flat_map(|runs| &runs[side]).any(is_known));
+    Diff::new(verdicts, known, members.into_iter().map(of_member).collect())
+}
+
+fn is_known(side: &Side) -> bool {
+    side.report.passes_as_known()
 }
 
 impl Diff {
-    fn new(old_verdict: Verdict, new_verdict: Verdict, runs: Vec<RunDiff>) -> Self {
+    fn new([old_verdict, new_verdict]: [Verdict; 2], known: [bool; 2], runs: Vec<RunDiff>) -> Self {
         let is_worse = |run: &RunDiff| {
             !run.lost_coverage.is_empty()
                 || run.broke.iter().any(|new| new.known.is_none() || new.worsened)
         };
-        Self { schema: SCHEMA, worse: runs.iter().any(is_worse), old_verdict, new_verdict, runs }
+        Self {
+            schema: SCHEMA,
+            worse: runs.iter().any(is_worse),
+            old_verdict,
+            new_verdict,
+            known,
+            runs,
+        }
     }
 }
 

@@ -16,6 +16,9 @@ pub struct Diff {
     pub worse: bool,
     pub old_verdict: Verdict,
     pub new_verdict: Verdict,
+    /// Whether OLD and NEW each have a known failure.
+    #[serde(skip)]
+    pub known: [bool; 2],
     /// One for two runs; for two suites, one for each member of either.
     pub runs: Vec<RunDiff>,
 }

@@ -63,8 +63,9 @@ fn headline(diff: &Diff) -> (&'static str, String) {
         (false, true) => "BETTER",
         (false, false) => "NO WORSE",
     };
+    let outcome = |(verdict, is_known)| phrases::outcome(verdict, is_known).to_lowercase();
     let [old, new] =
-        [diff.old_verdict, diff.new_verdict].map(|v| phrases::verdict(v).to_lowercase());
+        [(diff.old_verdict, diff.known[0]), (diff.new_verdict, diff.known[1])].map(outcome);
     (label, format!("{old} -> {new}"))
 }
 

@@ -4,7 +4,7 @@ use super::entry::Entry;
 use crate::data::{Change, LastPass, LaterRun, Verdict};
 use crate::report::setup::{self, Setup};
 
-/// A backend that broke may never have given its versions, which is no change of them.
+/// A backend that broke may not have reported its versions, so missing ones keep their earlier values.
 fn setup_after(earlier: &Setup, run: &Entry) -> Setup {
     if run.has_result() {
         return run.setup.clone();
@@ -19,7 +19,7 @@ pub fn between(earlier: &Entry, run: &Entry) -> Vec<Change> {
     setup::changes(&earlier.setup, &setup_after(&earlier.setup, run))
 }
 
-/// Seen from the last of `runs`. None where that passed, or none did.
+/// The last pass before the newest of `runs`. None if the newest passed, or no run did.
 pub fn last_pass(runs: &[Entry]) -> Option<LastPass> {
     let index = runs.iter().rposition(|run| run.verdict == Verdict::Pass)?;
     let (pass, later) = (&runs[index], &runs[index + 1..]);
@@ -37,6 +37,7 @@ pub fn last_pass(runs: &[Entry]) -> Option<LastPass> {
     }
     Some(LastPass {
         started: pass.started.clone(),
+        known: pass.passes_as_known(),
         first_failure: first_failure.map(|run| run.started.clone()),
         changes: match first_failure {
             Some(run) => between(pass, run),

@@ -1,12 +1,13 @@
 //! What the history keeps of one run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Finding, FlaggedRow, Recipe, Region, Report, Verdict};
+use crate::data::{Finding, FlaggedRow, Recipe, Region, Report, Symptom, Verdict};
 use crate::report::phrases;
 use crate::report::setup::{self, Setup};
+use crate::support::median;
 
 pub const SCHEMA: u32 = 1;
 const ROWS_KEPT: usize = 8;
@@ -34,6 +35,12 @@ pub struct Entry {
     pub summary: String,
     /// By batch size: the typical error, as a multiple of what rounding alone costs.
     pub levels: BTreeMap<usize, f32>,
+    /// By batch size: the same, over the wrong rows alone.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub wrong_levels: BTreeMap<usize, f32>,
+    /// The batch sizes that gave NaN or infinite logits.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub nan: BTreeSet<usize>,
     pub findings: Vec<Found>,
     pub setup: Setup,
     /// The path from the history's folder to the run's.
@@ -71,6 +78,24 @@ impl Entry {
         matches!(self.verdict, Verdict::Pass | Verdict::Fail)
     }
 
+    pub fn passes_as_known(&self) -> bool {
+        self.verdict == Verdict::Pass && !self.findings.is_empty()
+    }
+
+    /// The verdict as a page names it.
+    pub fn outcome(&self) -> String {
+        phrases::outcome(self.verdict, self.passes_as_known()).to_lowercase()
+    }
+
+    /// The error to show for each batch size, which is infinite for NaN. A few wrong rows would not
+    /// move the median of all rows, so their own level takes its place.
+    pub fn worst_levels(&self) -> BTreeMap<usize, f32> {
+        let mut levels = self.levels.clone();
+        levels.extend(&self.wrong_levels);
+        levels.extend(self.nan.iter().map(|&batch| (batch, f32::INFINITY)));
+        levels
+    }
+
     /// "monday (2026-03-02 02:00 UTC)".
     pub fn title(&self) -> String {
         let started = phrases::moment(&self.started);
@@ -80,7 +105,7 @@ impl Entry {
         }
     }
 
-    /// Whether the two have the same set-up and local weights, whichever folder held those.
+    /// Whether `earlier` is of the same series, but for the folder that held the model.
     pub fn has_moved_from(&self, earlier: &Self) -> bool {
         let [own, theirs] = [self, earlier].map(|it| it.setup.versions.get(setup::FINGERPRINT));
         let moved = Series { model: earlier.series.model.clone(), ..self.series.clone() };
@@ -103,6 +128,12 @@ impl Entry {
                 .collect(),
         });
         let levels = report.batches.iter().filter_map(|batch| Some((batch.batch, batch.level?)));
+        let wrong = || report.findings.iter().flat_map(|finding| &finding.rows);
+        let wrong_levels = report.batches.iter().filter_map(|it| {
+            let ratios = wrong().filter(|row| row.batch == it.batch).filter_map(|row| row.ratio);
+            Some((it.batch, median(ratios)?))
+        });
+        let nan = wrong().filter(|row| row.symptom == Some(Symptom::NonFinite));
         Self {
             schema: SCHEMA,
             series: Series {
@@ -117,6 +148,8 @@ impl Entry {
             verdict: report.verdict,
             summary: report.summary.clone(),
             levels: levels.filter(|(_, level)| level.is_finite()).collect(),
+            wrong_levels: wrong_levels.filter(|(_, level)| level.is_finite()).collect(),
+            nan: nan.map(|row| row.batch).collect(),
             findings: found.collect(),
             setup,
             run,

@@ -1,10 +1,11 @@
 //! A history of runs: a folder for each series, a small file for each run, and a trend page.
 //!
-//! No file is shared between runs but the page, so jobs that add at once lose nothing.
+//! Runs share no file except the page, so concurrent jobs lose nothing.
 
 mod changes;
 mod chart;
 mod entry;
+mod links;
 mod trend;
 
 use std::path::{Component, Path, PathBuf};
@@ -93,7 +94,7 @@ fn read(dir: &Path) -> Result<(Vec<Entry>, Vec<String>)> {
 }
 
 /// The relative path from one folder to another, so that the two can be published together.
-fn route(from: &Path, to: &Path) -> Vec<String> {
+pub fn route(from: &Path, to: &Path) -> Vec<String> {
     let [from, to] = [from, to].map(|path| Path::new(".").join(path).canonicalize());
     let (Ok(from), Ok(to)) = (from, to) else { return Vec::new() };
     let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();

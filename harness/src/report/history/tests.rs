@@ -101,3 +101,30 @@ fn a_crashed_night_hides_no_upgrade_and_invents_none() {
         assert!(latest_mark.contains("compiler: 2.20 -&gt; 2.21") && !page.contains("(none)"));
     }
 }
+
+fn page_of(reports: &[Report]) -> String {
+    let nights = reports.iter().enumerate().map(|(day, report)| night(day + 1, report));
+    trend::render(Path::new("absent"), &nights.collect::<Vec<_>>(), &[])
+}
+
+#[test]
+fn the_night_on_which_a_standing_failure_began_is_never_folded_away() {
+    let mut reports = vec![samples::passing(), samples::broken(), samples::passing()];
+    for _ in 0..7 {
+        reports.extend([samples::failing(), samples::broken()]);
+    }
+    reports.push(samples::failing());
+    let page = page_of(&reports);
+    let (open, folded) = page.split_once("Older marks").unwrap();
+    let standing: Vec<&str> =
+        open.split("class=\"setback\"").filter(|it| it.contains("Not fixed")).collect();
+    assert!(standing.len() == 1 && standing[0].contains("<b>2026-03-04 02:00 UTC"), "{open}");
+    assert_eq!([open, folded].map(|it| it.matches("class=\"setback\"").count()), [6, 3]);
+}
+
+#[test]
+fn wrong_rows_are_plotted_at_their_own_level_however_few_they_are() {
+    let mut few = samples::failing();
+    few.batches[1].level = Some(1.0);
+    assert_eq!(night(1, &few).worst_levels(), [(1, 1.0), (4, 40.0)].into());
+}

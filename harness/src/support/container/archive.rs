@@ -10,9 +10,9 @@ use super::{damaged, past_limit};
 use crate::support::Result;
 
 const MAX_MEMBERS: usize = 1_000_000;
-/// Deflate cannot shrink anything further than this.
+/// Deflate's highest possible compression ratio.
 const MAX_COMPRESSION: u64 = 1032;
-/// The record that ends an archive, with the longest comment.
+/// The largest size of the end-of-central-directory record, comment included.
 const END_RECORD_BYTES: u64 = 22 + 0xffff;
 
 pub struct Archive {
@@ -23,7 +23,7 @@ pub struct Archive {
 
 impl Archive {
     pub fn open(bytes: &Bytes) -> Result<Self> {
-        // Left to itself, the zip reader would search all of a cut file for this record.
+        // The zip crate would search the whole of a truncated file for this record.
         let tail_len = bytes.len().min(END_RECORD_BYTES);
         let tail = bytes.read(bytes.len() - tail_len, tail_len)?;
         if !tail.windows(4).any(|signature| signature == b"PK\x05\x06") {

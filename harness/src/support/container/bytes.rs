@@ -56,7 +56,7 @@ impl Bytes {
         Ok(Self { store: self.store.clone(), start: self.start + start, len })
     }
 
-    /// The caller limits `len`.
+    /// Allocates `len` bytes, so the caller must bound it.
     pub fn read(&self, start: u64, len: u64) -> Result<Vec<u8>> {
         self.require(start, len)?;
         let start = self.start + start;

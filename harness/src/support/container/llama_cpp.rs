@@ -46,7 +46,8 @@ impl LogitsFile {
         let (header, codes) = bytes.split_at(STEP_HEADER_BYTES as usize);
         let [scale, floor] = [0, 1].map(|n| f32::from_le_bytes(header.as_chunks().0[n]));
         let codes = codes.as_chunks().0[..self.vocabulary].iter().map(|&c| u16::from_le_bytes(c));
-        // Equal or non-finite logits leave no code above the floor, and must still be seen.
+        // Equal or non-finite logits put every token at the floor, and such a step must still be
+        // reported.
         let is_flat = !(scale.is_finite() && scale > 0.0);
         let kept = (0..).zip(codes).filter(|&(_, code)| code > 0 || is_flat);
         Ok(kept.map(|(id, code)| (id, scale * f32::from(code) + floor)).collect())

@@ -67,7 +67,7 @@ fn float<'a>(big_endian: &[u8]) -> Value<'a> {
 }
 
 fn builds_data(module: &str, name: &str) -> bool {
-    // A dotted name walks through attributes, and so reaches any module.
+    // A dotted name follows attributes, so it could reach any module.
     let is_plain = name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_');
     let is_dtype =
         ["float", "bfloat", "int", "uint", "complex", "bool"].map(|t| name.starts_with(t));
@@ -193,7 +193,7 @@ impl<'a> Machine<'a> {
         Ok(self.take(bytes)?.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
     }
 
-    /// Bytes that follow their own length.
+    /// A length-prefixed run of bytes.
     fn counted(&mut self, length_bytes: u64) -> Result<&'a [u8]> {
         let len = self.unsigned(length_bytes)?;
         self.take(len)

@@ -158,7 +158,8 @@ impl Tensor {
     pub fn row_major(matrices: Vec<Self>) -> Result<Vec<Self>> {
         let is_by_column = |matrix: &Self| match (&matrix.shape[..], &matrix.strides[..]) {
             (&[rows @ 2..=MAX_VECTOR, 2..=MAX_VECTOR], &[down @ (1..), across]) => {
-                // Elements of no known size take no bytes, so the file does not bound their shape.
+                // Elements of unknown type take no bytes, so the file's size does not bound their
+                // shape.
                 matrix.element.bytes() > 0 && down.saturating_mul(rows as u64) <= across
             }
             _ => false,
@@ -211,7 +212,8 @@ impl Tensor {
         })
     }
 
-    /// The values of a vector. Floats serve if they are whole, and wide enough to be exact.
+    /// The values of a vector. Floats are accepted if they are whole numbers that their type holds
+    /// exactly.
     pub fn integers(&self) -> Result<Vec<i64>> {
         let (size, is_signed) = match self.element {
             Element::Signed(size) => (usize::from(size), true),

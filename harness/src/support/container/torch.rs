@@ -11,7 +11,7 @@ const MAX_PICKLE_BYTES: u64 = 256 << 20;
 const MAX_DEPTH: usize = 32;
 /// Values can be shared, so a small pickle can describe a vast tree.
 const MAX_NODES: usize = 1 << 23;
-/// What a tensor counts for against `MAX_NODES`.
+/// How many nodes a tensor counts as, towards `MAX_NODES`.
 const TENSOR_NODES: usize = 8;
 const LEGACY_SIGNATURE: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
@@ -30,8 +30,8 @@ pub fn read_bare_pickle(bytes: &Bytes) -> Result<Node> {
     }
 }
 
-/// Before PyTorch 1.6: three pickles of headers, the data's, one of storage keys, and then each
-/// storage after its length.
+/// The format before PyTorch 1.6: three header pickles, the data's pickle, a pickle of storage
+/// keys, and then each storage with a length prefix.
 fn read_legacy(bytes: &Bytes) -> Result<Node> {
     let head = bytes.peek(MAX_PICKLE_BYTES / 16)?;
     let data = (0..3).try_fold(pickle::parse(&head)?, |last, _| pickle::parse(last.rest))?;
@@ -73,7 +73,7 @@ struct Storage<'a> {
 struct Builder<'a> {
     values: &'a [Value<'a>],
     storage: Option<Storage<'a>>,
-    /// Views of one storage share it, so it is verified once.
+    /// Several views may share one storage, which is then verified only once.
     members: HashMap<&'a str, Bytes>,
     buffers: HashMap<Id, Bytes>,
     nodes: usize,

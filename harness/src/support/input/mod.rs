@@ -41,7 +41,8 @@ pub fn read_text(path: &Path, limit_bytes: u64) -> Result<String> {
     }
 }
 
-/// As [`read_text`], for a log. A line with invalid bytes is left as one U+FFFD, and the others whole.
+/// As [`read_text`], for a log. A line with invalid bytes becomes a single U+FFFD, and the other
+/// lines are kept.
 pub fn read_lines(path: &Path, limit_bytes: u64) -> Result<String> {
     let (text, has_invalid) = decode(&read_bytes(path, limit_bytes)?);
     if !has_invalid {
@@ -82,7 +83,7 @@ pub fn read_output(path: &Path, limit_bytes: u64) -> Result<String> {
 
 /// The text, and whether any bytes were invalid. A byte-order mark decides the encoding.
 fn decode(bytes: &[u8]) -> (String, bool) {
-    // What Excel saves has a high byte here and there, and never a piece of a UTF-8 character.
+    // Excel's Windows-1252 files have isolated high bytes, and no fragments of UTF-8 sequences.
     let piece = r"(?-u)[\xc2-\xf4][\x80-\xbf&&[^\x85\x91-\x97\xa0\xbb]]|[\x80-\xff]{3}|[\x81-\x84\x86-\x90\xfe\xff]";
     let is_utf8 =
         str::from_utf8(bytes).is_ok() || Regex::new(piece).is_ok_and(|it| it.is_match(bytes));
@@ -101,7 +102,7 @@ fn decode(bytes: &[u8]) -> (String, bool) {
             (has_invalid, text)
         }
     };
-    // Files joined with `cat` keep a mark at the start of each part.
+    // Files joined with `cat` keep a byte-order mark at the start of each part.
     (text.replace("\r\n", "\n").replace('\r', "\n").replace("\n\u{feff}", "\n"), has_invalid)
 }
 

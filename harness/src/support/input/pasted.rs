@@ -2,15 +2,17 @@
 
 use std::borrow::Cow;
 
-/// Far more than a pasted file has, and few enough that a huge broken one is refused quickly.
+/// Bounds the work of parsing again after each repair, so that a huge broken file is refused
+/// quickly.
 const MOST_BYTES_REPARSED: usize = 16 << 20;
 
-/// Takes off a Markdown fence, and replaces no-break spaces outside strings. Lines keep their numbers.
+/// Removes a Markdown fence, and replaces no-break spaces outside strings. Line numbers do not
+/// change.
 pub fn mend_toml(text: &str) -> String {
     let mut text = unfenced(text).into_owned();
     for _ in 0..=MOST_BYTES_REPARSED / text.len().max(1) {
         let error = text.parse::<toml::Table>().err().and_then(|error| error.span());
-        // The parser knows what is a string, so only what it stumbles on is touched.
+        // Only the character at a parse error is replaced, so strings stay untouched.
         let stray = error.and_then(|span| {
             let start = text.floor_char_boundary(span.start);
             let from = text[..start].trim_end_matches(is_odd_space).len();
@@ -28,7 +30,7 @@ fn is_odd_space(c: char) -> bool {
     c.is_whitespace() && !c.is_ascii() || c == '\u{200b}'
 }
 
-/// Takes off a Markdown fence that is around the whole text. Lines keep their numbers.
+/// Removes a Markdown fence around the whole text. Line numbers do not change.
 pub fn unfenced(text: &str) -> Cow<'_, str> {
     let inside = || {
         let (before, rest) = text.split_once("```").filter(|(it, _)| it.trim().is_empty())?;

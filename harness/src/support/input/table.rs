@@ -13,12 +13,12 @@ const NO_SEPARATOR: u8 = 0;
 
 pub struct Table<'a> {
     pub header: &'a str,
-    /// Whether any text but a fence is above the header.
+    /// Whether there is text above the header, other than a Markdown fence.
     pub has_title: bool,
     /// In lower case, with `_` for spaces.
     pub names: Vec<String>,
     separator: u8,
-    /// The header's, from 1.
+    /// The header's line number, from 1.
     line: usize,
     /// Whether a Markdown fence opens above the header.
     is_fenced: bool,
@@ -29,12 +29,12 @@ pub struct Table<'a> {
 pub struct Record<'a> {
     pub line: usize,
     pub fields: csv::StringRecord,
-    /// As the file has it.
+    /// The record's text in the file.
     pub source: &'a str,
 }
 
 impl<'a> Table<'a> {
-    /// Each way to read `text`, by the line that is taken for the header and by the separator.
+    /// Every candidate reading of `text`: each possible header line, with each separator.
     pub fn readings(text: &'a str) -> impl Iterator<Item = Self> {
         let mut end = 0;
         let lines = text.split_inclusive('\n').zip(1..=LINES_ABOVE_HEADER + 1);
@@ -70,7 +70,7 @@ impl<'a> Table<'a> {
         names.iter().find_map(|name| self.names.iter().position(|own| own == name))
     }
 
-    /// Those that hold anything, but for a repeated header and whatever is outside the fences.
+    /// The records, without empty ones, repeated headers and text outside the fences.
     pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
         let body = self.unpadded_body.get_or_init(|| self.without_padding());
         let mut is_outside = false;

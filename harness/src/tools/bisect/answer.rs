@@ -20,14 +20,16 @@ pub struct Answer {
     pub hunt: Hunt,
     pub last_good: Option<String>,
     pub first_bad: Option<String>,
-    /// These two take the place of those two in a search for a fix.
+    /// A search for a fix sets `last_bad` and `first_good`, in place of `last_good` and
+    /// `first_bad`.
     pub last_bad: Option<String>,
     pub first_good: Option<String>,
     pub untested_between: Vec<String>,
     /// In a search of options: a smallest set that changes the result.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub options: Vec<String>,
-    /// The commands of that set, and of the nearest set with the other result.
+    /// In a search of options: the commands that repeat the found set, and the nearest set with the
+    /// other result.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub good_commands: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -66,7 +68,7 @@ pub struct Probed {
     pub reason: String,
     /// The result of each repeat.
     pub attempts: Vec<Mark>,
-    /// These two are relative to the search's folder.
+    /// `log` and `report` are relative to the search's folder.
     pub log: Option<String>,
     pub report: Option<String>,
 }
@@ -170,7 +172,7 @@ impl<'a> Preview<'a> {
         let options = plan.settings.as_ref().map_or(&[][..], |settings| &settings.options);
         let count = plan.candidates.len().max(options.len() + 1);
         let most_probes = match super::search::next(&vec![None; count]) {
-            // The option that is found is then tried alone.
+            // One more probe confirms the option that is found, on its own.
             super::search::Step::Probe { left, .. } => left + usize::from(options.len() > 1),
             _ => 0,
         };

@@ -22,7 +22,7 @@ pub struct Spec {
     /// A path, or a request that uv understands, such as `>=3.8,<3.11`.
     pub python: String,
     pub requirements: Vec<String>,
-    /// Versions that win over what any package asks for.
+    /// Pins that override any package's own requirements.
     pub overrides: Vec<String>,
     /// `requirements` is the whole environment, and dependencies are not looked at.
     pub complete: bool,
@@ -89,7 +89,7 @@ impl Environment {
         self.dir.join("bin/python")
     }
 
-    /// Does for `command` what `source bin/activate` does for a shell.
+    /// Sets up `command` as `source bin/activate` sets up a shell.
     pub fn activate(&self, command: &mut Command) {
         let inherited = std::env::var_os("PATH").unwrap_or_default();
         let path = [self.dir.join("bin")].into_iter().chain(std::env::split_paths(&inherited));
@@ -112,8 +112,8 @@ pub fn require_uv() -> Result<()> {
 pub fn uv(arguments: &[&str]) -> Command {
     let mut command = Command::new(std::env::var_os("UV").unwrap_or_else(|| "uv".into()));
     command.args(["--no-progress", "--color=never"]).args(arguments);
-    // uv brings its own root certificates, where pip's users expect the system's. Its two
-    // spellings of this setting belong to older and newer releases.
+    // uv uses its bundled root certificates, while pip's users expect the system's. Older and newer
+    // uv releases spell this setting differently.
     let settings = ["UV_NATIVE_TLS", "UV_SYSTEM_CERTS"];
     if settings.iter().all(|name| std::env::var_os(name).is_none()) {
         command.envs(settings.map(|name| (name, "1")));

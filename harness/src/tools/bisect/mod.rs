@@ -1,4 +1,4 @@
-//! Finds the version, and then the package, or else the options, with which a test's result changes.
+//! Finds what changes a test's result: a version and then its package, or a set of options.
 
 mod answer;
 mod environment;
@@ -27,7 +27,7 @@ pub use reading::Hunt;
 pub use session::run;
 pub use settings::{PLACEHOLDER, Settings};
 
-/// Everything that decides a search. Only the same plan can resume one.
+/// All the inputs of a search. A search can be resumed only with an equal plan.
 #[derive(Debug, Serialize)]
 pub struct Plan {
     /// Oldest first. In a search of options, the empty set and the full one.
@@ -104,7 +104,8 @@ pub enum Find {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Follow {
     AnyFailure,
-    /// Only those with the bad end's finding at this index, or else with its first new one.
+    /// Only verdicts that have the bad end's finding at this index. With no index, its first
+    /// finding that the good end lacks.
     Finding(Option<usize>),
 }
 
@@ -120,7 +121,8 @@ impl Plan {
         self.candidates.iter().any(|candidate| !candidate.system.is_empty())
     }
 
-    /// The set-up or the container can make two probes differ in more than their environments.
+    /// Whether a set-up command or a container may change more between probes than the Python
+    /// environment.
     fn changes_system(&self) -> bool {
         self.setup.is_some() || self.container.is_some()
     }

@@ -10,8 +10,8 @@ use crate::tools::shrink::search::fewest;
 /// Indexes into the list of options, ascending.
 pub type Set = Vec<usize>;
 
-/// None unless all the options together give the change, and fewer do not. `side` must remember
-/// its answers, since it is asked again for sets that it has seen.
+/// None if the full set does not show the change, or the empty set already does. `side` must cache
+/// its answers, since it is asked about the same set more than once.
 pub fn smallest(
     count: usize,
     mut side: impl FnMut(&[usize]) -> Result<Side>,
@@ -33,15 +33,17 @@ pub fn smallest(
             (_, None) => return Ok(None),
             (_, Some(0)) if needed.is_empty() => return Ok(None),
             (_, Some(0)) => break,
-            // Nothing shorter starts.
+            // No shorter prefix could be tested.
             (_, Some(length)) => 0..length,
         };
-        // Of several options with no testable set between them, any may be the one.
+        // Where no set between several options could be tested, any of those options may be the
+        // cause.
         is_certain &= matches!(step, Step::Found { .. }) && found.len() == 1;
         open = found.start;
         needed.splice(0..0, found);
     }
-    // Taking one option out can free another that was only there to let it start.
+    // Removing one option can make another needless, if that was only needed for the engine to
+    // start.
     while !is_certain {
         let fewer = fewest(needed.clone(), |set| Ok(side(set)? == Side::After))?;
         (is_certain, needed) = (fewer == needed, fewer);

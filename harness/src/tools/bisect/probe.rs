@@ -110,7 +110,8 @@ impl Prober<'_> {
         {
             let (out, log) =
                 (self.root.join(GOOD_RECORDING), self.root.join(self.file("record.log")));
-            // The test that follows reports whatever goes wrong here.
+            // The result is ignored, since the test that follows reports any failure of this
+            // recording.
             let mut record = self.run_command("record", arguments, environment, &out)?;
             process::run(&mut record, &log, &log, self.limit())?;
         }
@@ -130,7 +131,8 @@ impl Prober<'_> {
                 self.run_command("run", arguments, environment, &out)?
             }
         };
-        // For the user's own test: a graph left by another probe would hide what this compiler does.
+        // The user's test gets an empty compile cache: a graph from another probe would hide this
+        // compiler's behaviour.
         let graphs = tempfile::tempdir_in(self.root.join(self.folder))
             .map_err(|e| Error::file("write in", self.root, &e))?;
         if self.plan.is_sdk() && matches!(self.plan.test, Test::Command(_)) {
@@ -140,7 +142,8 @@ impl Prober<'_> {
 
         let report = files::read_versioned::<Report>(&out.join("report.json"), 1).ok();
         let is_ours = matches!(self.plan.test, Test::Scenario { .. });
-        // In a search of options, it may be only this set that cannot run.
+        // Bad input stops the search, unless it may be due to this probe's options or container
+        // alone.
         let is_fixed = self.plan.container.is_none() && self.plan.settings.is_none();
         if is_ours && is_fixed && ended == Ended::Exited(2) {
             return Err(Error::input(
@@ -149,7 +152,7 @@ impl Prober<'_> {
             ));
         }
         let exit = match ended {
-            // Without a report, the exit code is that of whatever stopped our run from starting.
+            // If our run wrote no report, the exit code comes from whatever kept it from starting.
             Ended::Exited(code) if !is_ours || report.is_some() => Some(code),
             _ => None,
         };
@@ -257,7 +260,7 @@ impl Prober<'_> {
         self.plan.timeout.map_or(Duration::MAX, Duration::from_secs)
     }
 
-    /// The end of a log, from its last error on, to follow a sentence.
+    /// The end of a log, from its last error on, formatted to follow a sentence.
     fn complaint(&self, log: &str) -> String {
         let tail = crate::support::log::tail(&self.root.join(log), 0);
         let lines: Vec<_> = tail.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
@@ -270,8 +273,8 @@ impl Prober<'_> {
     }
 }
 
-/// Docker's and Podman's options that show a container this binary, the search, the caches and the
-/// scenario's secrets.
+/// Docker or Podman options that give a container this binary, the search's folder, the caches and
+/// the scenario's secrets.
 fn mounts(program: &Path, root: &Path) -> String {
     let here = std::env::current_dir().unwrap_or_else(|_| root.to_owned());
     let cache = files::cache_dir();

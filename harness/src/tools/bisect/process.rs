@@ -38,7 +38,7 @@ pub fn start(command: &mut Command, output: &Path, log: &Path) -> Result<Running
         false => files::append_to(output)?.into(),
     };
     let group = Group::spawn(command.stdin(Stdio::null()).stdout(output).stderr(errors));
-    // The log ends only when our own copies of its pipe are closed too.
+    // `command` still holds the pipe's write end, and the log cannot end until that is closed.
     let program = command.stdout(Stdio::null()).stderr(Stdio::null()).get_program().display();
     group.map(|group| Running { group, _log: own_log }).map_err(|e| {
         Error::backend(format!("cannot start {program}: {e}"), "check that it is installed")

@@ -9,8 +9,8 @@ use crate::support::{Error, Progress, Result, files};
 
 /// `oldest`, `newest` and the releases between them, in order.
 ///
-/// uv is asked for the newest release below the last one found, again and again. That way its
-/// configuration and credentials apply, and yanked releases are left out as they are on install.
+/// Each step asks uv for the newest release below the last one found. That way uv's configuration
+/// and credentials apply, and yanked releases are left out, as they are on install.
 pub fn between(
     package: &str,
     [oldest, newest]: [&str; 2],

@@ -35,10 +35,10 @@ pub struct Attempt {
     pub exit: Option<i32>,
     /// What happened, in words.
     pub account: String,
-    /// These two come from the report, where the test is a logitdiff run.
+    /// `findings` and `failures` come from the report, if the test is a logitdiff run.
     pub findings: Vec<Finding>,
     pub failures: Vec<FailureKind>,
-    /// These two are relative to the search's folder.
+    /// `log` and `report` are relative to the search's folder.
     pub log: Option<String>,
     pub report: Option<String>,
     /// The Neuron stack that the report names.
@@ -90,9 +90,9 @@ impl Target {
         }
     }
 
-    /// A fault known to be another hides ours only by taking all its rows. One of unknown cause
-    /// that takes any of them may even be ours, seen faintly. Wrong tokens or text leave the
-    /// logits in plain view.
+    /// Whether `other` could mask the followed finding. A fault with a different known cause must
+    /// cover all its rows to do so. If either cause is unknown, any overlap is enough, since the
+    /// two may be one fault. Wrong tokens or text never mask wrong logits.
     fn is_hidden_by(&self, other: &Finding) -> bool {
         let is_in_logits = |it: &Finding| it.rows.iter().any(FlaggedRow::has_wrong_logits);
         let may_be_ours = self.finding.cause.is_none() || other.cause.is_none();

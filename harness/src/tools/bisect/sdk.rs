@@ -11,8 +11,8 @@ use crate::support::{Error, Result};
 
 pub const INDEX: &str = "https://pip.repos.neuron.amazonaws.com";
 
-/// From which SDK release on, optimum-neuron, and the transformers and torch that it asks for.
-/// Each row is the newest optimum-neuron made for that release, by its `neuronx` extra.
+/// Each row has the first SDK release that it applies to, the newest optimum-neuron made for that
+/// release (by its `neuronx` extra), and the transformers and torch that it requires.
 const OPTIMUM: [(&str, &str, &str, &str); 10] = [
     // Made for 2.18.0, but the oldest that the Neuron backend runs.
     ("2.10.0", "0.0.21", "4.36.2", "1.13"),
@@ -28,7 +28,8 @@ const OPTIMUM: [(&str, &str, &str, &str); 10] = [
     ("2.26.1", "0.4.5", "4.57.6", "2.8"),
 ];
 
-/// From which SDK release on, the transformers that NxD Inference asks for.
+/// Each row has the first SDK release that it applies to, and the transformers that NxD Inference
+/// requires.
 const NXDI_TRANSFORMERS: [(&str, &str); 5] = [
     ("2.21.0", "4.45.2"),
     ("2.22.0", "4.48.3"),
@@ -59,11 +60,11 @@ pub fn position(releases: &[Release], name: &str) -> Result<usize> {
     })
 }
 
-/// The torch under each vLLM that the plugin builds on, which picks among a release's builds.
+/// The torch version of each vLLM that the plugin supports. It selects among a release's builds.
 const PLUGIN_TORCH: [(&str, &str); 3] = [("0.21", "2.11"), ("0.24", "2.11"), ("0.29", "2.13")];
 
-/// A stack for each release: the first that both ends have, or else the oldest release's for as
-/// long as it lasts, and then the newest's.
+/// A stack for each release. If both ends share a stack, all use it. Otherwise releases use the
+/// oldest one's stack while they have it, and then the newest one's.
 pub fn stacks(releases: &[Release]) -> Result<Vec<Stack>> {
     let order = [Stack::Nxdi, Stack::TransformersNeuronx, Stack::OptimumNeuron, Stack::VllmNeuron];
     let shared_by = |ends: &[Option<&Release>]| {
@@ -96,7 +97,7 @@ pub fn candidates(releases: &[Release], stacks: &[Stack]) -> Vec<Candidate> {
         let mut candidate = Candidate { system, ..Candidate::plain(&release.name) };
         match pins {
             Ok(Pins { requirements, pythons }) => {
-                // One Python for all the releases keeps it out of the suspects.
+                // Using one Python version for all releases rules Python out as the cause.
                 let (low, high) = if shared.0 <= shared.1 { shared } else { pythons };
                 let python = format!(">=3.{low},<3.{}", u16::from(high) + 1);
                 candidate.environment = Some(Spec { python, requirements, ..Spec::default() });

@@ -1,9 +1,9 @@
 //! The search itself: from what is known of each version, the next one to probe or the answer.
 //!
-//! It keeps no state, so resuming is asking again.
+//! The search keeps no state, so a resumed one only needs the earlier results.
 
-/// An end that cannot be tested gives way to its neighbour this often, so that a broken test
-/// does not run on every version.
+/// If an end cannot be tested, up to this many neighbours are tried in its place. The limit keeps a
+/// broken test from running on every version.
 const SPARE_ENDS: usize = 4;
 
 /// Which side of the change a version is on.
@@ -16,7 +16,8 @@ pub enum Side {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// `left` counts this probe too, and holds if no more versions prove untestable.
+    /// `left` is the number of probes to go, this one included, if no more versions prove
+    /// untestable.
     Probe { index: usize, left: usize },
     /// The change lies after `before` and no later than `after`. All between them are untestable.
     Found { before: usize, after: usize },
@@ -71,7 +72,7 @@ pub fn next(known: &[Option<Side>]) -> Step {
     }
 }
 
-/// The probes that settle `unprobed` versions between two judged ones.
+/// How many probes a binary search of `unprobed` versions needs.
 fn halvings(unprobed: usize) -> usize {
     (usize::BITS - unprobed.leading_zeros()) as usize
 }

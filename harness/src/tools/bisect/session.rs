@@ -108,7 +108,8 @@ impl Session<'_> {
             Ok(sides[set])
         })?;
         let [early, late] = self.marks().map(Mark::word);
-        // The nearest set has the most of the found options, and then the fewest others.
+        // The nearest set with the other result is the one that differs from the found set in the
+        // fewest options.
         let nearest = |found: &[usize]| {
             let others = sides.iter().filter(|(_, side)| **side == Side::Before).map(|it| it.0);
             let shared = |set: &[usize]| set.iter().filter(|at| found.contains(at)).count();
@@ -203,7 +204,7 @@ impl Session<'_> {
         Ok(target)
     }
 
-    /// A fault that shows in any repeat is there.
+    /// A version is bad if any of its repeats is.
     fn read(&self, probe: &Probe, target: Option<&Target>) -> Probed {
         let readings: Vec<_> = probe
             .attempts
@@ -303,7 +304,7 @@ impl Session<'_> {
             let reported = attempts.iter().find_map(|attempt| attempt.stack.clone());
             reported.or(it.stack.map(|stack| stack.to_string()))
         };
-        // No one package carries a stack from one side to the other, so none is swapped.
+        // Swapping one package cannot turn one stack into another, so no swap is tried.
         if let Some((older, newer)) = stack(before).zip(stack(after)).filter(|(a, b)| a != b) {
             answer.summary += &format!(
                 " They ran on different stacks, {older} and {newer}, so the difference may lie \
@@ -324,7 +325,7 @@ impl Session<'_> {
         };
         let mut changes = swap::python_changes(&old, &new, &spec.requirements);
         let interpreter = swap::interpreter_change(&old, &new);
-        // With one difference and nothing else, the newer version's own probe was that swap.
+        // If only one package differs, the newer version's probe has already tested that swap.
         if let ([only], None, false) = (&mut changes[..], &interpreter, self.plan.changes_system())
         {
             only.swap = Swap::Flips;
@@ -340,8 +341,8 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Stops at the first swap that flips the verdict. A package often refuses older company than
-    /// it came with, so those that cannot go into the older version are then taken out of the newer.
+    /// Stops at the first swap that flips the verdict. A new package often cannot run beside older
+    /// ones, so any that fails in the older version is instead downgraded in the newer version.
     fn swap_each(
         &mut self,
         changes: &mut [Change],

@@ -13,7 +13,7 @@ const TABLES: [&str; 2] = ["engine_options", "stack_options"];
 pub struct Settings {
     /// Each is one or more words, such as `-ctk q4_0`.
     pub options: Vec<String>,
-    /// They are the scenario's own, and a probe runs it with some of them taken out.
+    /// The options come from the scenario, and each probe removes some of them.
     pub are_in_scenario: bool,
 }
 
@@ -69,7 +69,7 @@ fn retain(backend: &mut Table, keep: &mut dyn FnMut(&str) -> bool) {
     backend.retain(|name, value| !TABLES.contains(&name) || retain_within(name, value, keep));
 }
 
-/// Whether anything of `value` stays. A table goes with its last entry.
+/// Returns whether any of `value` is kept. A table is removed with its last entry.
 fn retain_within(path: &str, value: &mut Value, keep: &mut dyn FnMut(&str) -> bool) -> bool {
     match value {
         Value::Table(table) if !table.is_empty() => {

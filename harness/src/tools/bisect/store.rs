@@ -47,7 +47,8 @@ impl Store {
                     );
                 }
                 mut old if resume => {
-                    // The reason to resume a finished search is that what stood in its way is mended.
+                    // A finished search is resumed after an obstacle was fixed, so its skipped
+                    // versions are probed again.
                     if std::mem::take(&mut old.finished) {
                         old.probes.retain(|probe| probe.attempts.iter().any(|it| it.compared()));
                     }

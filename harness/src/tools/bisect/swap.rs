@@ -75,7 +75,7 @@ pub fn system_changes(before: &Candidate, after: &Candidate) -> Vec<Change> {
     after.system.iter().map(change).filter(|change| change.from != change.to).collect()
 }
 
-/// `host`, down to the last dependency, but with `donor`'s build of one package.
+/// The exact packages of `host`, except that `package` comes from `donor`.
 pub fn swapped(host: &Environment, donor: &Environment, package: &str, python: &str) -> Spec {
     let mut installed = host.installed.clone();
     installed.remove(package);

@@ -1,4 +1,5 @@
-//! Fills `{version}` and its kin into a user's shell command, as text and never as syntax.
+//! Fills placeholders such as `{version}` into a user's shell command, so that a value is never
+//! parsed as syntax.
 
 use std::process::Command;
 use std::sync::LazyLock;
@@ -18,9 +19,9 @@ enum Quoting {
     Double,
     /// `$(...)`, in which quoting starts afresh.
     Substitution,
-    /// `sh -c '...'`, which the inner shell reads as it stands.
+    /// `sh -c '...'`, which only the inner shell parses.
     SingleScript,
-    /// `sh -c "..."`, which both shells read.
+    /// `sh -c "..."`, which both shells parse.
     DoubleScript,
 }
 
@@ -84,8 +85,8 @@ fn fill(template: &str, values: &[(&str, &str)], words: Option<&[String]>) -> St
     script
 }
 
-/// A plain value is the same in any quoting, even in a command sent to another machine.
-/// Any other is read from its variable, whose content a shell does not parse.
+/// A value without special characters is safe in any quoting, even in a command sent to another
+/// machine. Any other value is read from its environment variable, which a shell does not parse.
 fn spelling(name: &str, value: &str, open: &[Quoting]) -> String {
     if !value.is_empty()
         && value.chars().all(|c| c.is_ascii_alphanumeric() || "._-+/=,:".contains(c))

@@ -13,13 +13,14 @@ use crate::support::{Error, Progress, Result, files, interrupt};
 
 pub struct Device<'m> {
     backend: Box<dyn Backend + 'm>,
-    /// A folder in a run's `logs`, for the backend's own and for traces until they are measured.
+    /// A folder under the run's `logs`, for the backend's logs and for traces until they are
+    /// measured.
     dir: PathBuf,
     vocabulary: usize,
 }
 
 impl<'m> Device<'m> {
-    /// Says so if the software is not what the run had, since the fault may then be gone.
+    /// Warns if the software differs from the saved run's, since the fault may then be gone.
     pub fn start(
         failed: &'m Failed,
         model: &'m Model,
@@ -107,7 +108,7 @@ impl<'m> Device<'m> {
         Ok(Ok(paths))
     }
 
-    /// For a failure after which there is nothing to go on with.
+    /// The error for a backend failure that ends the whole command.
     pub fn broke(&self, failure: Failure) -> Error {
         let log = failure.log.map(|log| format!("see {}", self.dir.join(log).display()));
         let remedy = failure.remedy.or(log).unwrap_or_else(|| "repeat the run first".into());
@@ -116,7 +117,7 @@ impl<'m> Device<'m> {
 }
 
 impl Drop for Device<'_> {
-    /// Not every backend writes a log, and only empty folders can be removed this way.
+    /// Removes the folder if the backend wrote no log. `remove_dir` leaves any other folder alone.
     fn drop(&mut self) {
         for dir in self.dir.join("logs").ancestors().take(3) {
             let _ = std::fs::remove_dir(dir);

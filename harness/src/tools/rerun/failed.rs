@@ -58,7 +58,7 @@ impl Failed {
             ));
         };
         let mut scenario = folder.saved_scenario()?;
-        // The graphs of this installation are what is being examined, so they may be kept.
+        // The installed software is what is being examined, so its cached graphs may be reused.
         scenario.backend.set("recompile", false);
         scenario.backend = options.0.clone().or(scenario.backend);
         scenario.false_alarm_rate = report.false_alarm_rate;
@@ -83,7 +83,7 @@ impl Failed {
         Owner::of(&Manifest { label: self.report.label.clone(), ..self.manifest.clone() })
     }
 
-    /// What the run was judged by.
+    /// The policy under which the run was judged.
     pub fn policy(&self, reference: &Reference) -> Result<Policy> {
         let mut policy = Policy::new(self.report.false_alarm_rate, self.report.baseline);
         let config = &reference.model.config;
@@ -103,7 +103,7 @@ impl Failed {
         &self.report.findings[self.index]
     }
 
-    /// What the run was compiled for at `batch`.
+    /// The shape that the run was compiled for at `batch`.
     pub fn shape(&self, batch: usize, prompts: &[Tokenised]) -> Shape {
         plan::shape(batch, &plan::cells(&self.scenario, prompts))
     }

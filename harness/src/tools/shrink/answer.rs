@@ -14,10 +14,10 @@ pub struct Answer {
     pub schema: u32,
     pub before: Size,
     pub after: Size,
-    /// As the smallest case shows it.
+    /// The finding in the smallest case.
     pub finding: Finding,
     pub trials: usize,
-    /// Those that were tried and that the run did not have.
+    /// The batch sizes that were tried and that the saved run did not have.
     pub new_batch_sizes: Vec<usize>,
     pub notes: Vec<String>,
     pub scenario: PathBuf,

@@ -3,14 +3,14 @@
 use super::answer::Size;
 use super::confirm::Confirmed;
 use crate::data::{Report, Verdict};
-use crate::report::markdown::{code, fenced, text};
-use crate::report::phrases;
+use crate::report::markdown::{code, fenced, prose, text};
+use crate::report::{Contrast, location, phrases};
 use crate::support::{Result, escape::terminal_line, words};
 use crate::tools::rerun::Failed;
 
 const ROWS_SHOWN: usize = 8;
-/// Characters of a prompt's end.
-const PROMPT_SHOWN: usize = 200;
+/// How many characters are shown of a prompt's end.
+const PROMPT_CHARS_SHOWN: usize = 200;
 
 pub fn render(failed: &Failed, confirmed: &Confirmed, size: &Size) -> Result<String> {
     let Confirmed { scenario, report, .. } = confirmed;
@@ -26,17 +26,22 @@ pub fn render(failed: &Failed, confirmed: &Confirmed, size: &Size) -> Result<Str
             text(&phrases::backend(backend)),
         ),
     ];
-    let mut points =
-        vec![format!("Cause: {}.", finding.cause.as_deref().unwrap_or("not confirmed"))];
-    points.extend(phrases::size(finding));
+    // The smallest case may have too few steps to locate the fault again.
+    let place = finding.location.as_ref().or(failed.finding().location.as_ref());
+    let mut points = Vec::from_iter(place.map(|it| it.summary.clone()));
+    points.push(format!(
+        "Cause: {}.",
+        finding.cause.as_deref().unwrap_or(location::no_cause(finding))
+    ));
+    points.extend(phrases::size(report, finding));
     points.extend(finding.evidence.iter().cloned());
     let clean = failed.report.batches.iter().filter(|batch| batch.verdict == Verdict::Pass);
     let clean = words::list(clean.map(|batch| batch.batch));
     points.extend((!clean.is_empty()).then(|| format!("A longer run passed at batch {clean}.")));
     points.extend(failed.report.layers_of(failed.index).map(|layers| layers.summary.clone()));
-    // Without a cause, the advice is to narrow the finding down.
+    // Advice without a cause only says to run `shrink` or `layers`, which is of no use to a vendor.
     points.extend(finding.advice.clone().filter(|_| finding.cause.is_some()));
-    let points: Vec<_> = points.iter().map(|point| format!("- {}", text(point))).collect();
+    let points: Vec<_> = points.iter().map(|point| format!("- {}", prose(point))).collect();
     parts.extend([
         points.join("\n"),
         "## What goes wrong".into(),
@@ -67,12 +72,12 @@ fn rows(Confirmed { report, finding, .. }: &Confirmed) -> Vec<String> {
         let Some(example) = report.examples.iter().find(|it| Some(it.row) == row.row) else {
             continue;
         };
-        let skipped = example.before.chars().count().saturating_sub(PROMPT_SHOWN);
+        let skipped = example.before.chars().count().saturating_sub(PROMPT_CHARS_SHOWN);
         let before: String = example.before.chars().skip(skipped).collect();
-        let forced = phrases::example_note(example, row);
+        let note = Contrast::new(example, row).note;
         lines.extend([
             format!("  after      {}{before:?}", if skipped > 0 { "..." } else { "" }),
-            format!("  device     {:?}{forced}", example.device),
+            format!("  device     {:?}{note}", example.device),
             format!("  reference  {:?}", example.reference),
         ]);
     }

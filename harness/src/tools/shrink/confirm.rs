@@ -17,8 +17,9 @@ pub struct Confirmed {
     pub note: Option<String>,
 }
 
-/// The trials were all compiled for the saved run's lengths, and a scenario is compiled for its
-/// own. Where that loses the fault, the case from before rows were cut takes its place.
+/// Trials are compiled for the saved run's lengths, but a scenario run alone is compiled for its
+/// own. If the fault vanishes then, this falls back to the case from before the rows were
+/// shortened.
 pub fn smallest(
     failed: &Failed,
     reference: &Reference,

@@ -41,7 +41,8 @@ pub fn run(
         scenario.name = "shrunk".into();
         scenario.description = format!("The smallest case found in {}", failed.manifest.scenario);
         (scenario.model, scenario.revision) = (source.name, source.revision);
-        // A shorter graph would be one more compile, and may well be one without the fault.
+        // Keep the saved `seq_len`: a shorter graph would cost a compile, and might not have the
+        // fault.
         let compiled = failed.manifest.backend.facts.get("seq_len");
         let compiled =
             compiled.filter(|_| failed.kind == neuron::KIND).and_then(|n| n.parse().ok());

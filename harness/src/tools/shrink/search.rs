@@ -1,11 +1,11 @@
-//! The two searches that shrinking is made of. They know nothing of what `holds` tries.
+//! The two generic searches behind `shrink`: a binary search, and delta debugging.
 
 use std::ops::Range;
 
 use crate::support::Result;
 
-/// The least number in `range` for which `holds`, or else its end, where that is known to.
-/// Good `guesses` save trials, and bad ones cost one each.
+/// The least number in `range` for which `holds` is true, or else `range.end`, for which it is
+/// known to be. Good `guesses` save trials, and each bad one costs a trial.
 pub fn least(
     range: Range<usize>,
     guesses: impl IntoIterator<Item = usize>,
@@ -24,7 +24,8 @@ pub fn least(
     Ok(open.end)
 }
 
-/// Drops ever smaller parts of `items` while what is left `holds`. At least one item stays.
+/// Delta debugging: drops ever smaller parts of `items` while `holds` stays true. At least one item
+/// stays.
 pub fn fewest<T: Clone>(
     mut items: Vec<T>,
     mut holds: impl FnMut(&[T]) -> Result<bool>,

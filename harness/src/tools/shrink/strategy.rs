@@ -10,20 +10,20 @@ use crate::data::{Cell, CellId, Finding, FlaggedRow, Pass, plan};
 use crate::device::neuron;
 use crate::support::{Error, Result};
 
-/// Cells that are tried alone before the whole scenario is.
+/// How many cells are tried alone before the whole scenario is.
 const CELLS_TRIED: usize = 3;
-/// Steps past the onset that stay while the batch and prompts are cut, for the judge to go by.
-const STEPS_IN_HAND: usize = 16;
-/// Dozens of trials give chance dozens of tries, so each must fail this much more clearly than
-/// a run has to. That also leaves the last case a margin when someone else runs it.
-const STRICTER: f64 = 100.0;
-/// Neuron's stacks take shorter prompts for decode steps or padding.
+/// Steps kept past the onset while the batch and prompts are cut, so that the judge has evidence.
+const STEPS_PAST_ONSET: usize = 16;
+/// A Bonferroni correction: a search makes dozens of trials, so each divides the false-alarm rate
+/// by this. The final case then also fails by a margin when someone else runs it.
+const FALSE_ALARM_DIVISOR: f64 = 100.0;
+/// Neuron's stacks mistake a shorter prompt for a decode step or for padding.
 const SHORTEST_ON_NEURON: usize = 3;
 
 impl Trials<'_, '_> {
     pub fn shrink(&mut self, whole: &Case) -> Result<()> {
         let rate = self.policy.false_alarm_rate;
-        self.policy.false_alarm_rate = (rate / STRICTER).max(1e-9);
+        self.policy.false_alarm_rate = (rate / FALSE_ALARM_DIVISOR).max(1e-9);
         if !self.isolate(whole)? {
             self.policy.false_alarm_rate = rate;
             self.forget_rejections();
@@ -41,7 +41,7 @@ impl Trials<'_, '_> {
             self.holds(self.best().changed(|scenario| scenario.workloads = kept.to_vec()))
         })?;
         self.holds(self.best().greedy())?;
-        self.holds(self.best().with_steps(self.victim().step + STEPS_IN_HAND))?;
+        self.holds(self.best().with_steps(self.victim().step + STEPS_PAST_ONSET))?;
         self.cut_batch()?;
         loop {
             let before = self.record.kept.len();
@@ -62,7 +62,7 @@ impl Trials<'_, '_> {
         self.record.kept.last().map_or(self.failed.finding(), |(_, finding)| finding)
     }
 
-    /// The row that goes wrong soonest, and of those the most.
+    /// The row with the earliest onset. Ties go to the largest error.
     fn victim(&self) -> FlaggedRow {
         let key = |row: &&FlaggedRow| (row.step, Reverse(row.ratio.map(f32::to_bits)));
         self.finding().rows.iter().min_by_key(key).cloned().unwrap_or_default()
@@ -80,7 +80,7 @@ impl Trials<'_, '_> {
         };
         let mut cells = plan::cells(whole.scenario(), &prompts);
         cells.retain(|cell| flagged(cell) > 0);
-        // Anyone can repeat a free pass, with nothing but the stack's own generate call.
+        // Free passes come first, since a vendor can repeat one with the stack's own generate call.
         cells.sort_by_key(|it| (it.id.batch, it.id.pass != Pass::Free, Reverse(flagged(it))));
         for cell in cells.iter().take(CELLS_TRIED) {
             if self.holds(whole.only_in_order(cell))? || self.holds(whole.only(&cell.id))? {
@@ -90,7 +90,7 @@ impl Trials<'_, '_> {
         self.holds(whole.clone())
     }
 
-    /// Each new size is a compile, so the search starts from what the saved run already shows.
+    /// Each new batch size costs a compile, so the search starts from what the saved run shows.
     fn cut_batch(&mut self) -> Result<()> {
         let Self { failed, .. } = *self;
         if failed.scenario.backend.keys().any(|key| key == "compiled") {
@@ -111,7 +111,8 @@ impl Trials<'_, '_> {
         };
         let clean = failed.manifest.cells.iter().filter(was_clean).map(|cell| cell.batch).max();
 
-        // A batch must reach the first bad slot, or the first of the high ones that harm low ones.
+        // Guess the sizes that just include the lowest wrong slot, or the first of the high slots
+        // that may overwrite low ones.
         let at_current = self.finding().rows.iter().filter(|row| row.batch == current);
         let slots: BTreeSet<usize> = at_current.map(|row| row.slot).collect();
         let lowest = slots.first().copied().unwrap_or(0);
@@ -122,7 +123,7 @@ impl Trials<'_, '_> {
         least(open, guesses, |batch| self.holds(self.best().with_batch(batch))).map(drop)
     }
 
-    /// A list that is shorter than the batch repeats, so a cut leaves no slot empty.
+    /// Prompts repeat to fill the batch, so dropping some leaves no slot empty.
     fn cut_prompts(&mut self) -> Result<()> {
         for workload in 0..self.best().scenario().workloads.len() {
             let names =
@@ -154,7 +155,8 @@ impl Trials<'_, '_> {
         let shortest = if self.failed.kind == neuron::KIND { SHORTEST_ON_NEURON } else { 1 };
         self.holds(self.best().with_length(None, shortest))?;
         for (name, length) in self.best().lengths() {
-            // A fault at one position allows no cut at all, which the second guess settles.
+            // A fault at a fixed position allows no cut, which the guess `length - 1` shows in one
+            // trial.
             least(shortest..length, [shortest, length - 1], |most| {
                 self.holds(self.best().with_length(Some(&name), most))
             })?;

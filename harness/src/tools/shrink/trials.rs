@@ -28,7 +28,7 @@ pub struct Trials<'a, 'm> {
     /// The saved run's lengths. Every trial is compiled for them, so only a new batch size
     /// needs a new graph.
     pub shape: Shape,
-    /// Holds the smallest case so far, should the search be interrupted.
+    /// The file that holds the smallest case so far, in case the search is interrupted.
     pub draft: PathBuf,
     pub policy: Policy,
     pub record: Record,
@@ -46,8 +46,8 @@ pub struct Record {
     pub limited_by: BTreeSet<&'static str>,
 }
 
-/// A smaller case puts the fault in other slots and lengths, so only its phase must stay. A known
-/// cause must be named again.
+/// Whether a trial found the wanted fault. A smaller case moves it to other slots and lengths, so
+/// only its phase (prefill or decode) must match, and its cause if it had one.
 pub fn is_same(wanted: &Finding, found: &Finding) -> bool {
     let phase = |finding: &Finding| {
         let in_prefill =
@@ -96,7 +96,7 @@ impl Trials<'_, '_> {
                     return Ok(true);
                 }
             }
-            // These shapes ran before, so it is the backend that is out of order.
+            // The saved run had these shapes, so a failure here means that the backend is broken.
             Err(failure) if self.record.kept.is_empty() => return Err(self.device.broke(failure)),
             Err(failure) => {
                 let why = failure.message.lines().next().unwrap_or_default();
@@ -107,7 +107,7 @@ impl Trials<'_, '_> {
         Ok(false)
     }
 
-    /// For another try at a laxer false-alarm rate.
+    /// Lets rejected cases be tried again at a higher false-alarm rate.
     pub fn forget_rejections(&mut self) {
         self.record.rejected.clear();
     }

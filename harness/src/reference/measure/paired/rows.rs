@@ -235,6 +235,7 @@ pub fn summarise(batch: usize, rows: &[&mut Paired]) -> BatchDifference {
         top1_agreement: all().filter(|it| it.has_same_best).count() as f32
             / all().count().max(1) as f32,
         parted_rows: rows.iter().filter(has_parted).count(),
+        unsettled: false,
     }
 }
 
