@@ -70,7 +70,8 @@ struct Task {
     first: Option<(Instant, u64)>,
 }
 
-/// None until a twentieth of the work is done after the `first` units, which took `elapsed`.
+/// Estimates the time left from the work after the `first` units, which took `elapsed`. None until
+/// that work is 5% of the total.
 fn time_left(first: u64, done: u64, total: u64, elapsed: Duration) -> Option<Duration> {
     let timed = done.checked_sub(first).filter(|&timed| timed > total / 20)?;
     Some(elapsed.mul_f64(total.checked_sub(done)? as f64 / timed as f64))

@@ -15,7 +15,8 @@ pub enum Exit {
 }
 
 impl Exit {
-    /// Prints errors that did not keep the verdict from being reached. Only a failure outranks them.
+    /// Prints errors that did not prevent a verdict. They change the exit code unless the verdict
+    /// is a failure.
     pub fn despite(self, errors: &[Error]) -> Self {
         errors.iter().for_each(console::print_error);
         if errors.is_empty() || self == Self::Fail { self } else { Self::Usage }

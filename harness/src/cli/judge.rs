@@ -71,7 +71,8 @@ pub struct Args {
 }
 
 impl Flags {
-    /// Refuses what would otherwise be found wrong only after the device's work.
+    /// Checks the files and folders first, so that a mistake does not surface only after the device
+    /// has run.
     pub fn options(&self, model: Option<&String>) -> Result<JudgeOptions> {
         let (goldens, known_failures) = (self.goldens.clone(), self.known_failures.clone());
         let options = JudgeOptions {
@@ -88,7 +89,7 @@ impl Flags {
         Ok(options)
     }
 
-    /// Those that were given, of the flags that only judging reads.
+    /// The given flags that only judging reads, so that `record` can warn about them.
     pub fn given(&self) -> impl Iterator<Item = &str> {
         let flags = [
             ("--goldens", &self.goldens),
@@ -100,7 +101,7 @@ impl Flags {
     }
 
     pub fn show(&self, mut done: Done<Judged>, options: &JudgeOptions) -> Result<Exit> {
-        // What fails here must not hide the verdict.
+        // An error in adding to the history is reported after the verdict.
         let unsaved = self.history.as_ref().and_then(|dir| done.add_to_history(dir).err());
         let exit = match (&done.suite, done.finished().next()) {
             (None, Some((run, report))) => judging::show(report, run.path(), self.judging.json)?,

@@ -127,7 +127,7 @@ pub fn repeat_words(subcommand: &str) -> Vec<String> {
     words
 }
 
-/// Set by the Python package, whose runs only the calling test or script can repeat.
+/// The command that repeats a run which the Python package started: the calling test or script.
 pub fn calling_command() -> Option<String> {
     std::env::var("LOGITDIFF_REPEAT").ok().map(|command| secrets::redact_given(&command))
 }

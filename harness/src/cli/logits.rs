@@ -15,7 +15,7 @@ use crate::model::Model;
 use crate::reference::decoder::{Decoder, Sequence, memory};
 use crate::support::{Error, Progress, Result, files, input, interrupt};
 
-/// Logits that are in memory at one time.
+/// How many logits are held in memory at once.
 const BLOCK_VALUES: usize = 8 << 20;
 const LARGEST_PROMPT_FILE: u64 = 256 << 20;
 

@@ -53,7 +53,7 @@ impl Flags {
         &self.scenario
     }
 
-    /// As its file has it.
+    /// The scenario before any flag overrides it.
     pub fn load(&self) -> Result<Scenario> {
         Scenario::load(&self.scenario)
     }
@@ -65,7 +65,7 @@ impl Flags {
         scenario.families = self.families.clone().or(scenario.families);
         scenario.revision = self.revision.clone().or(scenario.revision);
         scenario.set_recipe(self.precision.declared()?.over(scenario.recipe()));
-        // The flag is also Neuron's option of that name.
+        // `--tp` also sets the Neuron backend's option of that name.
         self.precision.flags.tp.into_iter().for_each(|tp| scenario.backend.set("tp", tp));
         scenario.kv_heads_batch &= self.batch.is_none();
         scenario.batch = self.batch.clone().unwrap_or(scenario.batch);

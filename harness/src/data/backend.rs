@@ -75,7 +75,8 @@ impl Description {
         facts.map(|(key, value)| (key.clone(), value.clone())).collect()
     }
 
-    /// Why results from the two must not be mixed. What only one of them knows does not count.
+    /// How the two backends differ, if their results must not be mixed. A fact that only one
+    /// reports is ignored.
     pub(crate) fn difference(&self, other: &Self) -> Option<String> {
         // One may have read a version from its package, and the other from the loaded library.
         let release = |version: &str| version.split('+').next().map(str::to_owned);

@@ -14,7 +14,7 @@ use crate::support::{Error, Result, files, vectors};
 const SCHEMA: u32 = 2;
 const BASELINES: &str = "baselines";
 
-/// What a baseline belongs to. Versions are no part of it, so it outlives upgrades.
+/// The set-up that a baseline belongs to. It has no versions, so a baseline survives upgrades.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Owner {
     /// The Hub id, or a folder's fingerprint.
@@ -25,7 +25,8 @@ pub struct Owner {
     pub facts: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub label: Option<String>,
-    /// The URL or the command. It ties an acceptance that loosens the limit, where no label does.
+    /// The URL or the command. Without a label, a baseline that loosens the limit applies only to
+    /// this address.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<String>,
 }
@@ -95,18 +96,19 @@ impl Owner {
             scenario: if manifest.backend.name == "capture" { "check" } else { &manifest.scenario }
                 .into(),
             backend: manifest.backend.name.clone(),
-            // The degree is among the facts.
+            // The tensor-parallel degree is already among the backend's facts.
             precision: Recipe { tp: None, ..manifest.precision },
             facts: manifest.backend.hardware(),
             label: manifest.label.clone(),
-            // An engine in the caller's process is reached by another command each time.
+            // The command of an in-process engine changes each time, so its name is the address.
             address: (manifest.backend.facts.get("in_process").or(manifest.address.as_ref()))
                 .filter(|_| manifest.label.is_none())
                 .cloned(),
         }
     }
 
-    /// Tells one device from the others of its backend. Any file can be a capture.
+    /// Whether this owner identifies a single device. A capture, a server or a worker could be any
+    /// device, so it needs a label or an address.
     pub fn names_one_device(&self) -> bool {
         let is_open_ended = ["capture", "openai", "exec"].contains(&&*self.backend);
         !is_open_ended || self.label.is_some() || self.address.is_some()
@@ -167,7 +169,7 @@ impl Baseline {
         })
     }
 
-    /// That of the nearest accepted batch size.
+    /// The level of the nearest accepted batch size.
     pub fn level_at(&self, batch: usize) -> Option<&Level> {
         self.levels
             .iter()
@@ -200,12 +202,13 @@ impl Baseline {
     pub fn remove(&self, dir: &Path) -> Result<()> {
         let path = self.owner.path(dir);
         std::fs::remove_file(&path).map_err(|e| Error::file("remove", &path, &e))?;
-        // Outputs that stay cost only disk.
+        // An error is ignored, since leftover outputs only waste disk.
         _ = std::fs::remove_file(self.outputs_path(dir));
         Ok(())
     }
 
-    /// The accepted rows. Errors that another reference, or version of it, took cannot be compared.
+    /// The accepted rows. Errors that were measured with another reference, or another version of
+    /// it, cannot be compared.
     pub fn outputs(&self, dir: &Path, reference: Option<&str>) -> Result<Vec<Measured>> {
         if !self.has_outputs {
             return Ok(Vec::new());

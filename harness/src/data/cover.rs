@@ -2,11 +2,13 @@
 
 use crate::data::{Feature, FeatureValue, Finding, FlaggedRow, Region, Symptom};
 
-/// Other prompts and seeds move a fault's typical row by less than this factor, and its worst by less than twice that.
+/// With other prompts and seeds, a fault's typical level changes by less than this factor, and its
+/// worst row's by less than twice this.
 const LEVEL_HEADROOM: f32 = 2.5;
-/// They also move a faint fault's rows, of which one in this many may then lie outside its region,
+/// A faint fault hits other rows with other seeds, so one row in this many may lie outside its
+/// region.
 const STRAYS_ONE_IN: usize = 4;
-/// and its onset, by this many steps or by a quarter.
+/// A faint fault's onset may move by this many steps, or by a quarter.
 const ONSET_SLACK: usize = 2;
 
 /// All that a finding or a known failure accounts for.
@@ -19,7 +21,7 @@ pub struct Reach {
     pub tokens: bool,
 }
 
-/// What is not covered, the gravest last.
+/// The ways in which a row can exceed a [`Reach`], the most serious last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Excess {
     Place,
@@ -55,7 +57,8 @@ impl FlaggedRow {
                 other => self.features.get(&other).copied().unwrap_or(0),
             }))
         };
-        // A fault in the prefill is never one of decode that shows early.
+        // An onset at step 0 gets no slack: a prefill fault is never a decode fault that showed
+        // early.
         let slack = if self.step == 0 { 0 } else { ONSET_SLACK.max(self.step / 4).min(64) };
         (0..=slack).any(|later| {
             region
@@ -89,7 +92,8 @@ impl Finding {
             .max(has_grown.then_some(Excess::Level))
     }
 
-    /// Has the same cause or, where one is not known, each lies mostly in the other's region.
+    /// Whether the two have the same cause. If either cause is unknown, whether each lies mostly in
+    /// the other's region.
     pub(crate) fn is_same_fault(&self, other: &Self) -> bool {
         if let Some((own, theirs)) = self.cause.as_ref().zip(other.cause.as_ref()) {
             return own == theirs;
@@ -108,8 +112,8 @@ impl Finding {
         other.rows_in(&self.region) + self.rows_in(&other.region) > 0
     }
 
-    /// Every row of this finding is wrong by its onset under `others`, so it may be there unseen.
-    /// Wrong tokens or text leave the logits in plain view.
+    /// Whether `others` already make each of this finding's rows wrong by its onset, so that it
+    /// could be there unseen. Wrong tokens or text never hide wrong logits.
     pub(crate) fn is_hidden_by(&self, others: &[Self]) -> bool {
         let hides = |other: &Self, row: &FlaggedRow| {
             row.is_in(&other.region)
@@ -118,7 +122,7 @@ impl Finding {
         self.rows.iter().all(|row| others.iter().any(|other| hides(other, row)))
     }
 
-    /// Is the same fault as `other`, which is no worse and reaches no further.
+    /// Whether `other` is the same fault, no worse and no more widespread.
     pub fn covers(&self, other: &Self) -> bool {
         self.is_same_fault(other) && self.excess(other).is_none()
     }

@@ -8,8 +8,8 @@ use crate::data::Sampling;
 pub struct Draw {
     /// The token's probability under the row's settings; 0 where they rule it out.
     pub chance: f32,
-    /// The probability of the tokens before it: by id, and from the likeliest down. A uniform
-    /// number that picked it by inverting the distribution lay within `chance` above one of these.
+    /// The cumulative probability before the token, in order of id and in order of probability.
+    /// Inverse-CDF sampling picks the token for a random number in `start..start + chance`.
     pub starts: [f32; 2],
     /// Its probability under each of [`Mistake::ALL`].
     pub otherwise: [f32; Mistake::ALL.len()],

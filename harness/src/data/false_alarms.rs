@@ -14,7 +14,8 @@ pub fn check_false_alarm_rate(rate: f64) -> Result<()> {
     ))
 }
 
-/// What `own` of `all` equal parts of a job may use, so that the job stays within `rate`.
+/// A Bonferroni split: the rate for `own` of a job's `all` equal parts, so that the whole job stays
+/// within `rate`.
 pub fn share_of_rate(rate: f64, own: usize, all: usize) -> f64 {
     if own == all { rate } else { (rate * own as f64 / all as f64).max(LEAST_RATE) }
 }

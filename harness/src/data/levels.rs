@@ -1,4 +1,4 @@
-//! A device's error as a multiple of the twin's, in each phase and in each way of taking it.
+//! A device's error as a multiple of the twin's, for prefill and decode and for each error channel.
 
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +19,7 @@ impl Level {
         if step == 0 { self.prefill } else { self.decode }
     }
 
-    /// In the gap between two tokens.
+    /// The level that applies to the gap between two tokens' logits.
     pub fn of_picks(&self, step: usize) -> f32 {
         self.at(step)[0].max(self.at(step)[1])
     }
@@ -38,7 +38,8 @@ impl Level {
         Some(Self { prefill: prefill.or(decode)?, decode: decode.or(prefill)? })
     }
 
-    /// The row, for replays to explain: as if the twin rounded this coarsely.
+    /// The row with its noise scaled to this level, so that replays explain only the error above
+    /// it.
     pub fn as_noise(&self, row: &Measured) -> Measured {
         let mut row = row.clone();
         for (index, step) in row.steps.iter_mut().enumerate() {

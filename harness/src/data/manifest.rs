@@ -12,7 +12,7 @@ use crate::data::{
 };
 use crate::support::{Error, Result, files};
 
-/// More than a scenario or a capture can have.
+/// An upper bound that no valid scenario or capture reaches.
 const MOST_ROWS: usize = 1 << 27;
 const LARGEST_BATCH: usize = 1 << 20;
 
@@ -160,7 +160,7 @@ impl Manifest {
         self.plan.iter().find(|planned| planned.id == *cell)
     }
 
-    /// What this run's new files say of themselves.
+    /// The origin to record in this run's new traces and statistics.
     pub fn origin(&self) -> Origin {
         Origin { run: self.id.clone(), reference: REFERENCE_VERSION }
     }
@@ -177,7 +177,7 @@ impl Manifest {
             && rows.all(|row| CellId::of(row) == *cell)
     }
 
-    /// What no run could have written, if the file holds any such thing.
+    /// Describes a value that no run could have written, if the manifest has one.
     fn flaw(&self) -> Option<String> {
         let mut cells = self.cells.iter().chain(self.plan.iter().map(|planned| &planned.id));
         let of_cell = |cell: &CellId| match cell.batch {
@@ -205,7 +205,7 @@ pub fn new_id() -> String {
 }
 
 impl ModelId {
-    /// Whether the two are one model, wherever each lies.
+    /// Whether the two have the same weights, wherever each is stored.
     pub fn has_weights_of(&self, other: &Self) -> bool {
         (&self.fingerprint, &self.revision) == (&other.fingerprint, &other.revision)
     }

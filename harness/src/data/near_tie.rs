@@ -1,10 +1,11 @@
-//! How near a token came to other experts. Every reference's routers go by this one rule.
+//! How close a router came to choosing other experts. Every reference uses this one rule.
 
 use serde::{Deserialize, Serialize};
 
 use crate::support::Quadrature;
 
-/// As measured on Granite and on tiny models. Depth hardly matters, since one flip sets off others.
+/// Measured on Granite and on tiny models. Depth hardly matters, since one changed expert changes
+/// others.
 const SWING_OF_ONE_EXPERT: f32 = 0.3;
 
 /// One router's choice for one token, in its logits.

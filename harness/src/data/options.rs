@@ -92,7 +92,7 @@ impl Options {
         let mut table = Value::Object(self.0.clone());
         secrets::restore_table(&mut table)?;
         let options = Self::deserialize(table).unwrap_or_default();
-        // The backend may print them, so they must be known before it starts.
+        // Registers the secrets before the backend starts, since it may print them.
         options.without_secrets();
         Ok(options)
     }

@@ -10,7 +10,8 @@ use crate::data::{
     Workload,
 };
 
-/// The lengths of staggered rows. Even at batch 4, a low slot empties while higher ones decode.
+/// The lengths of staggered rows, in eighths of the steps. Even at batch 4, a low slot empties
+/// while higher ones decode.
 const EIGHTHS: [usize; 6] = [3, 5, 8, 7, 3, 6];
 const SHORTEST_FOR_LIBRARY: usize = 3;
 
@@ -76,7 +77,7 @@ pub struct Cell<'p> {
     pub schedule: Schedule,
     /// The most rows that are live at once.
     pub width: usize,
-    /// It stands in for the forced pass.
+    /// Whether this cell runs only in place of the forced pass.
     pub is_fallback: bool,
     pub serving: Serving,
     /// For a cell on the chat endpoint: its stop strings.
@@ -102,7 +103,7 @@ impl Request<'_> {
 }
 
 impl Cell<'_> {
-    /// The obstacle of a cell whose work the forced pass does. It leaves nothing unchecked.
+    /// The reason to skip a fallback cell when the forced pass runs. Nothing is then unchecked.
     pub const NEEDLESS: &'static str = "the forced pass runs in its place";
 
     pub fn is_forced(&self) -> bool {
@@ -174,7 +175,7 @@ pub fn cells<'p>(scenario: &Scenario, prompts: &'p [Tokenised]) -> Vec<Cell<'p>>
     cells.map(|(id, workload)| cell(id, scenario, &workload, prompts)).collect()
 }
 
-/// Lengths cover every batch size, so that batch sizes differ in nothing else.
+/// The lengths are the largest over all batch sizes, so that sessions differ only in batch size.
 pub fn shape(batch: usize, cells: &[Cell]) -> Shape {
     let requests = || cells.iter().flat_map(|cell| &cell.requests);
     Shape {

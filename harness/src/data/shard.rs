@@ -48,8 +48,9 @@ impl Shard {
         shares
     }
 
-    /// This shard's rows, each of tokens and a prompt length. A row costs a shard the tokens past
-    /// the longest prefix that it already has, and goes where it leaves the least work.
+    /// This shard's share of `rows`, which are tokens with a prompt length. Each row goes to the
+    /// shard that it leaves with the least work, and costs it the tokens past the longest prefix
+    /// that the shard already has.
     pub fn share_rows(self, rows: BTreeSet<(Vec<u32>, usize)>) -> Vec<(Vec<u32>, usize)> {
         let mut rows = Vec::from_iter(rows);
         rows.sort_by_key(|row| std::cmp::Reverse(row.0.len()));

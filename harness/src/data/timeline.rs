@@ -12,7 +12,7 @@ pub struct Timeline<'r>(pub &'r [Measured]);
 /// What a prompt is padded to.
 #[derive(Clone, Copy)]
 pub enum PadRule {
-    /// Of the prompts that are admitted with it.
+    /// The longest of the prompts that are admitted together.
     Longest,
     PowerOfTwo,
     Multiple(usize),

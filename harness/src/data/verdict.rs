@@ -115,7 +115,7 @@ pub struct FlaggedRow {
 }
 
 impl FlaggedRow {
-    /// Otherwise it is the tokens or the text that are wrong.
+    /// False if only the row's tokens or text are wrong.
     pub(crate) fn has_wrong_logits(&self) -> bool {
         self.ratio.is_some() || self.symptom == Some(Symptom::NonFinite)
     }

@@ -8,17 +8,18 @@ use ndarray::Array1;
 use crate::data::{ALLOWANCE, Acceptance, Accepted, CellId, Flag, Gauge, Measured, Row, Sign};
 use crate::support::{kernels, median, vectors};
 
-/// Two runs' rounding differs by the root of 2 times that of one. The rest is a margin, since a
-/// step counts by the worse of two comparisons.
+/// Two runs' independent rounding errors differ by sqrt(2) times one run's. The factor 1.25 is a
+/// margin, since each step takes the worse of two comparisons.
 const BETWEEN_RUNS: f32 = 1.25 * std::f32::consts::SQRT_2;
-/// Rounding anew is anticorrelated with the old error, at 0.5, and a mend at 1. A fault is at 0.
+/// The `undone` above which a change is taken for fresh rounding. Fresh rounding has 0.5, a fix 1,
+/// and a new fault 0.
 const UNDONE_BY_ROUNDING: f32 = 0.3;
 
 pub struct Held {
     /// By row and step, where the accepted run had the same tokens.
     changes: Vec<Vec<Option<Change>>>,
     is_excused: bool,
-    /// The rows whose error may have a direction that is news.
+    /// The rows that the direction test may search for a new fault.
     pub open_to_direction: Vec<usize>,
     /// Where forced rows first differ in any bit.
     pub changed: Vec<Flag>,
@@ -30,9 +31,10 @@ struct Change {
     /// In the head's space, or else at `ids`.
     error: Vec<f32>,
     ids: Vec<u32>,
-    /// Its root mean square over the logits, and the twin's part of that which varies between runs.
+    /// The change's root mean square, and the part of the twin's noise that varies between runs.
     gauge: Gauge,
-    /// Its projection on the accepted error, over its own power.
+    /// How much of the change cancels the accepted error: minus their dot product, over the
+    /// change's squared length.
     undone: f32,
 }
 
@@ -68,7 +70,7 @@ pub fn hold(rows: &[Measured], accepted: &Accepted) -> Held {
             changed.extend(differs.map(|onset| Flag::new(index, Sign::Changed, onset)));
         }
     }
-    // Quantised activations or a quantised cache round quite otherwise after any harmless change.
+    // Any harmless change makes quantised activations or a quantised cache round differently.
     let large = || changes.iter().flatten().flatten().filter(|change| change.gauge.ratio() > 1.0);
     let is_rounding = median(large().map(|it| it.undone)) > Some(UNDONE_BY_ROUNDING);
     let usual = median(large().map(|it| it.gauge.ratio())).filter(|_| is_rounding).unwrap_or(1.0);
@@ -81,7 +83,8 @@ pub fn hold(rows: &[Measured], accepted: &Accepted) -> Held {
     let is_matched = |row: &usize| changes[*row].iter().all(Option::is_some);
     let (matched, is_excused) =
         ((0..rows.len()).filter(is_matched).count(), accepted.baseline.reason.is_some());
-    // An excused error has a direction of its own, which only the same outputs take off.
+    // An accepted error has its own direction, so test only rows that have accepted outputs to
+    // subtract.
     let is_open = |row: &usize| !is_same[*row] && (!is_excused || is_matched(row) && !is_rounding);
     let forced = rows.iter().filter(|row| row.row.forced.is_some()).count();
     let acceptance = Acceptance {
@@ -103,7 +106,7 @@ impl Held {
         self.changes.iter().map(|row| row.iter().map(height).collect()).collect()
     }
 
-    /// Leaves replays what is new to explain, and not the accepted error.
+    /// Subtracts the accepted error, so that replays only have to explain what is new.
     pub fn take_off(&self, rows: &mut [Measured]) {
         for (Measured { steps, residuals, .. }, changes) in rows.iter_mut().zip(&self.changes) {
             for (index, (step, change)) in steps.iter_mut().zip(changes).enumerate() {

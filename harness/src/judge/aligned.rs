@@ -6,13 +6,14 @@ use super::control::WEIGHT_OF_DIRECTION;
 use crate::data::{Alignment, Direction, Measured};
 use crate::support::median;
 
-/// The standard deviation of a healthy step's cosine with a fault's direction,
+/// The standard deviation of the cosine between a healthy step's error and a fault's direction.
 const STEP_SCATTER: f32 = 0.2;
-/// of the part that one prompt's steps share through its cache,
+/// The standard deviation of the part of that cosine which one prompt's steps share through its
+/// cache.
 const PROMPT_SCATTER: f32 = 0.15;
-/// and the most that every step of a healthy run shares, as through rounded weights.
-const ALLOWED: f32 = 0.1;
-/// The scatter above weighs as much as this many prompts of the run itself.
+/// The largest cosine that all steps of a healthy run share, as through rounded weights.
+const MAX_SHARED_COSINE: f32 = 0.1;
+/// The prior scatter weighs as much as this many of the run's own prompts.
 const PRIOR_GROUPS: f64 = 5.0;
 
 impl Alignment {
@@ -43,7 +44,8 @@ fn together<'a>(groups: impl IntoIterator<Item = Vec<&'a Alignment>>) -> (f32, f
     let groups: Vec<(f64, f64)> = groups.into_iter().filter_map(summary).collect();
     let weight: f64 = groups.iter().map(|(_, variance)| variance.recip()).sum();
     let mean = groups.iter().map(|(own, variance)| own / variance).sum::<f64>() / weight;
-    // Models differ in their scatter, so the groups' own counts for more as there are more of them.
+    // Models differ in their scatter, so the observed scatter outweighs the prior as groups are
+    // added.
     let squares: f64 = groups.iter().map(|(own, variance)| (own - mean).powi(2) / variance).sum();
     let scale = (squares + PRIOR_GROUPS) / (groups.len() as f64 - 1.0 + PRIOR_GROUPS);
     (mean as f32, (scale.min(1.5) / weight).sqrt() as f32)
@@ -56,7 +58,7 @@ fn share<'a>(rows: impl IntoIterator<Item = &'a Alignment>) -> f32 {
 /// How strongly a few rows suggest the fault, if enough to be worth replaying it on all.
 pub fn nomination(rows: &[Alignment], least_share: f32) -> Option<f32> {
     let (mean, deviation) = together(rows.iter().map(|row| vec![row]));
-    let is_worth_it = mean.abs() > ALLOWED + deviation && share(rows).abs() > least_share;
+    let is_worth_it = mean.abs() > MAX_SHARED_COSINE + deviation && share(rows).abs() > least_share;
     is_worth_it.then_some(mean.abs())
 }
 
@@ -74,7 +76,7 @@ pub fn shown(rows: &[Measured], direction: &Direction, false_alarm_rate: f64) ->
         }
         let (mean, deviation) = together(by_prompt.into_values());
         // The normal likelihood ratio, averaged over the sizes that the true cosine may have.
-        let sigmas = ((mean.abs() - ALLOWED) / deviation).max(0.0);
+        let sigmas = ((mean.abs() - MAX_SHARED_COSINE) / deviation).max(0.0);
         let evidence = sigmas * sigmas / 2.0 - (1.0 + sigmas / 2.0).ln();
         let is_wrong = prior + evidence >= -false_alarm_rate.ln() as f32
             && share(members()).abs() > *least_share;

@@ -57,7 +57,7 @@ struct Sampled<'a> {
 }
 
 impl Sampled<'_> {
-    /// With their steps. A token that the settings rule out is another test's to find.
+    /// Each draw with its step. Tokens that the settings rule out are left to another test.
     fn draws(&self) -> impl Iterator<Item = (usize, &Draw)> {
         let steps = self.row.steps.iter().take(self.row.row.steps()).enumerate();
         steps
@@ -157,8 +157,9 @@ fn shared(sampled: &[Sampled]) -> Rival {
     Rival { flaw: Flaw::Shared, evidence, by_row: by_row.into_iter().collect() }
 }
 
-/// A sampler that adds noise to every logit, as torch's does, adds the same noise again once it is
-/// reseeded. So what won against the odds wins again. `place` is where a candidate's noise lies.
+/// The evidence that a row's sampler is reseeded. A sampler that adds noise to every logit, as
+/// torch's does, then adds the same noise again, so unlikely winners recur. `place` is a
+/// candidate's index in that noise.
 fn recurrence(own: &Sampled, place: fn(u32, usize) -> usize) -> f32 {
     let (mut favour, mut evidence) = (HashMap::new(), 0.0);
     for (step, draw) in own.draws() {

@@ -14,7 +14,7 @@ use crate::data::{
 };
 use crate::support::words;
 
-/// To list one of these is to say that there is NaN.
+/// An entry with one of these causes covers NaN without saying so.
 const NAN_CAUSES: [&str; 2] = ["masked-row-nan", "fp16-overflow"];
 /// Other prompts and seeds move a fault's worst row by less than this factor.
 const HEADROOM: f32 = 2.0;

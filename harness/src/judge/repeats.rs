@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::data::{CellId, Finding, Measured, Repeatability, Report};
 
-/// A fault this many times the noise cannot be missed in a repeat by chance.
-const PLAIN: f32 = 4.0;
+/// The level above which a repeat cannot miss a fault by chance.
+const UNMISSABLE_LEVEL: f32 = 4.0;
 
 /// Adds notes and evidence. The verdict stays as it is.
 pub fn add(report: &mut Report, rows: &[Measured]) {
@@ -98,7 +98,7 @@ fn agree<'a>(
 
 /// Gives a note where the fault is flaky.
 fn mark(finding: &mut Finding, repeats: &[Vec<usize>]) -> Option<String> {
-    let is_plain = finding.has_nan() || finding.level.is_none_or(|level| level >= PLAIN);
+    let is_plain = finding.has_nan() || finding.level.is_none_or(|level| level >= UNMISSABLE_LEVEL);
     let hit: HashSet<usize> = finding.rows.iter().filter_map(|row| row.row).collect();
     let shown = |set: &Vec<usize>| [set.iter().filter(|row| hit.contains(row)).count(), set.len()];
     let shown = repeats.iter().map(shown).filter(|[hits, _]| *hits > 0);

@@ -12,7 +12,7 @@ use super::fields::Fields;
 use crate::data::api::Conversation;
 use crate::support::{Error, Result};
 
-/// What templates are told today is, so that a prompt has the same tokens every night.
+/// The date that templates are given, fixed so that a prompt has the same tokens every night.
 pub const FIXED_DAY: Date = jiff::civil::date(2025, 1, 1);
 
 pub struct Template {

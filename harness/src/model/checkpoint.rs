@@ -38,7 +38,7 @@ pub struct Checkpoint {
     dir: PathBuf,
     pub files: Vec<(PathBuf, Arc<Mmap>)>,
     tensors: HashMap<String, (usize, Entry)>,
-    /// Those of a GGUF file, under transformers' names.
+    /// A GGUF file's tensors, under transformers' names.
     ready: HashMap<String, Matrix>,
 }
 

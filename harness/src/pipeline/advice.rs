@@ -1,4 +1,5 @@
-//! Advice that depends on how a run was made, which the search for a cause must not know.
+//! Advice that depends on how a run was made. It is kept apart from the search for a cause, which
+//! must not know that.
 
 use crate::data::{Description, Manifest, Measured, Scope, Sign, level};
 use crate::judge::Case;
@@ -31,7 +32,7 @@ pub fn of(case: &Case, rows: &[Measured], manifest: &Manifest, reference: &str) 
         .filter(|advice| !advice.is_empty())
 }
 
-/// Names only the commands that can take this run.
+/// Names only the commands that work on this kind of run.
 fn how_to_narrow_down(backend: &Description, has_layers: bool) -> &'static str {
     let is_nxdi = backend.facts.get("stack").is_some_and(|stack| stack == "nxdi");
     match &*backend.name {

@@ -91,7 +91,7 @@ impl Run {
 
         let measured_by = Description { name: "recording".into(), ..old.manifest.backend.clone() };
         let Recording { folder, manifest } = &new;
-        // Statistics of another reference must not stand in for a cell that OLD lacks.
+        // Statistics from an earlier judgement must not remain for a cell that OLD lacks.
         manifest.cells.iter().for_each(|cell| _ = std::fs::remove_file(folder.stats(cell)));
         let mut old_tokens = Vec::new();
         for (cell, rows, tokens) in cells {

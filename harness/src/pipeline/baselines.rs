@@ -18,8 +18,8 @@ use crate::support::{Error, Result, escape};
 
 const NEEDS_LABEL: &str = "name the device: judge the run with --label NAME, as later runs must be";
 
-/// Puts the owner's baseline, if it has one, into `policy`. Otherwise gives a note on each
-/// acceptance that may have been meant for it.
+/// Puts the owner's baseline into `policy`. If there is none, returns a note for each baseline that
+/// may have been meant for this owner.
 pub fn hold(
     policy: &mut Policy,
     owner: &Owner,
@@ -41,7 +41,8 @@ pub fn hold(
         if let Some(candle) = reference.candle() {
             varying_share = diagnose::varying_share(candle, &rows)?;
         }
-        // Levels are multiples of one twin's error, and say nothing of another's.
+        // A stored level is a multiple of the twin that measured it, so it does not apply to
+        // another twin.
         if !has_same_twin {
             baseline.levels.clear();
         } else {
@@ -65,7 +66,7 @@ fn unused(baseline: &Baseline, own: &Owner, goldens: Option<&Path>) -> String {
     )
 }
 
-/// Makes the baseline in `path` hold for the device of `run` too.
+/// Makes the baseline in `path` apply to the device of `run` too.
 pub fn attach(path: &Path, run: &Path, dir: &Path, replace: bool) -> Result<Baseline> {
     let (baseline, folder) = (baseline::read(path)?, Folder::open(run)?);
     let owner = Owner::of(&labelled(&folder, &reports::read(&folder)?)?);
@@ -120,12 +121,13 @@ pub fn accept(
         lines.push(format!("Accepted {}: {change}{quality}", folder.display()));
         accepted.push(new);
     }
-    // Nothing is saved unless all can be, and a suite's rows may not fit in memory together.
+    // Every run is checked before any is saved. Each is then read again, since a suite's rows may
+    // not fit in memory together.
     for folder in &folders {
         let folder = Folder::open(folder)?;
         let (new, owner, rows) = reviewed(&folder, reason)?;
         new.save(dir, rows, reports::read(&folder)?.reference)?;
-        // An acceptance that is tied to this address would go on outranking the new baseline.
+        // A baseline that is tied to this address would keep taking precedence over the new one.
         let outranking = owner.find(dir).ok().flatten().filter(|it| it.owner != new.owner);
         outranking.map_or(Ok(()), |it| it.remove(dir))?;
     }
@@ -151,7 +153,7 @@ fn reviewed(folder: &Folder, reason: Option<&str>) -> Result<(Baseline, Owner, V
     {
         return Err(refusal("part of it is missing", "accept a whole run"));
     }
-    // What failed only by being held to the old baseline needs no reason.
+    // A run that failed only against the old baseline can be accepted without a reason.
     let policy = Policy::new(report.false_alarm_rate, None);
     let is_clean =
         report.findings.iter().all(|it| {
@@ -175,7 +177,7 @@ fn reviewed(folder: &Folder, reason: Option<&str>) -> Result<(Baseline, Owner, V
     ))
 }
 
-/// Why the run's error is no mere rounding, whatever a person says.
+/// Why the run's error cannot be rounding. Such a run cannot be accepted for any reason.
 fn objection(report: &Report, rows: &[Measured], policy: &Policy) -> Option<String> {
     let is_rounding = |it: &&Finding| {
         it.cause.as_deref().is_none_or(|cause| {

@@ -14,7 +14,7 @@ const DEFAULT_PARENT: &str = "logitdiff-runs";
 const MANIFEST: &str = Manifest::FILE;
 pub const SUITE_MANIFEST: &str = "suite.json";
 /// All that a run writes. Anything else in the folder is the user's, and is left alone.
-const OURS: [&str; 12] = [
+const RUN_FILES: [&str; 12] = [
     "layers.json",
     "report.json",
     "report.html",
@@ -40,7 +40,8 @@ pub struct Folder {
 struct Lock(File);
 
 impl Drop for Lock {
-    /// Closing would not do: a child that another thread has just forked shares the lock.
+    /// Unlocks explicitly. Closing the file is not enough, since a child that another thread has
+    /// just forked shares the lock.
     fn drop(&mut self) {
         let _ = self.0.unlock();
     }
@@ -64,7 +65,7 @@ impl Folder {
         };
         let is_run = holds_run(out)
             || [("stats", "safetensors"), ("traces", "trace")].into_iter().any(has_cells);
-        let in_the_way = OURS
+        let in_the_way = RUN_FILES
             .iter()
             .filter(|name| out.join(name).is_file() || is_run && out.join(name).exists());
         set_aside(out, &in_the_way.copied().collect::<Vec<_>>())?;
@@ -87,7 +88,7 @@ impl Folder {
         Ok(Self { _lock: Some(Arc::new(Lock(dir))), ..self })
     }
 
-    /// The latest folder that [`Self::create`] made by itself for `name`.
+    /// The newest automatically named folder of a run called `name`.
     pub fn newest(name: &str) -> Option<PathBuf> {
         let name = files::safe_name(name);
         let is_ours = |path: &PathBuf| {
@@ -191,7 +192,7 @@ impl Folder {
 
     /// Frees the disk that measured cells' logits take.
     pub fn drop_traces(&self, manifest: &Manifest) {
-        // A trace that stays costs only disk.
+        // Errors are ignored, since a leftover trace only wastes disk.
         for cell in manifest.cells.iter().filter(|cell| self.stats(cell).exists()) {
             let _ = std::fs::remove_file(self.trace(cell));
         }
@@ -199,7 +200,7 @@ impl Folder {
     }
 }
 
-/// A run or a suite.
+/// Whether `dir` holds a run or a suite.
 fn holds_run(dir: &Path) -> bool {
     [MANIFEST, SUITE_MANIFEST].iter().any(|name| dir.join(name).exists())
 }
@@ -226,7 +227,8 @@ pub fn last_set_aside(dir: &Path) -> Option<PathBuf> {
         .map(|it| it.path())
 }
 
-/// Creates the first of `name(1)`, `name(2)` and so on that is not taken, even by a run beside us.
+/// Creates the first free folder of `name(1)`, `name(2)` and so on. Concurrent runs get different
+/// ones.
 fn claim(parent: &Path, name: impl Fn(usize) -> String) -> Result<PathBuf> {
     files::create_dir(parent)?;
     let mut number = 1;

@@ -28,7 +28,7 @@ impl Job {
         keeps_traces: bool,
         progress: &dyn Progress,
     ) -> Result<Done<Judged>> {
-        // Each manifest already has its share of the rate.
+        // Each member's manifest already has its share of the false-alarm rate.
         let suite_size = self.members.suite.as_ref().map(|_| self.members.all.len());
         let options = JudgeOptions { false_alarm_rate: None, suite_size, ..options.clone() };
         let judge = |mut run: Run| {

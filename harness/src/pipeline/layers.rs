@@ -1,4 +1,5 @@
-//! `layers.json`: finding a layer takes the device, so the result outlives a report.
+//! `layers.json`. Finding a layer needs the device, so the result is kept when the run is judged
+//! again.
 
 use std::collections::HashSet;
 
@@ -17,7 +18,7 @@ type Places = Vec<(usize, Option<usize>, usize)>;
 #[derive(Default, Serialize, Deserialize)]
 pub struct Stored {
     schema: u32,
-    /// Each with its finding's rows.
+    /// Each result, with the rows of its finding.
     found: Vec<(Places, Layers)>,
 }
 
@@ -39,7 +40,7 @@ pub fn add_layers(folder: &Folder, mut report: Report, found: Layers) -> Result<
     reports::save(folder, report, folder.rows(&folder.manifest()?)?).map(drop)
 }
 
-/// What `layers` found in the run so far. Read it before the report is written again.
+/// The run's earlier `layers` results. Call this before the report is overwritten.
 pub fn stored(folder: &Folder) -> Result<Stored> {
     let path = folder.path().join(FILE);
     if let Some(upgraded) = (!path.exists()).then(|| upgrade::layers(&folder.report())).flatten() {

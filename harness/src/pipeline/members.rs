@@ -24,7 +24,8 @@ pub struct Members {
 }
 
 impl Members {
-    /// `words` repeat the command, and `settle` applies the flags to a scenario. `rate` is the false-alarm rate of all together.
+    /// `words` is the command line, and `settle` applies its flags to a scenario. `rate` is the
+    /// false-alarm rate of all members together.
     pub fn new(
         source: &str,
         words: &[String],

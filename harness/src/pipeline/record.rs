@@ -38,9 +38,9 @@ impl Run {
         Self::record_on(Device::Given(backend), scenario.clone(), manifest, None, place, progress)
     }
 
-    /// Runs the manifest's cells that are not done yet. `place` gives the folder, once the
-    /// scenario is known to be able to start. The `reference` that will judge it, if any, is checked first.
-    /// The device is released when this returns.
+    /// Runs the manifest's unfinished cells, and releases the device. `place` creates the folder,
+    /// and is called only once the scenario is known to be able to start. Any `reference` that will
+    /// judge the run is checked first.
     pub(crate) fn record_on(
         mut device: Device,
         mut scenario: Scenario,
@@ -68,7 +68,7 @@ impl Run {
                 })
             };
             check(&model)?;
-            // A server, like an engine in the caller's hands, has loaded its own weights.
+            // Servers and engines in the caller's process load their own weights.
             let reads_weights = kind.is_some_and(|kind| kind.name != "openai");
             if model.has_weights() || !reads_weights && reference.is_none() {
                 return Ok(model);
@@ -209,7 +209,7 @@ impl Recorder<'_> {
         self.folder.save(self.manifest)
     }
 
-    /// A failure of the backend is a result. An error is ours, and ends the run.
+    /// A backend failure is recorded as a result. An `Err` is our own, and ends the run.
     fn record_batch(
         &mut self,
         backend: &mut dyn Backend,

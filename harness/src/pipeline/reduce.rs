@@ -10,7 +10,7 @@ use crate::data::{
 use crate::reference::measure::{Reference, text};
 use crate::support::{Error, Progress, Result, words};
 
-/// Workloads with a longer prompt go together, in case they share its prefix.
+/// Workloads with prompts longer than this are measured together, since they may share a prefix.
 const LONG_PROMPT: usize = 256;
 
 /// What a run's statistics come from.
@@ -61,7 +61,7 @@ pub fn reduce(
 ) -> Result<Provenance> {
     let mut provenance = Provenance::default();
     let version = |statistics: &Statistics| statistics.origin.reference;
-    // Nothing shows whether a worker still computes what it did, so it always measures again.
+    // A worker reference has no version to check, so its statistics are always measured again.
     let is_current = |it: &Statistics| {
         let is_same = reference.candle().is_some() && it.measured_by == Description::of_candle();
         is_same && version(it) == REFERENCE_VERSION
@@ -87,7 +87,8 @@ pub fn reduce(
             provenance.add(version(&statistics), statistics.measured_by);
         }
     }
-    // The batch sizes and passes of one workload see much the same tokens, so they go together.
+    // A workload's batch sizes and passes have mostly the same tokens, so they are measured
+    // together.
     let mut groups: BTreeMap<_, (Vec<CellId>, Vec<Trace>)> = BTreeMap::new();
     let save = |cell: &CellId, rows: Vec<Measured>, measured_by: &Description| {
         let pieces = text::pieces(&rows, reference.model.tokenizer.as_ref());

@@ -168,7 +168,7 @@ pub fn comment(path: &Path, room: usize) -> Result<String> {
 /// Takes a run's folder, or a `report.json` that was kept by itself under any name.
 fn side(path: &Path) -> Result<Side> {
     let file = if path.is_dir() { path.join("report.json") } else { path.to_owned() };
-    // A copy may only happen to lie in some run's folder.
+    // A copy under another name is read by itself, even if it lies in some run's folder.
     let is_copy = file.extension().is_some_and(|it| it == "json")
         && !file.ends_with("report.json")
         && !file.ends_with(Manifest::FILE);

@@ -8,8 +8,9 @@ use super::suite::{self, SuiteManifest};
 use crate::data::{Manifest, Scenario};
 use crate::support::{Error, Result, files, interrupt};
 
-/// How long after a job has ended in an error a resumed one is its retry, and not the next night's.
-const RETRY: Duration = Duration::from_hours(12);
+/// Within this time after a job ended in an error, `--resume` retries it. Later, it starts the next
+/// night's job.
+const RETRY_WINDOW: Duration = Duration::from_hours(12);
 
 pub fn refusal(folder: &Path, how: impl std::fmt::Display) -> Error {
     Error::input(
@@ -18,7 +19,7 @@ pub fn refusal(folder: &Path, how: impl std::fmt::Display) -> Error {
     )
 }
 
-/// Whether the job in `dir` has work left. One that has none is last night's, and starts afresh.
+/// Whether the job in `dir` has work left. If not, `--resume` starts a new one.
 pub fn is_unfinished(dir: &Path, needs_verdict: bool) -> bool {
     let runs: Vec<Option<Folder>> = match suite::folder(dir).map(SuiteManifest::read) {
         Some(Ok(suite)) => {
@@ -38,12 +39,13 @@ pub fn is_unfinished(dir: &Path, needs_verdict: bool) -> bool {
     let saved = runs.iter().flatten().map(|run| run.path().join(Manifest::FILE));
     let age = saved.filter_map(|path| path.metadata().ok()?.modified().ok()?.elapsed().ok()).min();
     // A batch size that breaks every night must not keep the others from running again.
-    let was_given_up = (has_verdict || runs.iter().flatten().any(has_broken)) && age > Some(RETRY);
+    let was_given_up =
+        (has_verdict || runs.iter().flatten().any(has_broken)) && age > Some(RETRY_WINDOW);
     let is_whole = runs.iter().all(|run| run.as_ref().is_some_and(is_recorded));
     !was_given_up && (!is_whole || needs_verdict && !has_verdict)
 }
 
-/// The manifest to go on with in `folder`. What failed there is tried again.
+/// The manifest with which to continue in `folder`. Failed batch sizes are tried again.
 pub fn take_up(folder: &Folder, scenario: &Scenario, fresh: Manifest) -> Result<Manifest> {
     let saved = folder.manifest()?;
     for dir in ["", "traces", "stats"] {
@@ -53,7 +55,7 @@ pub fn take_up(folder: &Folder, scenario: &Scenario, fresh: Manifest) -> Result<
         set_aside_unusable(folder, &fresh)?;
         return Ok(fresh);
     }
-    // A backend that is missing now was found so before the model was fetched.
+    // If the backend is missing now, the model was never fetched, so it cannot be compared.
     let is_comparable = fresh.failures.is_empty();
     let as_saved = Scenario::parse(&scenario.to_toml()?, &scenario.name)?;
     let how = if saved.logitdiff != fresh.logitdiff {

@@ -50,7 +50,7 @@ impl Part {
         Ok(Self { manifest: folder.manifest()?, scenario: folder.saved_scenario()?, folder })
     }
 
-    /// Without what differs from host to host.
+    /// The scenario, without the options that differ from host to host.
     fn job(&self) -> Scenario {
         let mut job = self.scenario.clone();
         ["python", "device", "command", "url", "compiled"]

@@ -5,8 +5,8 @@ use crate::device::Kind;
 use crate::model::Model;
 use crate::support::{Progress, Result, words};
 
-/// What a built-in backend says of itself, before the run has a folder. One that cannot start says
-/// nothing here, and is reported when the run starts it again.
+/// Asks a built-in backend to describe itself, before the run has a folder. A failure to start is
+/// ignored here, and reported when the run starts the backend again.
 pub fn ask_built_in(
     kind: Kind,
     scenario: &Scenario,

@@ -1,4 +1,4 @@
-//! A report, with what else of its run a rendering shows.
+//! A report, together with the parts of its run that the renderings need.
 
 use super::page::{HTML, JUNIT, MARKDOWN};
 use super::setup::{self, Setup};
@@ -10,7 +10,7 @@ pub struct Loaded {
     pub setup: Setup,
     /// The name of the suite's folder, for a member.
     pub suite: Option<String>,
-    /// None without the rows that the report counts and points to.
+    /// None if the saved rows are missing, or are not those that the report refers to.
     pub measured: Option<(Vec<Measured>, Pieces)>,
 }
 
@@ -33,7 +33,7 @@ impl Loaded {
         Self { setup: setup::read(&report, scenario), report, suite: None, measured }
     }
 
-    /// Each with the name of its file.
+    /// Each rendering, with the name of its file.
     pub fn renderings(&self) -> [(&'static str, String); 3] {
         let (report, none) = (&self.report, Default::default());
         let (rows, pieces) = self.measured.as_ref().unwrap_or(&none);

@@ -69,7 +69,7 @@ pub fn link<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
     encoded.collect::<Vec<_>>().join("/")
 }
 
-/// A browser hides control characters, and obeys those that reverse the text after them.
+/// Browsers hide control characters, and obey bidirectional overrides, so both are spelled out.
 fn spell_out_controls(value: &mut Value) {
     match value {
         Value::String(text) => *text = terminal_block(text),

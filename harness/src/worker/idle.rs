@@ -25,7 +25,7 @@ impl KeepIdle {
 impl Drop for KeepIdle {
     fn drop(&mut self) {
         let all = idle().take();
-        // They hold no model, and Python takes a second to exit in its own way.
+        // Idle workers hold no model, so they are killed: a clean exit of Python takes a second.
         all.into_iter().flatten().for_each(|(_, process)| process.kill());
     }
 }

@@ -63,7 +63,7 @@ fn of_versions(args: &Args, mut subject: Subject, progress: &dyn Progress) -> Re
         extra: given.extra_index_url.clone(),
         find_links: given.find_links.clone(),
     };
-    // Versions that the user lists and switches to are only names, such as tags or commits.
+    // With --setup or --container, the listed versions are opaque names, such as tags or commits.
     let is_switched = args.setup.is_some() || args.container.is_some();
     let is_sdk = args.package.is_none()
         && (given.manifest.is_some()

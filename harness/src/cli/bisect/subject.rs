@@ -39,12 +39,13 @@ impl Subject {
                 "leave out --compiled",
             ));
         }
-        // Neuron's own check is of the Python in use now, which no probe will run.
+        // Neuron's precheck looks at the current Python, which no probe will use.
         if kind != neuron::KIND || has("inject") {
             kind.precheck(&scenario.backend)?;
         }
         kind.settle(&args.options, &mut scenario)?;
-        // The scenario is saved in the search's folder, from where a relative path leads nowhere.
+        // The scenario is saved in the search's folder, where a relative path to the model would
+        // break.
         if let Ok(folder) = Path::new(&scenario.model).canonicalize() {
             scenario.model = folder.to_string_lossy().into_owned();
         }
@@ -66,7 +67,7 @@ impl Subject {
         }
     }
 
-    /// Left to itself, each probe would take the best stack that its release has.
+    /// Pins the stack. Otherwise each probe would take the best stack that its release has.
     pub fn hold_stack(&mut self, stack: Stack) {
         if let Self::Scenario(scenario, kind) = self
             && *kind == neuron::KIND
@@ -103,7 +104,8 @@ impl Subject {
         arguments.extend(args.max_memory.map(|bytes| format!("--max-memory={bytes}B")));
         arguments.extend(args.bit_identical.then(|| "--bit-identical".into()));
         arguments.extend(args.max_kl.map(|kl| format!("--max-kl={kl}")));
-        // A probe's own environment comes first on its PATH, and must not become the reference's.
+        // A probe's environment comes first on its PATH, so the reference's Python is resolved
+        // here.
         let python = || args.container.is_none().then(|| on_path("python3")).flatten();
         let given = args.reference.reference_python.as_ref();
         let reference_python = given.map_or_else(python, |it| on_path(it).or(Some(it.clone())));

@@ -40,7 +40,7 @@ impl Conversation {
             .or(attached.then_some("images"))
     }
 
-    /// The last message, if it is the assistant's own.
+    /// The last message, if it is an assistant's reply for the model to continue.
     pub fn begun(&self) -> Option<&str> {
         self.messages.last().filter(|last| last["role"] == "assistant")?["content"].as_str()
     }
@@ -56,7 +56,8 @@ impl Conversation {
         Self { messages: Vec::from_iter(last.cloned()), ..Self::default() }
     }
 
-    /// What healthy servers make of it before they render it, the usual way first.
+    /// The variants of the conversation that healthy servers pass to the template, the usual one
+    /// first.
     pub fn readings(&self) -> Vec<Self> {
         let mut readings = Vec::new();
         for separator in [Some("\n"), Some(""), None] {
@@ -67,7 +68,7 @@ impl Conversation {
                 readings.extend((!readings.contains(&reading)).then_some(reading));
             }
         }
-        // llama.cpp goes on with an assistant's last message unasked.
+        // llama.cpp continues a final assistant message without being asked to.
         let mut continued = readings[0].clone();
         if self.begun().is_some() {
             continued.variables.insert("continue_final_message".into(), true.into());

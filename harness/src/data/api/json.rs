@@ -7,7 +7,7 @@ use serde_json::{Deserializer, Value};
 
 use crate::support::{Error, Result};
 
-/// In one text. Once parsed, each takes about 100 bytes.
+/// The most JSON values in one text. Each takes about 100 bytes once parsed.
 const MOST_VALUES: usize = 1 << 22;
 
 static STRING_OR_WORD: LazyLock<Regex> = LazyLock::new(|| {

@@ -1,4 +1,4 @@
-//! A log of requests and replies. A line that cannot be read spoils only itself.
+//! A log of requests and replies. A line that cannot be read does not affect the others.
 
 use std::collections::HashMap;
 
@@ -69,7 +69,8 @@ pub fn read(text: &str, most: usize) -> Result<Vec<Exchange>> {
     Ok(log.entries.into_iter().map(exchange).collect())
 }
 
-/// Each line's JSON, with the lines that it is spread over, and without what a logger put before it.
+/// Each JSON record with its line number. A record may span lines, and a logger's prefix is
+/// dropped.
 fn records(text: &str) -> impl Iterator<Item = (usize, &str)> {
     let indent = |line: &str| line.len() - line.trim_start_matches([' ', '\t', '\u{a0}']).len();
     let (mut lines, mut end) = ((1..).zip(text.split_inclusive('\n')).peekable(), 0);
@@ -96,7 +97,8 @@ fn records(text: &str) -> impl Iterator<Item = (usize, &str)> {
     std::iter::from_fn(record).filter(move |(_, record)| !is_frame(record))
 }
 
-/// What the outermost of these wrappers holds, and so on inwards. A body may be kept as text.
+/// Tries `read` on the contents of each of `wrappers`, innermost first. A body may be stored as a
+/// string.
 fn unwrapped<T>(value: &Value, wrappers: &[&str], read: &dyn Fn(&Value) -> Option<T>) -> Option<T> {
     wrappers.iter().find_map(|key| {
         let parsed = value[key].as_str().and_then(json::body);
@@ -177,7 +179,8 @@ impl Log {
         pieces.into_iter().for_each(|piece| entry.choices.add(piece));
     }
 
-    /// The request on the line before, if a reply with no id of the gateway's can be no other's.
+    /// The request on the previous line, if it is the only one that a reply without a gateway id
+    /// can belong to.
     fn awaiting(&self, id: &Option<String>) -> Option<usize> {
         let waits = |entry: &&Entry| entry.choices.is_empty() && entry.failure.is_none();
         let waiting = self.entries.iter().rev().take(2).take_while(waits).count();

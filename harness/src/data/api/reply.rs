@@ -4,10 +4,10 @@ use serde_json::Value;
 
 use super::steps::{self, Logprobs, Name, Step};
 
-/// As told by the fields that only one kind of server writes.
+/// The kind of server, recognised by the fields that only it writes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Server {
-    /// Tokens or a text that someone saved, in the shape of no server.
+    /// Saved tokens or text that are in no server's format.
     #[default]
     None,
     Unknown,
@@ -24,7 +24,7 @@ pub enum Ending {
     #[default]
     Unstated,
     Limit,
-    /// By choice, and the server does not say at what.
+    /// The reply ended before its length limit, and the server does not say at which stop.
     Stop,
     EndOfText,
     StopString,
@@ -153,12 +153,13 @@ impl Reply {
         self.steps.is_empty() && self.ids.is_empty() && self.text.is_empty() && !self.is_parsed()
     }
 
-    /// The server took the output apart, so `text` is not all that the tokens spell.
+    /// Whether the server parsed the output into parts, so that `text` is not all that the tokens
+    /// spell.
     pub fn is_parsed(&self) -> bool {
         self.calls_tools || !self.reasoning.is_empty()
     }
 
-    /// It stopped by choice, rather than at a limit.
+    /// Whether the reply ended before its length limit.
     pub fn stopped(&self) -> bool {
         self.ending >= Ending::Stop
     }

@@ -9,7 +9,7 @@ const PROMPTS: [&str; 6] =
     ["prompt_token_ids", "prompt_ids", "input_ids", "prompt", "messages", "inputs"];
 /// Where APIs and their clients keep settings, besides at the top.
 const GROUPS: [&str; 4] = ["extra_body", "options", "sampling_params", "parameters"];
-/// A longer list is no setting, but tokens or logprobs on the same line.
+/// A longer list is not a setting, but tokens or logprobs on the same line.
 const LONGEST_SETTING: usize = 64;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -24,7 +24,7 @@ pub enum Input {
 pub struct Request {
     /// One, or a batch.
     pub inputs: Vec<Input>,
-    /// It was saved apart from its reply, so what it leaves out was left to the server.
+    /// The request was saved apart from its reply, so a missing setting means the server's default.
     pub is_whole: bool,
     pub settings: Map<String, Value>,
 }
@@ -76,7 +76,7 @@ impl Request {
         self.settings.iter().filter(|(_, value)| is_filled(value)).map(|(key, _)| key.as_str())
     }
 
-    /// The prompt of a completion. Each prompt of a batch has `n` in a row.
+    /// The prompt of a completion. In a batch, each prompt has `n` consecutive completions.
     pub fn input(&self, choice: usize) -> Option<&Input> {
         match &self.inputs[..] {
             [only] => Some(only),

@@ -27,7 +27,7 @@ pub fn pieces(json: &Value) -> Vec<Reply> {
     }
 }
 
-/// What holds for all of a reply's completions.
+/// The fields that all of a reply's completions share.
 fn envelope(json: &Value) -> Reply {
     let (meta, timings) = (&json["meta_info"], &json["timings"]);
     let (usage, native) = (first([&json["usage"], meta]), first([&json["__verbose"], json]));

@@ -135,7 +135,8 @@ pub fn read_ids_from_logprobs(steps: &mut [Step]) {
     }
 }
 
-/// A step for each of `ids`, with scores wherever an entry can belong to no other.
+/// A step for each of `ids`. A step gets an entry's scores only if the entry can match no other
+/// step.
 pub fn align(ids: &[u32], entries: Vec<Step>) -> Vec<Step> {
     let places: Vec<_> = if entries.len() == ids.len() {
         (0..ids.len()).map(Some).collect()

@@ -17,7 +17,7 @@ impl Streams {
     pub fn place(&mut self, piece: &Reply, fresh: usize) -> usize {
         let (key, ends) = ((piece.id.clone(), piece.choice), piece.ending != Ending::Unstated);
         match self.0.get_mut(&key) {
-            // The counts follow the end.
+            // A chunk with the token counts may follow the stream's last token.
             Some((place, has_ended)) if !*has_ended || piece.is_streamed && piece.is_empty() => {
                 *has_ended |= ends;
                 *place

@@ -29,7 +29,7 @@ pub const PRESETS: &[(&str, &str)] = presets!(
     "llama-cpp-q4_k_m"
 );
 
-/// What is not stated is left to whoever ranks lower.
+/// Anything that is unset falls back to the next source: flags, then a preset, then the backend.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, clap::Args,
 )]
@@ -121,7 +121,8 @@ impl Declared {
             ..
         } = self.or(base.into());
         let (dtype, modules) = (self.dtype.unwrap_or(base.dtype), modules.unwrap_or_default());
-        // One shard sums nothing, and must find the goldens of a run that names no degree.
+        // A degree of 1 changes no rounding, and must share its goldens with runs that give no
+        // degree.
         let tp = tp.filter(|&shards| shards > 1);
         Recipe { dtype, weights, cache, activations, tp, stochastic_rounding, modules, long_rope }
     }

@@ -58,7 +58,8 @@ impl Dtype {
         }
     }
 
-    /// Rounds up or down, with the chance that leaves no bias. A value's own bits are the draw.
+    /// Unbiased stochastic rounding. The randomness comes from each value's own bits, so it is
+    /// repeatable.
     pub(crate) fn round_all_stochastically(self, values: &mut [f32]) {
         if self == Self::F32 {
             return;
@@ -177,7 +178,7 @@ fn widen_f16(bytes: [u8; 2]) -> f32 {
     f32::from_bits(if magnitude < 0x400 { subnormal } else { normal } | (bits & 0x8000) << 16)
 }
 
-// These two equal `half`'s conversions there and back, but vectorise.
+// These two functions give the same results as a round trip through `half`, but they vectorise.
 
 #[inline(always)]
 fn round_bf16(value: f32) -> f32 {

@@ -41,7 +41,7 @@ pub struct Extent {
 impl Extent {
     #[inline(always)]
     pub fn with(self, values: &[f32]) -> Self {
-        // The bits of a magnitude order as it does, and integers vectorise.
+        // Non-negative floats sort as their bits do, and an integer maximum vectorises.
         let most =
             |sign: i32| values.iter().fold(0, |most, it| most.max(it.to_bits() as i32 ^ sign));
         let [most, least] = [most(0), most(i32::MIN)].map(|bits| f32::from_bits(bits as u32));
@@ -64,7 +64,7 @@ impl Quant {
     pub const INT8: Self = Self { format: 0, scale: Scale::Row };
     pub const FP8: Self = Self { format: 1, scale: Scale::Row };
 
-    /// For the names that our own code gives.
+    /// Only for names in our own code, which are known to be valid.
     pub fn named(name: &str) -> Self {
         name.parse().expect("a built-in format is valid")
     }
@@ -82,7 +82,8 @@ impl Quant {
         format.group.map_or(ungrouped, Scale::Group)
     }
 
-    /// What llama.cpp makes of a K-quant in rows of this width. Its mixture gives some matrices `more_bits`.
+    /// The format that llama.cpp really uses for a K-quant in rows of this width. Its mixed formats
+    /// give some matrices `more_bits`.
     pub fn for_rows(self, width: usize, more_bits: bool) -> Self {
         let name = match self.format().name {
             "q4_k_m" if more_bits => "q6_k",
@@ -170,7 +171,7 @@ impl Quant {
         }
     }
 
-    /// About the error that it adds to bell-shaped values, as a share of their size.
+    /// The approximate relative error that the format adds to normally distributed values.
     pub fn coarseness(self) -> f32 {
         let format = self.format();
         let peak = match self.scale {

@@ -73,8 +73,8 @@ const MODULES: [&str; 9] = ["q", "k", "v", "o", "gate", "up", "down", "head", "e
 /// After a module's name, for what enters it.
 const INPUT: &str = "_input";
 
-/// By [`Module`], the weights and then the inputs. The inner `None` leaves them unquantised, and
-/// among the weights, that module's input too.
+/// Indexed by [`Module`]: first the weights' formats, then the inputs'. `Some(None)` means
+/// unquantised, and for a module's weights it applies to that module's input too.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "BTreeMap<String, String>", into = "BTreeMap<String, String>")]
 pub struct Modules([Option<Option<Quant>>; 2 * MODULES.len()]);
@@ -161,7 +161,7 @@ impl Recipe {
         }
     }
 
-    /// The flags that declare this, where `claimed` was declared.
+    /// The flags to add so that a run which declared `claimed` declares this recipe.
     pub fn flags(&self, claimed: &Self) -> Vec<String> {
         let words = |it: &Self| {
             let format = |site: Option<Quant>| site.map(|quant| quant.to_string());

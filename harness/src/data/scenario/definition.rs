@@ -28,7 +28,7 @@ pub struct Scenario {
     pub(crate) families: Option<Vec<String>>,
     /// The precision that the device claims.
     pub dtype: Dtype,
-    /// A preset or file of numerics. Parsing puts it under the keys that follow.
+    /// A preset or file of numerics. The keys that follow override it.
     pub(crate) numerics: Option<String>,
     pub(crate) weights: Option<Quant>,
     pub(crate) activations: Option<Quant>,
@@ -50,14 +50,14 @@ pub struct Scenario {
     /// For the free pass.
     pub sampling: Sampling,
     pub(crate) backend: Options,
-    /// Has the workloads and prompts generated, unless they are there already.
+    /// Makes this a sweep, whose workloads and prompts are generated unless it already has them.
     pub(crate) sweep: Option<Sweep>,
     /// With none, every prompt runs in one `ragged` workload.
     pub(crate) workloads: Vec<Workload>,
     pub(crate) prompts: Vec<Prompt>,
 }
 
-/// What the user knows of the backend, and it does not say itself.
+/// Edges of the backend that the user knows and that the backend does not report.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Sweep {
@@ -287,7 +287,7 @@ impl Scenario {
         self.workloads.iter().any(|workload| workload.endpoint == Endpoint::Chat)
     }
 
-    /// It is a sweep whose workloads are still to be generated.
+    /// Whether this is a sweep whose workloads have not been generated yet.
     pub(crate) fn awaits_sweep(&self) -> bool {
         self.sweep.is_some() && self.workloads.is_empty()
     }

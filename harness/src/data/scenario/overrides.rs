@@ -41,7 +41,7 @@ pub fn apply(overrides: &Table, mut base: Scenario, name: &str) -> Result<Scenar
     Ok(scenario)
 }
 
-/// Those of `own` that some of the `others` lack, as "tp=2".
+/// The overrides in `own` that some of the `others` lack, as "tp=2".
 pub fn telling_apart(own: &Table, others: &[&Table]) -> Option<String> {
     let others: Vec<_> = others.iter().map(|other| flattened(other)).collect();
     let differs = |(path, value): &(Vec<&str>, &Value)| {

@@ -12,7 +12,7 @@ use crate::support::{Error, Result, input, input::Table};
 
 /// Tokenising takes about a hundred times a text's size in memory.
 const LONGEST_TEXT: usize = 8 << 20;
-/// Of ids and other values in a JSON file, each of which takes some 70 bytes once parsed.
+/// The most values in a JSON file. Each takes about 70 bytes once parsed.
 const MOST_VALUES: usize = 1 << 23;
 const COLUMNS: [&str; 2] = ["prompt", "text"];
 const SHAPES: &str = "write each prompt as a string, a list of ids, a list of chat messages, \
@@ -38,7 +38,8 @@ fn parse(text: &str, extension: &str) -> Result<Vec<Prompt>> {
     if matches!(extension, "json" | "jsonl" | "ndjson") || !named_table && looks_like_json(text) {
         return from_json(text);
     }
-    // Under any other name, as in Excel's "Unicode Text", a header must not read as a sentence.
+    // With another extension, as in Excel's "Unicode Text", the file is a table only if its header
+    // cannot be a sentence.
     let is_plainly_table = |table: &Table| {
         let is_known = |name: &String| [COLUMNS, ["name", "chat"]].concat().contains(&&**name);
         let is_sentence = table.header.contains(", ") && !table.names.iter().all(is_known);
@@ -112,7 +113,7 @@ fn from_table(table: &Table, column: usize) -> Result<Vec<Prompt>> {
     collect(prompts)
 }
 
-/// Also where the file is cut at either end, which must not turn its lines into prompts.
+/// True for truncated JSON too, whose lines must not be read as prompts.
 fn looks_like_json(text: &str) -> bool {
     let start: String = text.chars().filter(|c| !c.is_whitespace()).take(2).collect();
     let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
@@ -124,7 +125,8 @@ fn looks_like_json(text: &str) -> bool {
 }
 
 fn from_json(text: &str) -> Result<Vec<Prompt>> {
-    // Counted before anything is built: a value follows each of these marks, outside a string.
+    // Values are counted before parsing, by the punctuation that precedes each one outside a
+    // string.
     let (mut in_string, mut is_escaped) = (false, false);
     let starts_value = |&byte: &u8| {
         in_string ^= byte == b'"' && !is_escaped;

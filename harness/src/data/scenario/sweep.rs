@@ -10,9 +10,9 @@ use crate::support::{Error, Result};
 
 /// Where the sweep ends without `--seq-len`, if the context is longer.
 const DEFAULT_LIMIT: usize = 4096;
-/// With three in turn, slots that lie a power of two apart differ too.
+/// An odd number, so that slots which are a power of two apart get different passages.
 const PASSAGES: usize = 3;
-/// Prompts up to this length fill the slots beside the ones that a batch is about.
+/// The longest prompt that fills a slot beside the rows that a batch is testing.
 const LONGEST_FILLER: usize = 257;
 /// Enough to outgrow a cache block, and to lose a row on every other step at batch 32.
 const LONG_STEPS: usize = 64;

@@ -44,7 +44,7 @@ pub fn manifest(json: &mut Value, dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// A capture had no plan, so whatever it held was all that it owed.
+/// An old capture had no plan, so the rows that it holds become its plan.
 fn plan_of_capture(json: &Value, dir: &Path) -> Result<Vec<PlannedCell>> {
     let planned = |cell: CellId| {
         let path = dir.join("stats").join(cell.file_stem() + ".safetensors");
@@ -58,7 +58,7 @@ fn plan_of_capture(json: &Value, dir: &Path) -> Result<Vec<PlannedCell>> {
 /// `dir` is the suite's folder.
 pub fn suite(json: &mut Value, dir: &Path) -> Result<()> {
     if json["id"].is_null() {
-        // A shard told its share only by the folders that it made.
+        // An old shard recorded its members only as the folders that it made.
         let is_whole = json["shard"]["count"].as_u64() <= Some(1);
         let mut own = Vec::<String>::deserialize(&json["members"]).unwrap_or_default();
         own.retain(|name| is_whole || dir.join("runs").join(name).is_dir());

@@ -51,8 +51,9 @@ pub fn dtype(name: &Value) -> Option<Dtype> {
     serde_json::from_value(name.as_str()?.trim_start_matches("torch.").into()).ok()
 }
 
-/// The most cores that the host can connect and that share the attention heads evenly. If the
-/// weights would fill over half of those, the most that it can connect: the stacks then pad heads.
+/// The largest degree that the host can connect and that divides the attention heads. If the
+/// weights would fill over half of those cores' memory, the largest that it can connect, for which
+/// the stacks pad the heads.
 pub fn default_tp(host: &Host, model: &Footprint) -> usize {
     // From NxD Inference's feature guide.
     let degrees: &[usize] = match host.family() {

@@ -4,7 +4,8 @@ use super::Simulator;
 use crate::data::{Mistake, Sampler, Sampling};
 use crate::reference::fault::kinds;
 
-/// As many as the cores that a large model's head is split over.
+/// How many shards the vocabulary has: as many as the cores that a large model's head is split
+/// over.
 const VOCABULARY_SHARDS: usize = 32;
 
 pub fn sampler(sim: &Simulator, asked: Sampling) -> Sampler {

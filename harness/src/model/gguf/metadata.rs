@@ -82,7 +82,8 @@ fn numerics(content: &Content) -> Value {
         Some(32) => "int8:32",
         Some(_) => "q8_k",
     };
-    // A head's input is rounded only if the head has a format, and this one changes it least.
+    // The twin rounds the head's input only if the head has a format, so give it the format that
+    // changes its weights least.
     let head = block("output.weight").or(block("token_embd.weight")).filter(|&size| size > 1);
     json!({"activations": activations, "modules": head.map(|_| json!({"head": "int8:32"}))})
 }

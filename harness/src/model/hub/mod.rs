@@ -35,7 +35,7 @@ const OPTIONAL_FILES: [&str; 9] = [
 ];
 /// In a row, with no new bytes.
 const ATTEMPTS: u32 = 3;
-/// For the Hub's rate limit to lift, in all. Its window is five minutes.
+/// The longest total wait for the Hub's rate limit, whose window is five minutes.
 const LONGEST_WAIT: Duration = SECOND.saturating_mul(330);
 const MOST_REDIRECTS: usize = 5;
 const PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 300 });

@@ -1,9 +1,9 @@
-//! Finds a capture's parts by name, however deep the dicts that hold them.
+//! Finds a capture's tensors by name, in dicts nested to any depth.
 
 use crate::support::{Error, Result, container::Node, container::Tensor};
 
 pub const MAX_ROWS: usize = 1 << 16;
-/// In prompts or in outputs, over all rows.
+/// The most tokens in all prompts together, and in all outputs.
 pub const MAX_TOKENS: usize = 1 << 24;
 const NAMES_SHOWN: usize = 12;
 
@@ -21,7 +21,7 @@ pub struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
-    /// What has no name is taken for logits if it holds floats, and else for whole sequences.
+    /// An unnamed tensor is read as logits if it holds floats, and otherwise as whole sequences.
     pub fn new(root: &'a Node) -> Self {
         let mut fields = Vec::new();
         let mut pending = vec![Field { name: "", node: root, depth: 0 }];

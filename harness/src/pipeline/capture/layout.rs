@@ -134,7 +134,7 @@ fn ask_for_axes(logits: &Logits, why: &str) -> Error {
     )
 }
 
-/// With as many steps as rows, swapped axes show only in the values.
+/// If there are as many steps as rows, only the values can show whether the axes are swapped.
 fn confirm_axes(logits: &mut Logits, prompts: &[Prompt], reading: &Reading) -> Result<()> {
     let last = prompts.len() - 1;
     let is_open = reading.options.axes.is_none() && logits.axes == Axes::Bsv && logits.skipped == 0;
@@ -179,7 +179,7 @@ fn without_prompts(tokens: Grid, input_ids: &Grid, logits: Option<&Logits>) -> G
     let pairs = || tokens.iter().zip(input_ids);
     let has_prompts =
         pairs().all(|(row, prompt)| row.len() > prompt.len() && row.starts_with(prompt));
-    // A short prompt may be echoed by chance.
+    // A model may repeat a very short prompt by chance.
     let could_be_echo = input_ids.iter().map(Vec::len).sum::<usize>() < 4;
     let is_echo = could_be_echo && logits.is_none_or(|logits| logits.steps(0) == tokens[0].len());
     if !has_prompts || is_echo {

@@ -11,7 +11,7 @@ use crate::support::{
 
 /// The longest first axis.
 const MAX_MATRICES: usize = 1 << 20;
-/// How many values stand for a step when the rest cannot be trusted.
+/// How many of a step's best values are kept when the rest cannot be trusted.
 const BEST_KEPT: usize = 1024;
 
 pub struct Logits {
@@ -50,7 +50,7 @@ impl Logits {
         self.matrices[0].shape()[1]
     }
 
-    /// As stored.
+    /// The shape in the file's own order of axes.
     pub fn shape(&self) -> [usize; 3] {
         [self.matrices.len(), self.matrices[0].shape()[0], self.width()]
     }
@@ -71,7 +71,7 @@ impl Logits {
         stored - self.skipped
     }
 
-    /// With the columns past the model's vocabulary.
+    /// Includes the columns past the model's vocabulary.
     pub fn read_padded(&self, row: usize, step: usize) -> Result<Vec<f32>> {
         let (outer, inner) = match self.axes {
             Axes::Bsv => (row, step + self.skipped),

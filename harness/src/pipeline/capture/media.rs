@@ -1,4 +1,5 @@
-//! Inputs other than token ids. The reference would never see them, and the device would be blamed.
+//! Detects inputs other than token ids, such as images. The reference would not see them, so the
+//! device would be blamed.
 
 use crate::support::Error;
 

@@ -1,5 +1,5 @@
-//! Mistakes of capturing. Each needs a pattern that explains every row looked at, so a fault in
-//! some slots, or from some step on, is left for the judge.
+//! Detects mistakes in how a capture was made. Each check needs a pattern in every probed row, so a
+//! fault in some slots, or from some step on, is left to the judge.
 
 use std::collections::HashSet;
 
@@ -9,10 +9,10 @@ use super::{Draft, Reading, another_vocabulary};
 use crate::data::{Row, argmax, regret};
 use crate::support::{Error, Result};
 
-/// Logits nearer than this to the reference's are those of the same step.
-const SAME_STEP: f32 = 0.2;
-/// Logits further than this at the first step owe little to the reference.
-const UNRELATED: f32 = 0.5;
+/// Logits within this distance of the reference's (see `probe::distance`) belong to the same step.
+const SAME_STEP_DISTANCE: f32 = 0.2;
+/// Logits beyond this distance at the first step are unrelated to the reference's.
+const UNRELATED_DISTANCE: f32 = 0.5;
 /// Smaller vocabularies belong to toy models, whose prompts are not language.
 const SMALLEST_REAL_VOCABULARY: usize = 8000;
 const SAVE_RAW: &str = "save the raw logits: with transformers, pass output_logits=True to \
@@ -41,8 +41,9 @@ fn foreign_logits(logits: &Logits, probes: &[Probe], reading: &Reading) -> Resul
     let first = logits.read_padded(0, 0)?;
     let extra = &first[reading.vocabulary.size..];
     let is_filler = |&value: &f32| value == extra[0] || !value.is_finite() || is_masked(value);
-    let fits =
-        |probe: &Probe| fit(&probe.captured[0], &probe.expected[0]).scaled_distance < UNRELATED;
+    let fits = |probe: &Probe| {
+        fit(&probe.captured[0], &probe.expected[0]).scaled_distance < UNRELATED_DISTANCE
+    };
     let is_truncated = extra.iter().all(|&value| is_masked(value))
         && extra.len() > 1024
         && first.iter().filter(|&&value| is_masked(value)).count() > 2 * extra.len();
@@ -53,8 +54,8 @@ fn foreign_logits(logits: &Logits, probes: &[Probe], reading: &Reading) -> Resul
     Err(another_vocabulary(evidence, reading.vocabulary))
 }
 
-/// Tokens alone come from another vocabulary if the reference predicts none of the rows, and
-/// either some id is out of range or it cannot read the prompts either.
+/// Tokens without logits are from another vocabulary if the reference predicts none of the rows,
+/// and either an id is out of range or the reference finds the prompts unlikely too.
 fn foreign_tokens(rows: &[Row], probes: &[Probe], reading: &Reading) -> Result<()> {
     let size = reading.vocabulary.size;
     let is_predicted = |probe: &Probe| {
@@ -115,14 +116,15 @@ fn truncation(probes: &[Probe]) -> Option<String> {
     all.then(|| "all but the best tokens are -inf, as after top-k or top-p".to_owned())
 }
 
-/// A device with a wrong scale looks the same, so the factor must be the declared temperature or
-/// a round one, unless the file itself calls the values scores.
+/// Detects logits that were divided by a temperature. A device with a wrong scale looks the same,
+/// so the factor must be the declared temperature or a round number, unless the file calls the
+/// values scores.
 fn temperature(probes: &[Probe], logits: &Logits, reading: &Reading) -> Option<String> {
     let fits: Vec<_> = probes.iter().map(|p| fit(&p.captured[0], &p.expected[0])).collect();
     let divisor = 1.0 / median(fits.iter().map(|fit| fit.slope));
     let is_scaled = |fit: &probe::Fit| {
         (fit.slope * divisor - 1.0).abs() < 0.03
-            && fit.scaled_distance < SAME_STEP
+            && fit.scaled_distance < SAME_STEP_DISTANCE
             && fit.scaled_distance < fit.distance / 2.0
     };
     let is_near = |value: f32| (divisor / value - 1.0).abs() < 0.015;
@@ -163,11 +165,12 @@ fn repetition_penalty(probes: &[Probe]) -> Option<String> {
     Some(format!("tokens already seen are lowered, as by a repetition penalty of {penalty:.2}"))
 }
 
-/// Tokens that follow the logits of a neighbouring step. If the logits are nonetheless right for
-/// the tokens fed, it is the device's sampler that lags.
+/// Detects tokens that are off by one step from their logits. If the logits are right for the
+/// tokens that were fed, the device's sampler is at fault, not the capture.
 fn shift(rows: &[Row], logits: &Logits, probes: &[Probe]) -> Result<()> {
-    let is_aligned =
-        |probe: &Probe| median(probe.steps().skip(1).map(|(a, e, _)| distance(a, e))) < SAME_STEP;
+    let is_aligned = |probe: &Probe| {
+        median(probe.steps().skip(1).map(|(a, e, _)| distance(a, e))) < SAME_STEP_DISTANCE
+    };
     if 2 * probes.iter().filter(|probe| is_aligned(probe)).count() > probes.len() {
         return Ok(());
     }

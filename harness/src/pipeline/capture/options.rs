@@ -36,7 +36,7 @@ pub enum Axes {
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub sampling: Sampling,
-    /// `sampling` is more than the default.
+    /// The user gave a temperature, so `sampling` is not just the default.
     pub states_sampling: bool,
     pub dtype: Option<Dtype>,
     pub axes: Option<Axes>,

@@ -12,8 +12,8 @@ fn forced(row: Row, fed: Vec<u32>) -> Row {
     Row { pass: Pass::Forced, forced: Some(fed), sampling: Sampling::GREEDY, ..row }
 }
 
-/// A vllm-neuron golden has, for each prompt, the logits of an f32 run and those of a run in the
-/// device's dtype that was fed the first one's tokens. It is the second that is judged.
+/// For each prompt, a vllm-neuron golden has the logits of an f32 run, and of a run in the device's
+/// dtype that was fed the f32 run's tokens. The latter run is judged.
 pub fn vllm_neuron(fields: &Fields, reading: &mut Reading) -> Result<Option<Draft>> {
     let (Some(input_ids), Some(teacher)) =
         (fields.find(&["input_ids"])?, fields.find(&["fp32_logits"])?)

@@ -1,4 +1,4 @@
-//! One pass over all the logits, for settings of the sampler that the capture does not state.
+//! One pass over all the logits, to detect sampler settings that the capture does not state.
 
 use std::collections::HashSet;
 
@@ -11,7 +11,8 @@ use super::{Draft, Reading};
 use crate::data::Row;
 use crate::support::{Error, Result};
 
-/// Fewer overruled picks than this could fit some penalty by chance.
+/// A penalty is inferred only from at least this many picks that are not the best logit. Fewer
+/// could fit by chance.
 const ENOUGH_OVERRULED: usize = 3;
 const STEPS_TOGETHER: usize = 64;
 
@@ -89,7 +90,7 @@ impl Step {
     }
 }
 
-/// The logits of `ids`, in whose place it leaves NaN, which [`largest`] skips.
+/// Returns the logits of `ids`, and replaces them with NaN, which [`largest`] skips.
 fn take(logits: &mut [f32], ids: impl Iterator<Item = u32>) -> Vec<f32> {
     ids.filter_map(|id| Some(std::mem::replace(logits.get_mut(id as usize)?, f32::NAN))).collect()
 }
@@ -112,7 +113,8 @@ impl Bans {
         self.beyond_repeats = self.beyond_repeats || !masked.iter().all(repeats);
     }
 
-    /// A fixed set of masked ids could be a device's lost shard, unless the file calls them scores.
+    /// A fixed set of masked ids could be a shard that the device lost, so it counts as a ban only
+    /// if the file calls the values scores.
     fn explanation(&self, are_scores: bool) -> Option<&'static str> {
         if self.any && !self.beyond_repeats {
             Some("tokens that would repeat a phrase are -inf, as with no_repeat_ngram_size")

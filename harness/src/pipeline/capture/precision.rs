@@ -8,8 +8,9 @@ use super::probe::{Probe, largest};
 use crate::data::Dtype;
 use crate::support::container::Element;
 
-/// Fewer distinct values than this could be round by chance, or be filler.
-const TELLING_VALUES: usize = 8;
+/// A dtype is inferred only from at least this many distinct values. Fewer could be round by
+/// chance.
+const MIN_DISTINCT_VALUES: usize = 8;
 
 pub fn choose(logits: Option<&Logits>, probes: &[Probe], reading: &mut Reading) -> Dtype {
     let stored = match logits.map(Logits::element) {
@@ -37,7 +38,8 @@ pub fn choose(logits: Option<&Logits>, probes: &[Probe], reading: &mut Reading) 
     }
 }
 
-/// Rounding that came from saving the capture is not the device's.
+/// Uses the coarser of the two dtypes, so that the device is not blamed for rounding by the file's
+/// format.
 pub fn at_least(stored: Dtype, claimed: Dtype, reading: &mut Reading) -> Dtype {
     if stored.ulp(1.0) <= claimed.ulp(1.0) {
         return claimed;
@@ -54,9 +56,9 @@ fn shows(dtype: Dtype, captured: &[f32], expected: &[f32]) -> bool {
     let usable = || captured.iter().zip(expected).filter(|(a, _)| a.is_finite() && !is_masked(**a));
     if usable().all(|(&value, _)| dtype.round(value) == value) {
         return usable().map(|(value, _)| value.to_bits()).collect::<HashSet<_>>().len()
-            >= TELLING_VALUES;
+            >= MIN_DISTINCT_VALUES;
     }
-    // The reference tells how large each logit was, and so how far apart its neighbours were.
+    // The reference gives each logit's size, and so the spacing of the dtype's values there.
     let size = expected.iter().fold(0f32, |size, logit| size.max(logit.abs())) / 2.0;
     let large: Vec<f32> = usable().filter(|(_, e)| e.abs() >= size).map(|(&a, _)| a).collect();
     let (gap, top) = (dtype.ulp(size * 0.9), largest(&large));
@@ -64,7 +66,7 @@ fn shows(dtype: Dtype, captured: &[f32], expected: &[f32]) -> bool {
         let gaps = (top - value) / gap;
         (gaps - gaps.round()).abs() < 0.05
     };
-    large.len() >= TELLING_VALUES
+    large.len() >= MIN_DISTINCT_VALUES
         && large.iter().any(|&value| value < top)
         && large.iter().all(is_on_grid)
 }

@@ -1,5 +1,5 @@
-//! The first steps of a few rows, beside the reference: enough to tell a mistake of capturing,
-//! which touches every row from its start.
+//! The first steps of a few rows, beside the reference's. That is enough to detect a mistake in
+//! capturing, which affects every row from its start.
 
 use super::logits::is_masked;
 use super::{Draft, Reading};
@@ -57,9 +57,9 @@ pub struct Fit {
     pub slope: f32,
     /// The standard deviation of the expected logits.
     pub spread: f32,
-    /// What is left with a constant taken out, as a share of `spread`.
+    /// The residual after removing a constant offset, as a share of `spread`.
     pub distance: f32,
-    /// What is left with the slope taken out too.
+    /// The residual after removing the fitted slope too.
     pub scaled_distance: f32,
 }
 

@@ -1,4 +1,4 @@
-//! A capture while it is read, and once it is.
+//! The state of reading a capture, and the result.
 
 use super::logits::Logits;
 use super::options::{Options, Vocabulary};
@@ -22,7 +22,7 @@ pub struct Capture {
     pub planned_steps: Vec<usize>,
     /// What the file holds that cannot be judged, in a sentence each.
     pub not_checked: Vec<String>,
-    /// Set where that is too much for a pass.
+    /// Set if so much cannot be judged that the run must not pass.
     pub doubt: Option<String>,
 }
 

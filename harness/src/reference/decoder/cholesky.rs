@@ -7,7 +7,7 @@ use super::gram::triangle_row;
 use super::parallel;
 use crate::support::{Result, interrupt};
 
-/// Rows of the factor that are made together, and that one task takes of those.
+/// How many rows of the factor are made together, and how many of them one task takes.
 const BLOCK: usize = 256;
 const BAND: usize = 64;
 

@@ -23,7 +23,7 @@ pub const FEW_TOKENS: usize = 12;
 /// The order in which a product's terms are added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
-    /// Set by the weights' shape alone, so a token's result is the same in any company.
+    /// Set by the weights' shape alone, so a token's result is the same in any batch.
     Fixed,
     /// The fastest for the number of tokens, and never that of `Fixed`.
     Adaptive,

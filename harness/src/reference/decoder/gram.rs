@@ -12,7 +12,7 @@ use crate::support::{Result, interrupt};
 
 /// Rows of the head whose products are summed in f32, before they are added to the f64 total.
 const DEPTH: usize = 1024;
-/// No power of two, which would put all rows of a tile in one set of the cache.
+/// Not a power of two, which would put all rows of a tile in one set of the CPU's cache.
 const STRIDE: usize = DEPTH + 16;
 /// Panels that one task fills.
 const FILLED: usize = 16;

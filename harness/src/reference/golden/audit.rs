@@ -75,7 +75,7 @@ pub fn entries(dir: &Path) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-/// Finds the goldens of the reference's model that it no longer gives.
+/// Computes this model's goldens again, and marks the ones that now differ.
 pub fn recompute(
     entries: &mut [Entry],
     reference: &Reference,

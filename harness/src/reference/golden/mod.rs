@@ -23,11 +23,11 @@ const EXTENSION: &str = "safetensors";
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Unusable {
     Replace,
-    /// Someone chose this folder and should know why it changed, so only `golden build` mends it.
+    /// For a folder that the user named: nothing in it changes until `golden build` runs.
     Keep,
 }
 
-/// Whose goldens they are. One with the same name and another fingerprint is stale.
+/// The model that goldens belong to. A golden with the same name and another fingerprint is stale.
 pub struct Owner {
     pub name: String,
     pub fingerprint: String,
@@ -50,7 +50,7 @@ pub struct Store {
     fingerprint: String,
     recipe: Recipe,
     pub unusable: Unusable,
-    /// The files tell their rows by a hash alone.
+    /// This is the cache of free rows, whose files hold a hash in place of their tokens.
     is_recent: bool,
     /// The folder's files when it was opened, sorted.
     listing: Vec<PathBuf>,
@@ -189,7 +189,7 @@ impl Store {
             }
             written => written?,
         }
-        // One that stays is passed over, now that its successor is there.
+        // A file that cannot be removed is harmless, since lookups prefer the new one.
         outdated.iter().filter(|old| **old != path).for_each(|old| _ = std::fs::remove_file(old));
         Ok(())
     }

@@ -21,7 +21,7 @@ struct Visit {
     step: usize,
 }
 
-/// A block's worth of logits, kept for the next block because fresh pages are slow to come by.
+/// A block's logits. They are reused for the next block, since allocating fresh pages is slow.
 pub(super) struct Buffers {
     exact: Vec<f32>,
     twin: Vec<f32>,
@@ -127,8 +127,8 @@ impl Reference<'_> {
         Ok(())
     }
 
-    /// Similar tokens round alike, and so do their weights, which puts more of the head's own
-    /// rounding in its column space than white noise would have there.
+    /// Projects the twin's error exactly. Similar tokens round alike, so more of the head's own
+    /// rounding falls in the head's column space than white noise would put there.
     fn project_twin(&self, expected: &mut [Expected], buffer: &mut Array2<f32>) -> Result<()> {
         let Some(head) = self.source().head() else { return Ok(()) };
         let unsure: Vec<&mut Expected> =

@@ -12,20 +12,21 @@ const TOKENS_SHOWN: usize = 5;
 const REMOVED: f32 = -9000.0;
 /// Below this log-probability, an f32 softmax gives 0, whose logarithm is rightly -inf.
 const UNDERFLOW: f32 = -85.0;
-/// As a share of the spread. Capped, so that garbage logits cannot inflate the tolerance,
+/// The most noise allowed for the storage of scores, as a share of the logits' spread. The cap
+/// keeps garbage logits from inflating the tolerance.
 const LARGEST_STORAGE_COST: f32 = 0.15;
-/// and capped lower for a shift that no normalisation of the logits would make.
+/// The same cap, for an offset that no normalisation of the logits would make.
 const LARGEST_COST_OF_A_SHIFT: f32 = 0.002;
 const ORDINARY_SHIFT: f32 = 64.0;
 
 pub struct Observed {
     pub scores: Scores,
     pub token: u32,
-    /// The token that was fed next in its place.
+    /// In a forced row, the token that was fed in place of the pick.
     pub forced: Option<u32>,
     pub sampling: Sampling,
     pub picks: Picks,
-    /// What the device claims.
+    /// The dtype that the device claims.
     pub dtype: Dtype,
 }
 
@@ -99,7 +100,7 @@ fn relative(top: &[(u32, f32)]) -> Vec<(u32, f32)> {
     top.iter().take(TOKENS_SHOWN).map(|&(id, value)| (id, gap(value))).collect()
 }
 
-/// Replaces each -inf that is a fair underflow, and says whether all is then finite.
+/// Replaces each -inf that underflow explains. Returns whether all logits are then finite.
 fn mend_underflow(expected: &Expected, logits: &mut [f32]) -> bool {
     if vectors::all_finite(logits) {
         return true;
@@ -113,8 +114,8 @@ fn mend_underflow(expected: &Expected, logits: &mut [f32]) -> bool {
     vectors::all_finite(logits)
 }
 
-/// Rounding that the twin has not had: values that were shifted, as log-probabilities are,
-/// or stored more coarsely than they were computed.
+/// The rounding error that the twin lacks: that of values which were shifted, as log-probabilities
+/// are, or stored more coarsely than they were computed.
 fn storage_cost(expected: &Expected, values: &[f32], offset: f32, claimed: Dtype) -> f32 {
     let stored = Dtype::narrowest_for(values);
     let is_coarser = stored.ulp(1.0) > claimed.ulp(1.0);

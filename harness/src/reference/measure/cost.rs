@@ -6,11 +6,11 @@ use super::{Context, Reference};
 use crate::reference::decoder::memory::Load;
 use crate::support::{vectors, words};
 
-/// Of one core, over a whole job.
+/// The speed of one core, averaged over a whole job.
 const OPERATIONS_A_SECOND: f64 = 5e10;
 const WORTH_SAYING_SECONDS: f64 = 60.0;
 
-/// Of sorted contexts, with each shared prefix counted once.
+/// The tokens in `contexts`, which must be sorted, counting each shared prefix once.
 pub(super) fn distinct_tokens(contexts: &[Context]) -> usize {
     let shared = contexts.windows(2).map(|it| vectors::shared_prefix(&it[0].tokens, &it[1].tokens));
     contexts.iter().map(|it| it.tokens.len()).sum::<usize>() - shared.sum::<usize>()

@@ -6,12 +6,12 @@ use crate::support::{
     vectors::centre_errors, vectors::peak, vectors::rms_about,
 };
 
-/// As many as servers give log-probabilities for.
+/// How many of the best tokens are kept: as many as servers give log-probabilities for.
 const TOP: usize = 20;
 /// An f32 twin is the reference itself, so the order of sums needs a floor, as a share of the
 /// logits' spread. It is several times what independent f32 engines differ by.
 const SUMMATION_FLOOR: f32 = 1e-4;
-/// Rounding an f32 rotation angle costs about as much again by this position.
+/// The position at which rounding RoPE's angles in f32 has doubled the floor.
 const FLOOR_DOUBLES_AT: f32 = 1024.0;
 /// Stands in for a twin that overflowed: about what bf16 costs, as a share of the spread.
 const NOISE_WITHOUT_TWIN: f32 = 0.03;
@@ -30,9 +30,9 @@ pub struct Expected<'a> {
     pub plain_noise: f32,
     pub head_noise: f32,
     pub peak_noise: f32,
-    /// Among the best tokens, where it decides picks.
+    /// The twin's noise among the best tokens, whose order decides picks.
     pub top_noise: f32,
-    /// So much of the twin's error arose in the head that only projecting it gives `head_noise`.
+    /// Much of the twin's error arose in the head, so `head_noise` needs an exact projection.
     pub needs_projection: bool,
     /// The share of white noise's power that falls in the head's column space.
     pub head_share: f32,
@@ -42,7 +42,7 @@ pub struct Expected<'a> {
 
 /// The twin's logits, and its hidden state's error in the head's coordinates.
 pub struct Twin<'a> {
-    /// These are turned into errors where they lie.
+    /// Overwritten in place with the twin's errors.
     pub logits: &'a mut [f32],
     pub drift: &'a [f32],
 }
@@ -129,7 +129,8 @@ impl<'a> Expected<'a> {
         [(rise - mean).max(0.0), rise]
     }
 
-    /// What `errors` do to the model, or with none, the twin's. `forced` is the token fed next.
+    /// The effect of `errors` on the model's output, or of the twin's errors if there are none.
+    /// `forced` is the next token fed.
     pub fn harm(&self, errors: Option<(&[f32], u32)>, forced: Option<u32>) -> Harm {
         let error = |errors: &[f32], id: u32| errors.get(id as usize).copied().unwrap_or(0.0);
         let ([kl, rise], errors, best) = match errors {

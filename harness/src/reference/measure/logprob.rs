@@ -33,9 +33,11 @@ pub fn compare(
 
     let noise = rounding(expected, id, exact, under.temperature, dtype);
     let floor = storage(value).in_quadrature(SUMMATION_LOSS * logits.len() as f32 + 1e-6);
-    // The log-probability of a token that is all but certain shows nothing finer than the floor.
+    // A nearly certain token's log-probability hardly moves with the logits, so it is skipped
+    // unless its error is well above the floor.
     if noise > floor || error.abs() > 3.0 * floor {
-        // The gauge is in logits, as every other is: the error that would move this value so far.
+        // Gauges are in logits, so convert: this is the logit error that would move the value so
+        // far.
         let times = error.abs() / (TYPICAL_DRAW * noise.in_quadrature(floor));
         let gauge = Gauge { error: times * expected.top_noise, noise: expected.top_noise };
         step.errors = Some(Errors { plain: gauge, head: gauge, peak: gauge });
@@ -61,7 +63,8 @@ fn rounding(expected: &Expected, id: u32, logprob: f32, temperature: f32, dtype:
     (logprob.exp_m1().powi(2) * of_own + of_rivals).sqrt() / temperature
 }
 
-/// What it cost to store `value` in 16 bits or with few decimals, if it looks as if it was.
+/// The rounding error of storing `value` in 16 bits or with few decimals, if its digits suggest
+/// that.
 fn storage(value: f32) -> f32 {
     let has_decimals = |step: &f64| ((f64::from(value) / step).round() * step) as f32 == value;
     let decimal = [1e-3, 1e-4].into_iter().find(has_decimals).unwrap_or(0.0) as f32;

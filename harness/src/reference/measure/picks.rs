@@ -9,8 +9,8 @@ type Evidence = [f32; RIVALS];
 /// Rivals to a sampling device: its temperature is this many times the declared one.
 /// The last rival picks any token at all now and then.
 const HOTTER: [f32; RIVALS - 1] = [1.4, 3.0, 0.7, 0.1];
-/// The most evidence that one token can give.
-const ABSURD: f32 = 40.0;
+/// The most evidence, in nats, that one token can give.
+const MAX_TOKEN_EVIDENCE: f32 = 40.0;
 /// How much probability a sampler's own rounding can move across the top-p boundary.
 const TOP_P_SLACK: f32 = 0.02;
 
@@ -63,7 +63,7 @@ pub fn allow_narrowing(step: &mut Step) {
 fn draw(logits: &[f32], id: usize, sampling: Sampling) -> Draw {
     let mut sorted = logits.to_vec();
     if sampling.top_p < 1.0 {
-        // Once, and not again for each cutoff.
+        // Sort once for all the cutoffs.
         sorted.sort_unstable_by(|a, b| b.total_cmp(a));
     }
     let best = kernels::largest(logits);
@@ -101,7 +101,7 @@ fn by_reference(expected: &Expected, id: usize, sampling: Sampling, step: &mut S
     }
     match drawn(expected.logits, id, sampling, noise) {
         Ok(evidence) => step.evidence = evidence,
-        // Tokens near the cutoff cross it all the time, and those inside it earn no credit.
+        // Rounding often moves tokens across the cutoff, so a small shortfall is no evidence.
         Err(shortfall) => {
             let shortfall = (shortfall - 2.0 * noise).max(0.0);
             step.pick = Some(Pick { shortfall, others: vec![0.0], noise });
@@ -126,13 +126,13 @@ fn drawn(logits: &[f32], id: usize, sampling: Sampling, noise: f32) -> Result<Ev
     let healthy = log_chance(sampling.temperature);
     // Each rival acts on only a share of steps, so that one ordinary token cannot refute it.
     let rival = |log_chance: f32, share: f32| {
-        (1.0 - share + share * (log_chance - healthy).min(ABSURD).exp()).ln()
+        (1.0 - share + share * (log_chance - healthy).min(MAX_TOKEN_EVIDENCE).exp()).ln()
     };
     let mut evidence = [rival(-(kept.len() as f32).ln(), 0.05); RIVALS];
     for (evidence, times) in evidence.iter_mut().zip(HOTTER) {
         *evidence = rival(log_chance(sampling.temperature * times), 0.9);
     }
-    Ok(evidence.map(|value| if value.is_finite() { value } else { ABSURD }))
+    Ok(evidence.map(|value| if value.is_finite() { value } else { MAX_TOKEN_EVIDENCE }))
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ struct Token {
     end: usize,
     /// A special token, which a server may hide, set spaces around, or start its text after.
     is_mark: bool,
-    /// It is near bytes that are no UTF-8, which servers replace, drop or hold back.
+    /// The byte is near invalid UTF-8, which servers replace, drop or hold back.
     is_doubtful: bool,
 }
 

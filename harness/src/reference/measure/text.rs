@@ -6,7 +6,8 @@ use crate::model::Tokenizer;
 use crate::support::escape;
 
 const BROKEN: char = char::REPLACEMENT_CHARACTER;
-/// In logits below the best. A second request may have picked any such token instead.
+/// How far below the best logit a token may lie, for a second request to have picked it by
+/// rounding.
 const NEAR_TIE: f32 = 1.5;
 
 pub fn damage(row: &Row, tokenizer: &Tokenizer, end_of_text: &[u32]) -> Option<TextDamage> {

@@ -72,7 +72,7 @@ impl Choice {
         Self { reference: self.asked().or(Kind::from_str(name, false).ok()), ..self.clone() }
     }
 
-    /// With why our decoder cannot run the model, where that decided.
+    /// Also returns why our decoder cannot run the model, if that decided the choice.
     pub fn resolve(&self, model: &Model) -> Result<(Kind, Option<String>)> {
         match self.asked() {
             Some(kind) if self.adapter.is_some() && kind != Kind::Transformers => {

@@ -25,7 +25,7 @@ impl From<Loaded> for Side {
 
 pub struct Coverage(BTreeMap<CellId, Cell>);
 
-/// Only what does not vary between healthy runs of one scenario.
+/// The parts of a cell that are the same in every healthy run of a scenario.
 #[derive(Default)]
 struct Cell {
     prompts: BTreeSet<String>,
@@ -118,7 +118,7 @@ pub(super) fn lost(old: &Side, new: &Side) -> Lost {
         {
             lost.add("tokens alone, down from logits", size);
         } else if 4 * after.steps <= 3 * before.steps {
-            // Totals alone cannot tell a few shorter rows from rows that ended by themselves.
+            // With only totals, a few shortened rows look like rows that ended normally.
             lost.add("fewer steps", size);
         }
         let was_settled = matches!(before.verdict, Verdict::Pass | Verdict::Fail);

@@ -16,9 +16,9 @@ pub use text::{as_markdown, render};
 
 const SCHEMA: u32 = 1;
 /// A batch size's typical error must move by this factor to count as more than chance.
-const DRIFT: f32 = 1.2;
+const DRIFT_FACTOR: f32 = 1.2;
 /// Errors this far below the noise are all equally good.
-const NEGLIGIBLE: f32 = 0.1;
+const NEGLIGIBLE_LEVEL: f32 = 0.1;
 
 pub fn between_runs(old: &Side, new: &Side) -> Diff {
     let (verdicts, known) = ([old, new].map(|it| it.report.verdict), [old, new].map(is_known));
@@ -99,7 +99,7 @@ impl RunDiff {
                 self.remaining.push(trouble);
             }
         }
-        // A finding that NEW could not have seen, or that a worse one hides, is not known to be gone.
+        // A finding counts as fixed only if NEW ran its rows, and no worse finding hides it.
         let is_fixed = |earlier: &&Finding| {
             let follows = |finding: &Finding| {
                 earlier.is_same_fault(finding)
@@ -156,7 +156,7 @@ fn is_bit_identical(old: &Report, new: &Report) -> Option<bool> {
 
 /// Whether two typical errors differ by more than chance.
 pub fn has_moved(a: f32, b: f32) -> bool {
-    a.max(b) > DRIFT * a.min(b).max(NEGLIGIBLE)
+    a.max(b) > DRIFT_FACTOR * a.min(b).max(NEGLIGIBLE_LEVEL)
 }
 
 fn drift(old: &Report, new: &Report) -> Vec<Drift> {

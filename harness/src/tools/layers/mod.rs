@@ -70,7 +70,8 @@ pub fn find(
     if cells[place].requests.len() != target.cell.len() {
         return Err(mismatch());
     }
-    // What ran earlier in the session runs again, since a fault can live in what it left behind.
+    // The session's earlier cells run again too, since a fault may come from the state that they
+    // left.
     let session = [&cells[..place], &cells[place..=place]];
     let plain = failed.shape(first.batch, &prompts);
     let mut rerun = |shape: &Shape, watcher: crate::device::drive::Watcher| {

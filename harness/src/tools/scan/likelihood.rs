@@ -82,7 +82,8 @@ impl Scores {
         if begun == 0 { 0 } else { self.skipped + begun - 1 }
     }
 
-    /// Where a token was split differently the next one is too, and the last may be cut.
+    /// Whether this token is evidence. A token next to a different tokenisation is not, nor is the
+    /// last, which may be cut.
     fn is_telling(&self, at: usize) -> bool {
         let is_resplit =
             self.tokens[at.saturating_sub(1)..=at].iter().any(|token| token.is_resplit);

@@ -87,7 +87,7 @@ pub struct Task<'a> {
 impl Task<'_> {
     /// Gives [positions, heads of the group, head_dim].
     pub fn run(self, scratch: &mut Scratch) -> Vec<f32> {
-        // The choice depends on nothing of the row, so that a token's result is the same in any company.
+        // The choice must not depend on the row, so that a token's result is the same in any batch.
         #[cfg(target_arch = "x86_64")]
         if let Some(kernel) = Paired::new(self.job.steps, self.job.config.head_dim) {
             return crate::support::simd::widest(

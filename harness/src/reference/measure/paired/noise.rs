@@ -6,21 +6,22 @@ use super::rows::Paired;
 use crate::data::{ALLOWANCE, Errors, Gauge, Step};
 use crate::support::median;
 
-/// Without a twin, nothing says which prompts and steps round worse than the typical one.
+/// Without a twin, how many times worse than typical a healthy prompt or step may round.
 const UNEVENNESS: f32 = 3.0;
 /// A slot with fewer steps says too little about the level.
 const FEWEST_STEPS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Settled {
-    /// The judge's findings say all that there is to say.
+    /// The judge can tell rounding from a fault at this batch size.
     Yes,
-    /// Rows differ alike by more than rounding, or in tokens alone. Nothing says if that is healthy.
+    /// All rows differ by more than the logits' rounding, or only in tokens, and there is no noise
+    /// to hold that against.
     No,
 }
 
-/// Raises each step's noise from the rounding of its logits: to the twins' where there are any, and
-/// else to the level of the pair's own best slot. `within_max_kl` is what `--max-kl` made of the batch.
+/// Sets each step's noise: the twins' if there are any, or else the level of the slot that agrees
+/// best. `within_max_kl` is whether the batch met `--max-kl`.
 pub fn settle(rows: &mut [&mut Paired], within_max_kl: Option<bool>) -> Settled {
     if within_max_kl == Some(false) {
         return Settled::No;

@@ -53,7 +53,7 @@ struct Difference {
 pub fn pair(new: &Trace, old: &Trace, model: &Model, dtype: Dtype) -> Result<Vec<Paired>> {
     let of_row = |(index, (row, other)): (usize, (&Row, &Row))| {
         let shared = row.fed().iter().zip(other.fed()).take_while(|(a, b)| a == b).count();
-        // Past this, tokens are placeholders.
+        // From this step on, the tokens are placeholders for text.
         let known = row.text_only_from.into_iter().chain(other.text_only_from).min();
         let length = (shared + 1).min(row.steps()).min(other.steps());
         let length = length.min(known.map_or(usize::MAX, |known| known + 1));
@@ -62,7 +62,7 @@ pub fn pair(new: &Trace, old: &Trace, model: &Model, dtype: Dtype) -> Result<Vec
             interrupt::check()?;
             let scores = [new.scores.read(index, at)?, old.scores.read(index, at)?];
             let (mut step, mut difference) = step([row, other], at, scores, model, dtype);
-            // A row that one side ended sooner is not the same row.
+            // Rows of different lengths are not identical.
             difference.is_identical &= at + 1 < length || row.steps() == other.steps();
             if known == Some(at) {
                 (difference.is_identical, difference.has_same_best) =
@@ -131,7 +131,7 @@ fn step(
     let mut step = compare(&expected, observed, &mut vec![0.0; logits.len()]);
     // Whether a pick is a near-tie is unknown without a twin, and the logits tell more.
     (step.pick, step.ends_text) = (None, plain.ends_text);
-    // Neither side is the right one, so neither does harm.
+    // Harm is measured against right logits, which neither recording is known to have.
     (step.harm, step.twin_harm) = (None, None);
     if !is_whole {
         (step.spread, step.forbidden, step.evidence) = (1.0, false, plain.evidence);
@@ -160,8 +160,8 @@ fn is_broken(scores: &Scores) -> bool {
     values.iter().any(|value| value.is_nan()) || !kernels::largest(&values).is_finite()
 }
 
-/// The old scores as finite logits of the whole vocabulary, and the new ones that say something
-/// about those.
+/// Expands the old scores to finite logits over the whole vocabulary, and keeps the new scores that
+/// can be compared with them.
 fn comparable(old: Scores, new: Scores, vocabulary: usize) -> (Vec<f32>, Scores) {
     let listed = |top: Vec<(u32, f32)>| -> Vec<_> {
         top.into_iter()

@@ -28,7 +28,7 @@ pub struct Beam<'v> {
     /// The row went on after `text`, in a way that cannot be known.
     is_cut: bool,
     sampling: Sampling,
-    /// The most tokens, with the prompt's.
+    /// The most tokens in the row, the prompt included.
     limit: usize,
     /// By offset: the fewest tokens that spell the rest.
     fewest: Vec<usize>,
@@ -43,7 +43,8 @@ impl<'v> Beam<'v> {
     pub fn new(row: &Row, vocabulary: &'v Vocabulary) -> Self {
         let whole = row.text.as_deref().unwrap_or_default();
         let mut parts = whole.split(char::REPLACEMENT_CHARACTER);
-        // The reference knows which invalid bytes a greedy row made, but not which were drawn.
+        // Invalid bytes can be predicted in a greedy row but not in a sampled one, so a sampled row
+        // stops at the first.
         let kept = if row.sampling.is_greedy() { usize::MAX } else { 1 };
         let text = parts.by_ref().take(kept).collect::<String>().into_bytes();
         let known = &row.tokens[..row.text_only_from.unwrap_or(0).min(row.steps())];
@@ -101,7 +102,7 @@ impl<'v> Beam<'v> {
         children.sort_by(|a, b| {
             (a.0 - cheapest[a.1]).total_cmp(&(b.0 - cheapest[b.1])).then(b.1.cmp(&a.1))
         });
-        // Nor may those that are further along crowd out the cheapest of all.
+        // Keep the cheapest child too, however little of the text it has spelled.
         let least = (0..children.len()).min_by(|&a, &b| children[a].0.total_cmp(&children[b].0));
         least.into_iter().filter(|&at| at >= WIDTH).for_each(|at| children.swap(at, WIDTH - 1));
         for (cost, reach, parent, id, cursor) in children.into_iter().take(WIDTH) {

@@ -5,7 +5,8 @@ use super::{Defect, Shape, is_invisible};
 /// The characters that Windows-1252 has for bytes 0x80 to 0x9f.
 const WINDOWS_1252: &str = "€‚ƒ„…†‡ˆ‰Š‹ŒŽ‘’“”•–—˜™š›œžŸ";
 
-/// What it is, how many it takes, and whether one is at a place.
+/// A sign of broken encoding: its description, how many occurrences flag a text, and a test for an
+/// occurrence at an index.
 type Sign = (&'static str, usize, fn(&[char], usize) -> bool);
 
 pub fn find(chars: &[char]) -> Option<Defect> {
@@ -29,7 +30,7 @@ pub fn find(chars: &[char]) -> Option<Defect> {
     found.min_by_key(|defect| defect.span.start)
 }
 
-/// One in quotes or brackets is being talked about.
+/// Whether there is a U+FFFD at `at`. One in quotes or brackets is only being mentioned.
 fn is_replacement(chars: &[char], at: usize) -> bool {
     let is_mentioned = at > 0
         && matches!(

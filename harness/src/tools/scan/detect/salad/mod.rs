@@ -10,7 +10,7 @@ use super::words::{self, Class};
 use super::{Defect, Shape, heaviest};
 
 const ENOUGH: f32 = 6.5;
-/// For a text that is odd from end to end, and too short to reach `ENOUGH`.
+/// The score that flags a text which is odd from end to end, but too short to reach `ENOUGH`.
 const ENOUGH_THROUGHOUT: f32 = 4.0;
 /// Prose has a small word or a comma after at most about this many other words.
 const USUAL_RUN: usize = 3;
