@@ -1,4 +1,14 @@
-"""Texts from real models, healthy and faulted, labelled from their tokens and never by `scan`."""
+"""Texts from real models, healthy and faulted, labelled from their tokens and never by `scan`.
+
+Outputs are 72 tokens from GPT-2, SmolLM2-135M and SmolLM2-135M-Instruct in bf16, greedy and at
+temperatures 0.7 and 1. Faults are planted in transformers: noise in the residual stream, moved
+channels, a stale or a neighbour's token fed back, a vocabulary offset, flattened logits and NaN.
+Random ids of two multilingual tokenizers add salad in other scripts.
+
+An output is degenerate if it is blank, holds five exact copies over 24 tokens or more, or is
+faulted and costs the healthy model over 8 nats a token. Other faulted outputs are unclear: they
+range from fluent to plainly garbled. Another CPU may give other texts.
+"""
 
 import json
 import random
