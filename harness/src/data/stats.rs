@@ -88,6 +88,9 @@ pub struct Step {
     /// Where the device gave one log-probability: the reference's less that, and less the twin's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mismatch: Option<[f32; 2]>,
+    /// How far that log-probability moves with the logit of each of a few ids, in units of its noise.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gradient: Vec<(u32, f32)>,
     /// The best few ids of each side, with logits relative to the best.
     pub reference_top: Vec<(u32, f32)>,
     pub device_top: Vec<(u32, f32)>,
@@ -155,7 +158,7 @@ impl Step {
         self.errors.is_some() && self.sparse_errors.is_empty()
     }
 
-    /// The device gave one log-probability, whose error has a size and no direction.
+    /// The device gave one log-probability, and no rival to hold it against.
     pub fn is_lone(&self) -> bool {
         self.mismatch.is_some()
     }

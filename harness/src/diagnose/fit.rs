@@ -1,6 +1,6 @@
 //! How well a replay's effect matches the device's error. Numbers in, numbers out.
 
-use crate::data::Measured;
+use crate::data::{Measured, Step};
 use crate::reference::fault::Stretch;
 use crate::support::{kernels::dot, median};
 
@@ -52,6 +52,13 @@ pub fn centred(mut values: Vec<f32>) -> Vec<f32> {
     let mean = values.iter().sum::<f32>() / values.len() as f32;
     values.iter_mut().for_each(|value| *value -= mean);
     values
+}
+
+/// What a `change` of some ids' logits does to the few values that the device gave at this step.
+pub fn sparse_effect(step: &Step, change: impl FnOnce(&[u32]) -> Vec<f32>) -> Vec<f32> {
+    let listed = if step.is_lone() { &step.gradient } else { &step.sparse_errors };
+    let (ids, slopes): (Vec<u32>, Vec<f32>) = listed.iter().copied().unzip();
+    if step.is_lone() { vec![dot(&slopes, &change(&ids))] } else { centred(change(&ids)) }
 }
 
 fn cosine([error, effect, left, _]: [f32; 4]) -> f32 {

@@ -247,8 +247,7 @@ impl<'a> Replayer<'a> {
             if step.sparse_errors.is_empty() {
                 return coordinates.row(index).to_vec();
             }
-            let ids: Vec<u32> = step.sparse_errors.iter().map(|&(id, _)| id).collect();
-            super::fit::centred(head.logits_at(&change.row(index).to_vec(), &ids))
+            super::fit::sparse_effect(step, |ids| head.logits_at(&change.row(index).to_vec(), ids))
         };
         Ok(self.rows[row].steps.iter().take(change.nrows()).enumerate().map(vector).collect())
     }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use super::fit::{Effect, Probe};
 use super::lanes::Replay;
 use super::replay::Replayer;
-use crate::data::{Alignment, Direction, Flag, Measured, Quant, level};
+use crate::data::{Alignment, Direction, Flag, Measured, Quant, Step, TYPICAL_DRAW, level};
 use crate::judge::aligned;
 use crate::reference::decoder::MlpFault;
 use crate::reference::fault::{Change, Hypothesis, PadQueries};
@@ -63,7 +63,7 @@ fn candidates(replayer: &Replayer) -> Vec<Candidate> {
 fn usable(replayer: &Replayer, among: impl IntoIterator<Item = usize>) -> Vec<usize> {
     let is_usable = |&index: &usize| {
         let Measured { row, steps, .. } = &replayer.rows[index];
-        let has_logits = steps.iter().filter(|it| it.errors.is_some() && !it.is_lone()).count() > 2;
+        let has_logits = steps.iter().filter(|step| step.errors.is_some()).count() > 2;
         has_logits && row.prompt_tokens.len() <= LONGEST_PROMPT && replayer.fits(index, MORE_STEPS)
     };
     let usable: Vec<usize> = among.into_iter().filter(is_usable).collect();
@@ -137,10 +137,12 @@ pub fn direction(
     let mut prompts = HashSet::new();
     let distinct =
         order.iter().copied().filter(|&row| prompts.insert(&rows[row].row.prompt_tokens));
-    let first: Vec<usize> = distinct.take(FIRST_ROWS).collect();
+    // One log-probability a step says less than logits do, so the first look is longer.
+    let effort = if rows[order[0]].steps.iter().any(Step::is_lone) { 2 } else { 1 };
+    let first: Vec<usize> = distinct.take(effort * FIRST_ROWS).collect();
 
     let candidates = candidates(replayer);
-    let nominees = align(replayer, &candidates, &first, FIRST_STEPS)?;
+    let nominees = align(replayer, &candidates, &first, effort * FIRST_STEPS)?;
     let nominees = candidates.iter().zip(&nominees);
     let scored = nominees.filter_map(|(candidate, rows)| {
         Some((candidate, aligned::nomination(rows, candidate.least)?))
@@ -215,21 +217,32 @@ fn align(
     let mut alignments = vec![Vec::new(); candidates.len()];
     for (candidate, row, steps, replay) in wanted {
         let probe = Probe::new(all, row, 0, steps, vocabulary);
-        alignments[candidate].push(alignment(&probe, &effects[replay]));
+        alignments[candidate].push(alignment(&all[row], &probe, &effects[replay]));
     }
     Ok(alignments)
 }
 
-fn alignment(probe: &Probe, effect: &Effect) -> Alignment {
+fn alignment(row: &Measured, probe: &Probe, effect: &Effect) -> Alignment {
     let mut alignment = Alignment { row: probe.row, cosines: Vec::new(), shares: Vec::new() };
-    for seen in &probe.seen {
-        let effect = &effect[seen.step];
-        let (power, along) = (dot(effect, effect), dot(effect, &seen.error));
-        if power > 1e-4 * seen.noise && power.is_finite() {
+    let mut add = |error: &[f32], effect: &[f32], noise: f32, weight: f32| {
+        let (power, along) = (dot(effect, effect), dot(effect, error));
+        if power > 1e-4 * noise && power.is_finite() {
             // An error far below the twin's is harmless, wherever it points.
-            alignment.cosines.push(along / (power * seen.power.max(0.25 * seen.noise)).sqrt());
+            let cosine = along / (power * dot(error, error).max(0.25 * noise)).sqrt();
+            alignment.cosines.push(weight * cosine);
             alignment.shares.push(along / power);
         }
-    }
+    };
+    probe.seen.iter().for_each(|seen| add(&seen.error, &effect[seen.step], seen.noise, 1.0));
+    // A lone error has no direction, but those of a row's steps together have one.
+    let lone = |(step, effect): (&Step, &Vec<f32>)| {
+        let size = step.errors.filter(|_| step.is_lone())?.head.ratio() * TYPICAL_DRAW;
+        Some((size.copysign(step.sparse_errors.first()?.1), effect[0]))
+    };
+    let (errors, effects): (Vec<f32>, Vec<f32>) =
+        row.steps.iter().zip(effect).filter_map(lone).unzip();
+    // The cosine of n values scatters by 1 / sqrt(n), which must not exceed that of one step's logits.
+    let count = errors.len() as f32;
+    add(&errors, &effects, count, (aligned::STEP_SCATTER * count.sqrt()).min(1.0));
     alignment
 }

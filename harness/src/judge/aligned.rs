@@ -7,7 +7,7 @@ use crate::data::{Alignment, Direction, Measured};
 use crate::support::median;
 
 /// The standard deviation of the cosine between a healthy step's error and a fault's direction.
-const STEP_SCATTER: f32 = 0.2;
+pub const STEP_SCATTER: f32 = 0.2;
 /// The standard deviation of the part of that cosine which one prompt's steps share through its
 /// cache.
 const PROMPT_SCATTER: f32 = 0.15;

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use super::null::{Class, Null};
 use super::picks;
-use crate::data::{Measured, RIVALS};
+use crate::data::{ALLOWANCE, Measured, RIVALS};
 use crate::support::median;
 
 /// A rival says that one of these shares of the steps errs by more than some threshold.
@@ -46,27 +46,56 @@ impl Rival {
         self.share > 0.5
     }
 
-    /// None if healthy steps of `class` look much the same.
-    fn new(null: &Null, class: Class, rank: usize, (share, weight): (f32, f32)) -> Option<Self> {
-        let threshold = THRESHOLDS[rank];
-        let [below, above] = log_ratios(share, null.step_tail(threshold, class))?;
-        // Find how far a whole prompt must be shifted for its steps to favour the rival.
-        let (break_even, mut shift) =
-            (f64::from(below / (below - above)), [0.0, threshold.ln() + 1.0]);
+    /// A lone error is one normal draw, and often small under any fault. So for those, a lasting
+    /// rival says that its share of the steps is drawn this many times as wide.
+    fn widening(&self, class: Class) -> Option<f32> {
+        (class.is_lone && self.is_lasting()).then_some(ALLOWANCE * self.threshold)
+    }
+
+    /// The log-likelihood ratio of a step, by the number of thresholds that it is above.
+    fn log_ratios(&self, null: &Null, class: Class) -> Vec<f32> {
+        let reached = || [0.0].into_iter().chain(THRESHOLDS.iter().copied());
+        let Some(wider) = self.widening(class) else {
+            let sides = log_ratios(self.share, null.step_tail(self.threshold, class));
+            let side = |it| sides.unwrap_or_default()[usize::from(it >= self.threshold)];
+            return reached().map(side).collect();
+        };
+        let chances = |wider: f32| {
+            let tails = reached().map(|it| null.step_tail(it / wider, class));
+            let tails = Vec::from_iter(tails.chain([0.0]));
+            Vec::from_iter(tails.windows(2).map(|it| (it[0] - it[1]).max(f64::MIN_POSITIVE)))
+        };
+        let share = f64::from(self.share);
+        let ratio = |(own, healthy): (f64, f64)| (1.0 - share + share * own / healthy).ln() as f32;
+        chances(wider).into_iter().zip(chances(1.0)).map(ratio).collect()
+    }
+
+    /// How far a whole prompt must be shifted for its steps to favour the rival.
+    fn break_even(&self, null: &Null, class: Class) -> Option<f32> {
+        if let Some(wider) = self.widening(class) {
+            // Where two normal distributions, of variance 1 and this, fit equally well.
+            let variance = 1.0 + self.share * (wider * wider - 1.0);
+            return Some((variance.ln() / (1.0 - variance.recip())).sqrt());
+        }
+        let threshold = self.threshold;
+        let [below, above] = log_ratios(self.share, null.step_tail(threshold, class))?;
+        let (even, mut shift) = (f64::from(below / (below - above)), [0.0, threshold.ln() + 1.0]);
         for _ in 0..10 {
             let middle = f32::midpoint(shift[0], shift[1]);
-            shift[usize::from(null.step_tail(threshold / middle.exp(), class) > break_even)] =
-                middle;
+            shift[usize::from(null.step_tail(threshold / middle.exp(), class) > even)] = middle;
         }
+        Some(shift[0].exp())
+    }
+
+    /// None if healthy steps of `class` look much the same.
+    fn new(null: &Null, class: Class, rank: usize, (share, weight): (f32, f32)) -> Option<Self> {
         // Faint faults need the most help, since large ones soon outweigh any prior.
         let rank_weight = |rank: usize| ((rank + 2) as f32).powf(-1.5);
         let all: f32 = (0..THRESHOLDS.len()).map(rank_weight).sum();
-        Some(Self {
-            threshold,
-            share,
-            prior: (weight * rank_weight(rank) / all).ln(),
-            most_from_a_prompt: -null.prompt_tail(shift[0].exp()).ln() as f32,
-        })
+        let prior = (weight * rank_weight(rank) / all).ln();
+        let rival = Self { threshold: THRESHOLDS[rank], share, prior, most_from_a_prompt: 0.0 };
+        let chance = null.prompt_tail(rival.break_even(null, class)?);
+        Some(Self { most_from_a_prompt: -chance.ln() as f32, ..rival })
     }
 }
 
@@ -108,14 +137,9 @@ impl Channel {
         let rivals: Vec<Rival> = all.flatten().collect();
         let mut table = vec![0.0; rivals.len()];
         for &(class, _) in &classes {
-            let of_rival = |it: &Rival| log_ratios(it.share, null.step_tail(it.threshold, class));
-            let ratios: Vec<[f32; 2]> =
-                rivals.iter().map(|it| of_rival(it).unwrap_or_default()).collect();
-            for reached in [0.0].into_iter().chain(THRESHOLDS.iter().copied()) {
-                let side = |(rival, ratios): (&Rival, &[f32; 2])| {
-                    ratios[usize::from(reached >= rival.threshold)]
-                };
-                table.extend(rivals.iter().zip(&ratios).map(side));
+            let ratios = Vec::from_iter(rivals.iter().map(|it| it.log_ratios(null, class)));
+            for rank in 0..=THRESHOLDS.len() {
+                table.extend(ratios.iter().map(|own| own[rank]));
             }
         }
         Self { rivals, table, lines, heights }
@@ -160,4 +184,31 @@ pub fn ratios(row: &Measured, channel: usize) -> impl Iterator<Item = Option<f32
     let gauges = move || row.steps.iter().map(move |step| Some(step.errors?.channels()[channel]));
     let least = 0.8 * median(gauges().flatten().map(|gauge| gauge.noise)).unwrap_or(0.0);
     gauges().map(move |gauge| gauge.map(|it| it.error / it.noise.max(least)))
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng};
+    use rand_chacha::ChaCha8Rng;
+    use rand_distr::StandardNormal;
+
+    use super::*;
+    use crate::data::TYPICAL_DRAW;
+
+    #[test]
+    fn lone_errors_at_the_limit_are_no_evidence_and_those_half_as_large_again_are() {
+        let class = Class { values: Some(1), is_lone: true, is_near_tie: false };
+        let mut rng = ChaCha8Rng::seed_from_u64(1);
+        let mut most_evidence = |times: f32| {
+            let draw = |_| Some(times * rng.sample::<f32, _>(StandardNormal).abs() / TYPICAL_DRAW);
+            let heights = vec![(0..200).map(draw).collect()];
+            let channel = Channel::of_errors(heights, |_, _| class, &Null::PLAIN);
+            let evidence = |(index, rival): (usize, &Rival)| {
+                rival.prior + channel.steps(0).map(|it| it[index]).sum::<f32>()
+            };
+            channel.rivals.iter().enumerate().map(evidence).fold(f32::MIN, f32::max)
+        };
+        assert!((0..50).all(|_| most_evidence(1.0) < 3.0));
+        assert!((0..50).all(|_| most_evidence(1.5) > 7.0));
+    }
 }

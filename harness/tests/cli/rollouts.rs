@@ -15,10 +15,19 @@ struct Rollout {
     logprobs: Vec<f32>,
 }
 
-/// The tokens are no fair draws, so that only their log-probabilities can pass.
 fn rollouts(engine: &Engine, temperature: f32, damage: fn(&mut Step)) -> Vec<Rollout> {
+    rollouts_from(engine, 70, temperature, damage)
+}
+
+/// The tokens are no fair draws, so that only their log-probabilities can pass.
+fn rollouts_from(
+    engine: &Engine,
+    first: u32,
+    temperature: f32,
+    damage: fn(&mut Step),
+) -> Vec<Rollout> {
     let rollout = |row: usize| {
-        let prompt = vec![70, 300, 41 + row as u32];
+        let prompt = vec![first, 300, 41 + row as u32];
         let mut steps = engine.generate(&prompt, STEPS, 3 * row);
         steps.iter_mut().for_each(damage);
         let logprobs = steps.iter().map(|step| step.logprob(step.id, temperature)).collect();
@@ -129,4 +138,22 @@ fn a_tensor_of_log_probabilities_is_judged_too() {
         engine.bench.write("capture", safetensors::serialize(tensors, None).unwrap());
         engine.bench.run("check capture --model model --forced --search-budget 0").expect(code);
     }
+}
+
+#[test]
+fn a_fault_below_the_limit_shows_in_the_direction_of_a_rows_errors() {
+    let engine = Engine::new();
+    let lines =
+        Vec::from_iter((0..4).flat_map(|set| rollouts_from(&engine, 70 + set, 1.0, |_| {})));
+    let path = engine.bench.path("model/config.json");
+    let mut config: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    let theta = config["rope_theta"].as_f64().unwrap();
+    let mut fails_faintly = |factor: f64| {
+        config["rope_theta"] = json!(theta * factor);
+        engine.bench.write("model/config.json", config.to_string());
+        let outcome = check(&engine, lines.iter().map(plain), "");
+        outcome.code == 1 && outcome.json()["batches"][0]["level"].as_f64() < Some(1.3)
+    };
+    assert!(!fails_faintly(1.0));
+    assert!([1.03, 1.05, 1.08, 1.12, 1.2, 1.3].into_iter().any(fails_faintly));
 }

@@ -8,6 +8,8 @@ use crate::support::Quadrature;
 const SUMMATION_LOSS: f32 = 4e-9;
 /// How much probability rounding can move across the top-p boundary.
 const TOP_P_SLACK: f32 = 0.02;
+/// How many rivals' logits are followed into a log-probability.
+const RIVALS_KEPT: usize = 12;
 
 pub fn compare(
     expected: &Expected,
@@ -42,7 +44,19 @@ pub fn compare(
         let gauge = Gauge { error: times * expected.top_noise, noise: expected.top_noise };
         step.errors = Some(Errors { plain: gauge, head: gauge, peak: gauge });
         step.sparse_errors.push((id, error));
+        let slope = -exact.exp_m1() / under.temperature / noise.in_quadrature(floor);
+        step.gradient = gradient(expected, id, under.temperature, slope);
     }
+}
+
+/// The token's own logit raises its log-probability by `slope`. The best rivals stand in for all
+/// the others, which lower it by as much between them.
+fn gradient(expected: &Expected, id: u32, temperature: f32, slope: f32) -> Vec<(u32, f32)> {
+    let rivals = Vec::from_iter(expected.top.iter().filter(|it| it.0 != id).take(RIVALS_KEPT));
+    let odds = |logit: f32| ((logit - rivals[0].1) / temperature).exp();
+    let total: f32 = rivals.iter().map(|it| odds(it.1)).sum();
+    let lowering = rivals.iter().map(|&&(rival, logit)| (rival, -slope * odds(logit) / total));
+    lowering.chain([(id, slope)]).filter(|it| it.1.is_finite()).collect()
 }
 
 /// The standard deviation of the twin's error in this log-probability. That error is the token's own,
