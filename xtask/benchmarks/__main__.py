@@ -4,7 +4,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from . import logs, memory, nights, speed, workers
+from . import logs, memory, nights, search, speed, workers
 from .process import Bench
 
 # Those that decide our lead over torch.
@@ -14,6 +14,8 @@ PARTS = {
     "judging": speed.judging,
     "long-row": nights.long_row,
     "failing-long-row": nights.failing_long_row,
+    "search": search.wrong_tensors,
+    "damaged-cache": search.damaged_cache,
     "second-night": nights.second_night,
     "failing-rows": nights.failing_rows,
     "gateway-log": logs.growth,

@@ -111,17 +111,19 @@ def test_a_family_fails_only_where_transformers_disagrees_with_itself_or_with_to
         assert ways or logits != pytest.approx(today[family][1], abs=2e-3), family
 
 
-@SLOW
-def test_llama_cpp_ignores_norm_topk_prob_in_qwen3_moe(logitdiff):
+def llama_server_flags():
     server = tools.conda_program("llama-server", "llama.cpp=*=cpu*")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     words = [sys.executable, tools.ROOT / "ci/llama_cpp.py", llama_cpp_source(), "{model}", server]
     command = shlex.join(map(str, [*words, "--port", port, "-np", 2]))
     flags = ["--backend", "openai", "--url", f"http://127.0.0.1:{port}", "--dtype", "f16"]
+    return [*flags, "--server-command", command]
+
+
+@SLOW
+def test_llama_cpp_ignores_norm_topk_prob_in_qwen3_moe(logitdiff):
     for is_normalised, code in ((True, 0), (False, 1)):
         change = json.dumps({"norm_topk_prob": is_normalised})
         folder, _ = like(logitdiff, "Qwen3-30B-A3B", "--config", change)
-        logitdiff("run", "families", *flags, "--server-command", command, "--model", folder).expect(
-            code
-        )
+        logitdiff("run", "families", *llama_server_flags(), "--model", folder).expect(code)

@@ -10,6 +10,7 @@ from . import (
     experts,
     healthy,
     kinds,
+    located,
     logprobs,
     planted,
     regions,
@@ -44,6 +45,8 @@ PARTS = {
     "coarse": coarse.jobs,
     "uniform": coarse.uniform_jobs,
     "accepted": coarse.accepted_jobs,
+    "located": located.jobs,
+    "no-edit": located.no_edit_jobs,
     "strengths": strengths.jobs,
     "kinds": kinds.real_jobs,
 }

@@ -110,6 +110,7 @@ def outcome(report: Json) -> Json:
         "alarm": report["verdict"] == "fail",
         "verdict": report["verdict"],
         "causes": [finding["cause"] for finding in findings],
+        "locations": [(finding["location"] or {}).get("summary") for finding in findings],
         "summaries": [finding["summary"] for finding in findings],
         "level": max(batch["level"] or 0 for batch in report["batches"]),
     }

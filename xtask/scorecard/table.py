@@ -97,6 +97,23 @@ def coarse_devices(bench: Bench) -> str:
     return "\n".join(lines) + "\n"
 
 
+def locations(bench: Bench) -> str:
+    def kind(run: Json) -> str:
+        small = {"like": "Stand-ins, by transformers", "tiny": "Tiny models"}
+        return small.get(run["model"].split("-")[0]) or run["model"]
+
+    marks = ("right", "layer", "none", "wrong")
+    lines: list[list[object]] = [
+        [faults, name, *(share(runs, lambda run, it=it: run["mark"] == it) for it in marks)]  # type: ignore[misc]
+        for faults, part in {"Any": "located", "No edit repeats them": "no-edit"}.items()
+        for name, runs in grouped(bench.saved(part), kind).items()
+    ]
+    header = ["Drawn faults", "Model", "Block or key", "Layer, or two keys", "No location", "Wrong"]
+    coarse = [run["undeclared"] for run in bench.saved("coarse")]
+    placed = share(coarse, lambda run: any(run["locations"]))
+    return f"{markdown(header, lines)}\nHealthy coarse devices with a location: {placed}.\n"
+
+
 def with_experts(bench: Bench) -> str:
     healthy, runs = bench.saved("independent-experts"), bench.saved("experts")
     lines: list[list[object]] = []
@@ -301,6 +318,7 @@ def render(bench: Bench) -> str:
         coarse_devices(bench),
         injected(bench),
         in_transformers(bench),
+        locations(bench),
         without_logits(bench),
         planted_blind(bench),
         between_references(bench),

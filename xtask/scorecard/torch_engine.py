@@ -36,10 +36,11 @@ def capture(
     dtype: str = "bf16",
     attention: str = "eager",
     plant: Callable[[Engine], object] = lambda engine: None,
+    threads: int = 1,
 ) -> None:
     transformers.logging.disable_progress_bar()
     with ONE_AT_A_TIME, ExitStack() as patches, torch.no_grad():
-        torch.set_num_threads(1)
+        torch.set_num_threads(threads)
         torch.manual_seed(0)
         tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
         tokenizer.pad_token = tokenizer.eos_token

@@ -4,6 +4,7 @@ use crate::data::{Description, Options};
 
 /// Some stacks take a prompt that is shorter than the one below this for a decode step.
 const FIRST_POWER: usize = 4;
+const WINDOW: &str = "sliding window";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Edge {
@@ -30,9 +31,13 @@ impl Edge {
 impl Edges {
     pub fn of_model(context: usize, window: Option<usize>, rope_switch: Option<usize>) -> Self {
         Self { context, cache_tokens: None, named: Vec::new() }
-            .with("sliding window", window)
+            .with(WINDOW, window)
             .with("second lap of the window", window.map(|keys| keys.saturating_mul(2)))
             .with("RoPE switch", rope_switch)
+    }
+
+    pub fn window(&self) -> Option<usize> {
+        self.named.iter().find(|edge| edge.name == WINDOW).map(|edge| edge.length)
     }
 
     pub fn with(mut self, name: &'static str, lengths: impl IntoIterator<Item = usize>) -> Self {

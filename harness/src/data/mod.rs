@@ -5,10 +5,12 @@ mod backend;
 pub mod baseline;
 mod call;
 mod comparison;
+mod config_keys;
 mod cover;
 mod covered;
 mod draw;
 mod edges;
+mod edit;
 mod evidence;
 mod false_alarms;
 mod features;
@@ -20,6 +22,7 @@ mod manifest;
 mod near_tie;
 mod numerics;
 mod options;
+pub mod outline;
 pub mod plan;
 mod region;
 mod report;
@@ -43,10 +46,12 @@ pub use backend::{
 pub use baseline::{Accepted, Baseline, Owner};
 pub use call::{Call, Chat, ChatPrompt, Picks, PromptDifference};
 pub use comparison::{BatchDifference, Comparison, FirstDifference};
+pub use config_keys::Key;
 pub use cover::{Excess, Reach};
 pub use covered::{Covered, CoveredBatch, CoveredEdge, Repeatability};
 pub use draw::{Draw, Mistake};
 pub use edges::{Edge, Edges};
+pub use edit::{Edit, Rewrite};
 pub use evidence::{Alignment, Diagnosis, Direction, Evidence, Flag, Question, Scope, Sign};
 pub use false_alarms::{check_false_alarm_rate, share_of_rate};
 pub use features::Features;
@@ -60,6 +65,7 @@ pub use numerics::{
     Declared, Dtype, Extent, LongRope, Module, Modules, PRESETS, Quant, Recipe, Scale,
 };
 pub use options::{Batching, Options};
+pub use outline::{Outline, Part, Weight};
 pub use plan::{Cell, CellId, PlannedCell, Request};
 pub use region::{Feature, FeatureValue, Region, Term};
 pub use report::{

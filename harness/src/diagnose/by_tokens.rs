@@ -3,13 +3,14 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use super::edits::config;
+use super::explanation::{Explanation, Replay};
 use super::fit::Probe;
-use super::lanes::Replay;
 use super::pattern::Match;
 use super::replay::Replayer;
 use super::suspects::{self, Round, Suspect};
 use crate::data::{Flag, Sign, Step, Timeline};
-use crate::reference::fault::{Hypothesis, Kind};
+use crate::reference::fault::Kind;
 use crate::support::{Result, words};
 
 const PROBES: usize = 6;
@@ -34,7 +35,7 @@ struct Tally {
     explained: Vec<u32>,
     /// Tokens that the replay would not pick.
     contradicted: usize,
-    hypothesis: Option<Hypothesis>,
+    explanation: Option<Explanation>,
 }
 
 impl Tally {
@@ -49,15 +50,22 @@ pub fn search(
     untried: &mut BTreeSet<&str>,
 ) -> Result<Option<Match>> {
     let probes = probes(replayer, flags);
-    if probes.is_empty() {
+    let Some(candle) = replayer.reference.candle().filter(|_| !probes.is_empty()) else {
         return Ok(None);
+    };
+    let (config, time) = (&candle.model.config, Timeline(replayer.rows));
+    let mut suspects = suspects::line_up(config, time, flags, &probes, Round::Usual);
+    for candidate in config::candidates(replayer.reference.outline()?) {
+        if let Some(kind) = (candidate.at)(1.0).kind {
+            let suspect = Suspect::of_edit(kind.name, candidate, |_| [Some(0), None]);
+            suspects.push(Suspect { kind: Some(kind), ..suspect });
+        }
     }
-    let (config, time) = (&replayer.reference.model.config, Timeline(replayer.rows));
-    let suspects = suspects::line_up(config, time, flags, &probes, Round::Usual);
+    suspects.retain(|it| replayer.wants(it.name));
     let mut asked = suspects::first_sizes(&suspects);
     let mut tally_of = |asked: &[_], probes| {
         let tallies = tally(replayer, &suspects, asked, probes)?;
-        untried.extend(suspects.iter().map(|it| it.kind.name).filter(|_| tallies.is_none()));
+        untried.extend(suspects.iter().map(|it| it.name).filter(|_| tallies.is_none()));
         Result::<_>::Ok(tallies.unwrap_or_default())
     };
     let first = tally_of(&asked, &probes[..probes.len().min(2)])?;
@@ -66,7 +74,7 @@ pub fn search(
     ranked.retain(|(_, tally)| tally.share() > CONVINCING / 3.0);
     asked = ranked.into_iter().take(FINALISTS).map(|(trial, _)| trial).collect();
 
-    let kinds = asked.iter().map(|&(suspect, _)| suspects[suspect].kind);
+    let kinds = asked.iter().filter_map(|&(suspect, _)| suspects[suspect].kind);
     let finals: Vec<(Kind, Tally)> = kinds.zip(tally_of(&asked, &probes)?).collect();
     let Some((kind, best)) = finals.iter().max_by(|a, b| a.1.share().total_cmp(&b.1.share()))
     else {
@@ -77,18 +85,17 @@ pub fn search(
         && finals
             .iter()
             .all(|(other, tally)| other == kind || tally.share() < best.share() - TOO_CLOSE);
-    let evidence = |hypothesis: Hypothesis| {
+    let evidence = |explanation: &Explanation| {
         let explained = words::count(best.explained.len(), "token");
         format!(
-            "The reference with {} picks {explained} of the device's that it otherwise would \
+            "The reference {} picks {explained} of the device's that it otherwise would \
              not, and differs from the device in {}.",
-            hypothesis.words(),
+            explanation.words(),
             best.contradicted
         )
     };
-    let hypothesis =
-        best.hypothesis.filter(|hypothesis| is_confirmed && !hypothesis.is_ambiguous());
-    Ok(hypothesis.map(|hypothesis| Match::sure(*kind, evidence(hypothesis))))
+    let explanation = best.explanation.as_ref().filter(|it| is_confirmed && !it.is_ambiguous());
+    Ok(explanation.map(|it| Match::sure(*kind, evidence(it))))
 }
 
 /// Short greedy rows with different prompts.
@@ -102,7 +109,13 @@ fn probes(replayer: &Replayer, flags: &[Flag]) -> Vec<Probe> {
             && steps > flag.onset
             && own.position(steps) <= LONGEST_ROW
             && replayer.fits(flag.row, steps);
-        is_usable.then(|| Probe { row: flag.row, onset: flag.onset, steps, seen: Vec::new() })
+        is_usable.then(|| Probe {
+            row: flag.row,
+            onset: flag.onset,
+            steps,
+            seen: Vec::new(),
+            held_out: 0,
+        })
     };
     let mut probes: Vec<Probe> = flags.iter().filter_map(probe).collect();
     probes.sort_by_key(|probe| {
@@ -126,8 +139,8 @@ fn tally(
     for probe in probes {
         let (mut replays, mut owners) = (Vec::new(), Vec::new());
         for (trial, &(suspect, size)) in asked.iter().enumerate() {
-            for hypothesis in (suspects[suspect].hypotheses)(probe.stretch(), size) {
-                replays.push(Replay::new(probe.row, probe.steps, hypothesis));
+            for explanation in (suspects[suspect].explanations)(probe.stretch(), size) {
+                replays.push(Replay::new(probe.row, probe.steps, explanation));
                 owners.push(trial);
             }
         }
@@ -141,15 +154,16 @@ fn tally(
         for ((replay, regrets), trial) in
             replays.iter().zip(replayer.regrets(&replays)?).zip(owners)
         {
-            let own = count(replayer, probe, regrets.into_iter(), Some(replay.hypothesis));
-            if best[trial].hypothesis.is_none() || own.share() > best[trial].share() {
+            let Some(regrets) = regrets else { continue };
+            let own = count(replayer, probe, regrets.into_iter(), Some(replay.explanation.clone()));
+            if best[trial].explanation.is_none() || own.share() > best[trial].share() {
                 best[trial] = own;
             }
         }
         for (total, own) in totals.iter_mut().zip(best) {
             total.explained.extend(own.explained);
             total.contradicted += own.contradicted;
-            total.hypothesis = total.hypothesis.or(own.hypothesis);
+            total.explanation = total.explanation.take().or(own.explanation);
         }
     }
     Ok(Some(totals))
@@ -159,9 +173,9 @@ fn count(
     replayer: &Replayer,
     probe: &Probe,
     regrets: impl Iterator<Item = f32>,
-    hypothesis: Option<Hypothesis>,
+    explanation: Option<Explanation>,
 ) -> Tally {
-    let (own, mut tally) = (&replayer.rows[probe.row], Tally { hypothesis, ..Tally::default() });
+    let (own, mut tally) = (&replayer.rows[probe.row], Tally { explanation, ..Tally::default() });
     for ((step, &token), regret) in
         own.steps.iter().zip(&own.row.tokens[..probe.steps]).zip(regrets)
     {

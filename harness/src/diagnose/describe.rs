@@ -50,7 +50,7 @@ pub fn explain(
     };
     let in_vain = (diagnosis.tried > 0).then(|| {
         format!(
-            "The reference was run with each of {} known kinds of fault, and none matched.",
+            "The reference was run with each of {} kinds of fault and of edit, and none matched.",
             diagnosis.tried
         )
     });
@@ -77,7 +77,7 @@ pub fn explain(
     finding.evidence.splice(at..at, direction);
 }
 
-/// How well the reference with `fault` matched. The error is given before and after its effect is
+/// How well a replay matched. The error is given before and after its effect is
 /// taken off, as multiples of the rounding noise.
 pub fn replay(fault: &str, rows: usize, [before, after]: [f32; 2]) -> String {
     let rows = words::count(rows, "row");
@@ -91,7 +91,7 @@ pub fn replay(fault: &str, rows: usize, [before, after]: [f32; 2]) -> String {
             "explains {percent}% of the error in {rows}; the rest is still above rounding noise"
         )
     };
-    format!("The reference with {fault} {outcome}.")
+    format!("The reference {fault} {outcome}.")
 }
 
 fn of_requests(rows: &[Measured], flags: &[Flag]) -> String {

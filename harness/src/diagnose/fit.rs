@@ -8,6 +8,10 @@ use crate::support::{kernels::dot, median};
 const NOISE_LEFT: f32 = 1.6;
 /// and this share of the error's, since a fault also magnifies rounding.
 const ERROR_LEFT: f32 = 0.03;
+/// An edit leaves the noise of the twin under it, and this share of the error for a fitted size.
+const FIT_LEFT: f32 = 0.002;
+/// Damage makes rounding chaotic, so the twin under it errs within this factor of a device's power.
+const MAGNIFIED: f32 = 2.0;
 /// Errors of unrelated origin share less of their direction than this.
 const LEAST_COSINE: f32 = 0.45;
 /// A replay that leaves this share of the error is only like it.
@@ -17,6 +21,7 @@ pub const MOST: f32 = 0.7;
 pub type Effect = Vec<Vec<f32>>;
 
 /// One step's error, with powers as sums of squares.
+#[derive(Clone)]
 pub struct Seen {
     pub step: usize,
     pub error: Vec<f32>,
@@ -25,11 +30,14 @@ pub struct Seen {
 }
 
 /// A row's first steps, to be explained.
+#[derive(Clone)]
 pub struct Probe {
     pub row: usize,
     pub onset: usize,
     pub steps: usize,
     pub seen: Vec<Seen>,
+    /// The explanation was chosen on the steps before this one, so they say nothing for it.
+    pub held_out: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +67,10 @@ pub fn sparse_effect(step: &Step, change: impl FnOnce(&[u32]) -> Vec<f32>) -> Ve
     let listed = if step.is_lone() { &step.gradient } else { &step.sparse_errors };
     let (ids, slopes): (Vec<u32>, Vec<f32>) = listed.iter().copied().unzip();
     if step.is_lone() { vec![dot(&slopes, &change(&ids))] } else { centred(change(&ids)) }
+}
+
+fn difference(a: &[f32], b: &[f32]) -> Vec<f32> {
+    a.iter().zip(b).map(|(a, b)| a - b).collect()
 }
 
 fn cosine([error, effect, left, _]: [f32; 4]) -> f32 {
@@ -93,7 +105,55 @@ impl Probe {
                 noise: noise * noise * count as f32,
             })
         };
-        Self { row, onset, steps, seen: (0..steps).filter_map(see).collect() }
+        Self { row, onset, steps, seen: (0..steps).filter_map(see).collect(), held_out: 0 }
+    }
+
+    pub fn faulty(&self) -> impl Iterator<Item = &Seen> {
+        self.seen.iter().filter(|seen| seen.step >= self.onset.max(self.held_out))
+    }
+
+    pub fn up_to(&self, steps: usize) -> Self {
+        let seen = self.seen.iter().filter(|seen| seen.step < steps).cloned().collect();
+        Self { steps, seen, held_out: self.held_out_of(steps), ..*self }
+    }
+
+    /// Some replays hold only for their first steps, and have no size that was fitted to those.
+    fn held_out_of(&self, steps: usize) -> usize {
+        if self.faulty().any(|seen| seen.step < steps) { self.held_out } else { 0 }
+    }
+
+    /// What is left of the error once `effect` is taken off.
+    pub fn minus(&self, effect: &Effect) -> Self {
+        let less = |seen: &Seen| {
+            let error = difference(&seen.error, &effect[seen.step]);
+            Seen { power: dot(&error, &error), error, ..*seen }
+        };
+        Self { seen: self.seen.iter().map(less).collect(), ..*self }
+    }
+
+    /// With the noise of an edited model, whose effect is `exact` in f32 and `twin` when it rounds.
+    pub fn with_noise_between(&self, exact: &Effect, twin: &Effect) -> Self {
+        let noisier = |seen: &Seen| {
+            let noise = difference(&twin[seen.step], &exact[seen.step]);
+            Seen { noise: seen.noise.max(MAGNIFIED * dot(&noise, &noise)), ..seen.clone() }
+        };
+        Self { seen: self.seen.iter().map(noisier).collect(), ..*self }
+    }
+
+    /// The steps before the onset are within the noise, and those after it are not.
+    pub fn starts_clean(&self) -> bool {
+        self.powers_around_onset().is_some_and(|[before, after]| {
+            before < 3.0 && after > 2.5 * before || after > 100.0 * before
+        })
+    }
+
+    /// Typical powers of the error, as multiples of the noise.
+    fn powers_around_onset(&self) -> Option<[f32; 2]> {
+        let typical = |is_before: bool| {
+            let own = self.seen.iter().filter(move |seen| (seen.step < self.onset) == is_before);
+            median(own.map(|seen| seen.power / seen.noise))
+        };
+        Some([typical(true)?, typical(false)?])
     }
 
     /// A random head's own logits are white noise, of which `share` falls in the true head's
@@ -113,6 +173,11 @@ impl Probe {
         Self { seen: self.seen.iter().filter_map(noisier).collect(), ..*self }
     }
 
+    /// Step 0 is far off, which no fault of decoding can explain.
+    pub fn shows_in_prefill(&self) -> bool {
+        self.seen.first().is_some_and(|seen| seen.step == 0 && seen.power > 9.0 * seen.noise)
+    }
+
     pub fn stretch(&self) -> Stretch {
         Stretch { row: self.row, onset: self.onset }
     }
@@ -123,13 +188,7 @@ impl Probe {
 
     /// The steps before the onset are within the noise, or next to nothing beside those after it.
     pub fn has_sudden_onset(&self) -> bool {
-        let ratios = |is_before: bool| {
-            let own = self.seen.iter().filter(move |seen| (seen.step < self.onset) == is_before);
-            own.map(|seen| seen.power / seen.noise)
-        };
-        let (Some(before), Some(after)) = (median(ratios(true)), median(ratios(false))) else {
-            return false;
-        };
+        let Some([before, after]) = self.powers_around_onset() else { return false };
         self.onset > 2 && after > if before < 2.0 { 9.0 } else { 100.0 * before }
     }
 
@@ -159,7 +218,9 @@ impl Probe {
             let left = if left.is_finite() && own.is_finite() { left } else { f32::MAX };
             Some((seen.step, [seen.power, own, left, seen.noise]))
         };
-        let steps: Vec<_> = self.seen.iter().filter_map(powers).collect();
+        let first = self.held_out_of(effect.len());
+        let steps: Vec<_> =
+            self.seen.iter().filter(|seen| seen.step >= first).filter_map(powers).collect();
         let typical = |of: fn([f32; 4]) -> f32| {
             let faulty = steps.iter().filter(|(step, _)| *step >= self.onset);
             median(faulty.map(|(_, powers)| of(*powers))).unwrap_or(f32::NAN)
@@ -214,12 +275,21 @@ impl Fit {
         self.cosine >= 0.85 && (0.85..1.15).contains(&self.size)
     }
 
-    pub fn explains(&self, is_rounding: bool) -> bool {
+    /// The effect has the error's direction and size, and leaves about what a right replay may.
+    pub fn is_whole(&self) -> bool {
         let is_aligned = self.cosine >= LEAST_COSINE && self.loss < 0.0;
-        let is_whole = self.excess <= 1.0 && (0.75..1.35).contains(&(self.cosine / self.size));
-        // The device's own rounding tips many values the other way, unless the fault is far coarser.
+        is_aligned && self.excess <= 1.0 && (0.75..1.35).contains(&(self.cosine / self.size))
+    }
+
+    /// As [`Self::is_whole`], with nothing allowed for magnified rounding.
+    pub fn is_exact(&self) -> bool {
+        let [before, after] = self.ratios.map(|ratio| ratio * ratio);
+        self.is_whole() && after <= NOISE_LEFT + FIT_LEFT * before
+    }
+
+    /// The device's own rounding tips many values the other way, unless the fault is far coarser.
+    pub fn is_alike(&self) -> bool {
         let least = if self.ratios[0] < 5.0 { 0.3 } else { 0.7 };
-        let is_alike = self.cosine >= least && (0.6..1.5).contains(&self.size);
-        is_aligned && is_whole || is_rounding && is_alike
+        self.cosine >= least && (0.6..1.5).contains(&self.size)
     }
 }

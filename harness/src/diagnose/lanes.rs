@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ndarray::{Array2, Axis};
+use rayon::prelude::*;
 
 use crate::data::{Measured, Padding, Recipe, Row, timeline};
 use crate::model::Config;
@@ -14,15 +15,6 @@ use crate::support::Result;
 
 const UNPADDED: Padding = Padding { left: 0, right: 0, token: 0 };
 
-/// A hypothesis for the first `steps` steps of a row.
-#[derive(Clone, Copy, Debug)]
-pub struct Replay {
-    pub row: usize,
-    pub steps: usize,
-    pub hypothesis: Hypothesis,
-    pub portion: Portion,
-}
-
 /// What a lane leaves after its run.
 pub struct Computed {
     /// The final hidden state of each step that it computed.
@@ -30,6 +22,8 @@ pub struct Computed {
     pub cache: Arc<[KvCache]>,
     pub pads: Vec<KvCache>,
     pub largest_scores: Vec<f32>,
+    /// The residual stream before each layer, if it was asked for.
+    pub streams: Vec<Vec<f32>>,
 }
 
 pub struct Start<'m> {
@@ -41,6 +35,17 @@ pub struct Start<'m> {
     position: usize,
     /// How many of the first tokens fed are no step of the row.
     strays: usize,
+    pub route: Route<'m>,
+}
+
+/// How a lane goes through the layers, where not through all of the shared decoder's.
+#[derive(Default)]
+pub struct Route<'m> {
+    /// The first layer that it changes, and the residual stream before that.
+    pub entry: Option<(usize, Vec<f32>)>,
+    /// A decoder of its own, and for each layer whether that differs from the shared one.
+    pub own: Option<(&'m Decoder<'m>, &'m [bool])>,
+    pub keeps_streams: bool,
 }
 
 /// Gives a row as it should have run, with or without its padding.
@@ -50,17 +55,12 @@ type Unchanged<'u> = &'u dyn Fn(usize, bool) -> &'u Computed;
 pub struct LaneBuilder<'m> {
     pub config: &'m Config,
     pub rows: &'m [Measured],
-}
-
-impl Replay {
-    pub fn new(row: usize, steps: usize, hypothesis: Hypothesis) -> Self {
-        Self { row, steps, hypothesis, portion: Portion::Whole }
-    }
+    pub recipe: Recipe,
 }
 
 impl<'m> LaneBuilder<'m> {
     fn lane(self, fault: Option<AttentionFault>, prompt_len: usize, padding: Padding) -> Lane<'m> {
-        Lane::new(self.config, Recipe::EXACT, fault, prompt_len, padding)
+        Lane::new(self.config, self.recipe, fault, prompt_len, padding)
     }
 
     pub fn fresh(
@@ -75,7 +75,7 @@ impl<'m> LaneBuilder<'m> {
         padding.token = padding.token.min(self.config.vocabulary as u32 - 1);
         let (prompt, position) = (row.prompt_tokens.clone(), row.prompt_tokens.len());
         let lane = self.lane(fault, position, padding);
-        Start { lane, prompt, fed: fed(row, steps), position, strays: 0 }
+        Start { lane, prompt, fed: fed(row, steps), position, strays: 0, route: Route::default() }
     }
 
     /// The row's decode steps, after a prefill that left `cache`.
@@ -85,18 +85,41 @@ impl<'m> LaneBuilder<'m> {
         start
     }
 
+    /// The row's tokens from position `from` on, after the `unchanged` ones before.
+    pub fn resumed(self, row: usize, steps: usize, from: usize, unchanged: &Computed) -> Start<'m> {
+        let Start { prompt, fed, position, route, .. } = self.fresh(row, steps, None, false);
+        let from = from.min(position + fed.len());
+        let lane =
+            self.lane(None, position.min(from), UNPADDED).resuming(unchanged.cache.clone(), from);
+        let (fed, strays) =
+            ([prompt, fed].concat().split_off(from), position.saturating_sub(from + 1));
+        Start { lane, prompt: Vec::new(), fed, position: from, strays, route }
+    }
+
     /// Leaves the pad's cell last in its cache.
     pub fn pad(self, row: usize, pad: Pad, unchanged: &Computed) -> Start<'m> {
         let kept = pad.sees.min(self.rows[row].position(0));
         let shift = Change::PositionShift(pad.position as f32 - pad.sees as f32).in_decode();
         let lane = self.lane(Some(AttentionFault { from: kept, ..shift }), kept, UNPADDED);
         let (lane, fed) = (lane.resuming(unchanged.cache.clone(), kept), pad.sees - kept + 1);
-        Start { lane, prompt: Vec::new(), fed: vec![pad.token; fed], position: kept, strays: 0 }
+        Start {
+            lane,
+            prompt: Vec::new(),
+            fed: vec![pad.token; fed],
+            position: kept,
+            strays: 0,
+            route: Route::default(),
+        }
     }
 
     /// `pad` is the run of [`Self::pad`], for a hypothesis that has one.
-    pub fn start(self, replay: &Replay, unchanged: Unchanged, pad: Option<Computed>) -> Start<'m> {
-        let &Replay { row: index, steps, hypothesis, portion } = replay;
+    pub fn start(
+        self,
+        (index, steps): (usize, usize),
+        (hypothesis, portion): (Hypothesis, Portion),
+        unchanged: Unchanged,
+        pad: Option<Computed>,
+    ) -> Start<'m> {
         let (row, width) = (&self.rows[index].row, self.config.kv_heads * self.config.head_dim);
         let leak = Change::MaskLeak { weight: 1.0, pads: Default::default() };
         let fault = match hypothesis {
@@ -173,11 +196,15 @@ impl<'m> LaneBuilder<'m> {
                     _ => lane.masked.clone_from(pads),
                 }
             }
-            Hypothesis::NoHead => fed.clear(),
+            Hypothesis::ReadAt { offset, pad } => {
+                start.prompt.resize(prompt_len.saturating_add_signed(offset), pad);
+                (start.fed, start.position) = (Vec::new(), start.prompt.len());
+                start.lane = self.lane(None, start.position, UNPADDED);
+            }
             Hypothesis::Padded(fault, padding) => {
                 *lane = self.lane(Some(fault), prompt_len, padding)
             }
-            Hypothesis::Attention(_) | Hypothesis::Spliced { .. } | Hypothesis::Mlp(_) => {}
+            Hypothesis::Attention(_) | Hypothesis::Spliced { .. } => {}
         }
         start.lane.portion = portion;
         start
@@ -188,32 +215,85 @@ fn fed(row: &Row, steps: usize) -> Vec<u32> {
     row.forced.as_ref().unwrap_or(&row.tokens)[..steps - 1].to_vec()
 }
 
-pub fn compute(decoder: &Decoder, mut starts: Vec<Start>) -> Result<Vec<Computed>> {
-    let (mut tokens, mut kept) = (Vec::new(), Vec::new());
-    for Start { lane, prompt, fed, strays, .. } in &starts {
-        let mut columns = Vec::new();
-        if !prompt.is_empty() {
-            columns.push(tokens.len() + lane.padding().left + prompt.len() - 1);
-            tokens.extend(lane.padded(prompt));
+/// A lane on its way through the layers.
+struct Running<'m> {
+    lane: Lane<'m>,
+    work: Work,
+    route: Route<'m>,
+    first_layer: usize,
+    stream: Vec<f32>,
+    streams: Vec<Vec<f32>>,
+    /// The tokens that are steps of the row.
+    columns: Vec<usize>,
+}
+
+impl<'m> Running<'m> {
+    fn new(
+        shared: &Decoder,
+        Start { mut lane, prompt, fed, position, strays, mut route }: Start<'m>,
+    ) -> Result<Self> {
+        let work = Work { prefill: !prompt.is_empty(), decode: position..position + fed.len() };
+        let (mut tokens, mut columns) = (Vec::new(), Vec::new());
+        if work.prefill {
+            columns.push(lane.padding().left + prompt.len() - 1);
+            tokens = lane.padded(&prompt);
         }
         columns.extend(tokens.len() + strays..tokens.len() + fed.len());
         tokens.extend(fed);
-        kept.push(columns);
+        let (first_layer, stream) = match route.entry.take() {
+            Some(entry) => entry,
+            None => {
+                let positions = Lanes(vec![(&mut lane, work.clone())]).whole_positions();
+                (0, route.own.map_or(shared, |own| own.0).embed(&tokens, &positions)?)
+            }
+        };
+        Ok(Self { lane, work, route, first_layer, stream, streams: Vec::new(), columns })
     }
-    let mut lanes = Lanes(Vec::new());
-    for Start { lane, prompt, fed, position, .. } in &mut starts {
-        let decode = *position..*position + fed.len();
-        lanes.0.push((lane, Work { prefill: !prompt.is_empty(), decode }));
+
+    fn own_decoder(&self, layer: usize) -> Option<&'m Decoder<'m>> {
+        self.route.own.filter(|(_, differs)| differs[layer]).map(|own| own.0)
     }
-    let hidden = match tokens.is_empty() {
-        true => Array2::zeros((0, decoder.width())),
-        false => decoder.forward(&tokens, &lanes.whole_positions(), &mut lanes)?,
+}
+
+/// In each layer, the lanes that have the same weights there are computed together.
+pub fn compute(shared: &Decoder, starts: Vec<Start>) -> Result<Vec<Computed>> {
+    let mut lanes =
+        starts.into_iter().map(|start| Running::new(shared, start)).collect::<Result<Vec<_>>>()?;
+    for layer in 0..shared.model.config.layers {
+        let owner =
+            |it: &&mut Running| it.own_decoder(layer).map(std::ptr::from_ref).map(<*const _>::addr);
+        let mut begun = Vec::from_iter(
+            lanes.iter_mut().filter(|it| it.first_layer <= layer && !it.stream.is_empty()),
+        );
+        begun.sort_by_key(owner);
+        let groups = Vec::from_iter(begun.chunk_by_mut(|a, b| owner(a) == owner(b)));
+        groups.into_par_iter().try_for_each(|group| -> Result<()> {
+            let decoder = group[0].own_decoder(layer).unwrap_or(shared);
+            let mut stream = Vec::from_iter(group.iter().map(|it| &it.stream[..])).concat();
+            decoder.layer(
+                layer,
+                &mut stream,
+                &mut Lanes(group.iter_mut().map(|it| (&mut it.lane, it.work.clone())).collect()),
+            )?;
+            let mut rest = &stream[..];
+            for lane in group {
+                lane.streams.extend(lane.route.keeps_streams.then(|| lane.stream.clone()));
+                let own = rest.split_off(..lane.stream.len()).unwrap_or_default();
+                lane.stream.copy_from_slice(own);
+            }
+            Ok(())
+        })?;
+    }
+    let computed = |Running { lane, route, stream, streams, columns, .. }: Running| {
+        let states = route.own.map_or(shared, |own| own.0).final_states(&stream)?;
+        let hidden = states.select(Axis(0), &columns);
+        Ok(Computed {
+            hidden,
+            cache: lane.cache.into(),
+            pads: lane.masked,
+            largest_scores: lane.largest_scores,
+            streams,
+        })
     };
-    let computed = |(Start { lane, .. }, columns): (Start, Vec<usize>)| Computed {
-        hidden: hidden.select(Axis(0), &columns),
-        cache: lane.cache.into(),
-        pads: lane.masked,
-        largest_scores: lane.largest_scores,
-    };
-    Ok(starts.into_iter().zip(kept).map(computed).collect())
+    lanes.into_iter().map(computed).collect()
 }

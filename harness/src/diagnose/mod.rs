@@ -1,23 +1,33 @@
-//! Answers the judge's questions by replaying faults on the reference, and puts findings in words.
+//! Answers the judge's questions by replaying faults and edits on the reference, and puts findings in words.
 //!
 //! Nothing here knows which backend ran, or whether a fault was injected.
 
 mod by_tokens;
+mod confirm;
 mod describe;
+mod edits;
+mod explanation;
 mod fit;
+mod gains;
+mod in_candle;
 mod lanes;
 mod pattern;
+mod probes;
 mod region;
+mod regression;
 mod replay;
 mod rounding;
 mod sampler;
 mod screen;
 mod search;
 mod serving;
+mod sizes;
+mod survey;
 mod suspects;
 #[cfg(test)]
 mod tests;
 mod trial;
+mod winner;
 
 pub use describe::explain;
 use pattern::Match;
@@ -25,11 +35,7 @@ pub use replay::Replayer;
 pub use rounding::varying_share;
 
 use crate::data::{Diagnosis, Direction, Evidence, Flag, Measured, Question, Scope, Sign};
-use crate::reference::fault::Portion;
 use crate::support::Result;
-
-/// About what trying coarser numerics takes from the budget, in tokens.
-const RECOGNISING: u64 = 2000;
 
 pub fn answer(replayer: &mut Replayer, question: Question, evidence: &mut Evidence) -> Result<()> {
     match question {
@@ -44,9 +50,6 @@ pub fn answer(replayer: &mut Replayer, question: Question, evidence: &mut Eviden
                     diagnosis(serving::cause(replayer.rows, &flags))
                 }
                 Sign::Changed => Diagnosis::default(),
-                Sign::Logits if flags[0].scope == Scope::Uniform => {
-                    diagnose_uniform(replayer, &flags)?
-                }
                 Sign::Logits | Sign::NonFinite | Sign::Tokens => diagnose(replayer, &flags)?,
             };
             evidence.diagnoses.push((flags, diagnosis));
@@ -85,14 +88,6 @@ fn diagnosis(found: Option<Match>) -> Diagnosis {
     Diagnosis { cause, reason: Some(evidence), advice, ..Diagnosis::default() }
 }
 
-/// Numerics come first: under quantised weights, a loose match with a fault would be chance.
-fn diagnose_uniform(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
-    replayer.progress.begin("Replaying coarser numerics on the reference", 0);
-    let is_paid = replayer.spend(RECOGNISING);
-    let numerics = is_paid.then(|| rounding::recognise(replayer, flags)).transpose()?.flatten();
-    numerics.map_or_else(|| diagnose(replayer, flags), Ok)
-}
-
 fn diagnose(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
     let rows = replayer.rows;
     let by_pattern = by_pattern(rows, flags);
@@ -101,26 +96,16 @@ fn diagnose(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
     }
     replayer.progress.begin("Trying known faults on the reference", 0);
     let mut outcome = search::search(replayer, flags)?;
+    if let Some(numerics) = outcome.numerics {
+        return Ok(numerics);
+    }
     let trial::Tally { tried, untried } = &mut outcome.tally;
-    if let Some(search::Confirmed { kind, hypothesis, portion, rows: count, ratios }) =
-        outcome.confirmed
-    {
-        let reason = describe::replay(&(hypothesis.words() + &portion.words()), count, ratios);
-        let found = diagnosis(Some(Match::sure(kind, reason)));
-        if portion != Portion::Whole {
-            return Ok(found);
-        }
-        let declared = hypothesis.declaration().filter(|_| flags[0].scope != Scope::Local);
-        let advice = (declared.as_ref())
-            .map(|it| format!("If the device is meant to do so, declare it: {}", it.join(" ")));
-        let declare = declared.map_or(Vec::new(), Vec::from);
-        return Ok(Diagnosis {
-            advice: advice.or(Some(kind.advice.into())),
-            declare,
-            alignments: screen::fainter_rows(replayer, flags, hypothesis)?,
-            onsets: screen::onsets(rows, hypothesis),
-            ..found
-        });
+    let (placed, explained) = match outcome.found {
+        Some(found) if found.explanation.is_none() => (Some(found), None),
+        found => (None, found),
+    };
+    if let Some(found) = explained {
+        return confirmed(replayer, flags, found);
     }
     let mut cause = pattern::of_reuse(rows, flags);
     if cause.is_none() {
@@ -131,9 +116,51 @@ fn diagnose(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
     }
     if cause.is_some() {
         return Ok(diagnosis(cause));
+    } else if let Some(found) = placed {
+        return confirmed(replayer, flags, found);
     }
-    let window = replayer.reference.model.config.any_window();
-    let guess = by_pattern.or(outcome.nearest).or_else(|| pattern::suggestion(rows, flags, window));
+    let window = replayer.reference.model.edges().window();
+    // Its own replay speaks against a kind, unless the same prompts are clean in other rows.
+    let is_refuted = |name| tried.contains(name) && !untried.contains(name);
+    let suggestion = pattern::suggestion(rows, flags, window)
+        .filter(|it| !is_refuted(it.kind.name) || pattern::has_control(rows, flags));
+    let guess = by_pattern.or(outcome.nearest).or(suggestion);
     let (tried, untried) = (tried.difference(untried).count(), untried.iter().copied().collect());
     Ok(Diagnosis { tried, untried, ..diagnosis(guess) })
+}
+
+fn confirmed(replayer: &mut Replayer, flags: &[Flag], found: winner::Found) -> Result<Diagnosis> {
+    let winner::Found { kind, explanation, location, reason } = found;
+    // All rows and steps share their weights, so a loader's mistake spares none.
+    let spares_some = |from: usize| {
+        from > 0 || flags[0].scope != Scope::Uniform && pattern::has_control(replayer.rows, flags)
+    };
+    let is_no_loader = matches!(&explanation, Some(explanation::Explanation::Edit(edited, from)) if edited.place.tensor.is_some() && spares_some(*from));
+    let kind = kind.filter(|_| !is_no_loader);
+    let of_edit = |edited: &edits::Edited| match edited.place.config {
+        Some(_) => "Check where the engine, or its converter, reads that key of config.json.",
+        None => {
+            "Check that module's weights as they are loaded, and every scale that is applied to it."
+        }
+    };
+    let of_edit = explanation.as_ref().and_then(|it| it.edited()).map(of_edit);
+    let (cause, advice) =
+        (kind.map(|it| it.name), kind.map(|it| it.advice).or(of_edit).map(Into::into));
+    let found = Diagnosis { cause, advice, location, reason: Some(reason), ..Diagnosis::default() };
+    let Some(explanation) = explanation.filter(|it| it.is_whole()) else { return Ok(found) };
+    let declared = explanation
+        .fault()
+        .and_then(|it| it.declaration())
+        .filter(|_| flags[0].scope != Scope::Local);
+    let advice = declared
+        .as_ref()
+        .map(|it| format!("If the device is meant to do so, declare it: {}", it.join(" ")));
+    let declare = declared.map_or(Vec::new(), Vec::from);
+    Ok(Diagnosis {
+        advice: advice.or(found.advice.clone()),
+        declare,
+        alignments: screen::fainter_rows(replayer, flags, &explanation)?,
+        onsets: screen::onsets(replayer.rows, &explanation),
+        ..found
+    })
 }

@@ -66,7 +66,9 @@ pub fn suggestion(rows: &[Measured], flags: &[Flag], window: Option<usize>) -> O
     let lowest = flags.iter().filter_map(slot).min().unwrap_or(0);
     let (kind, evidence) = if flags.len() < 2 {
         return None;
-    } else if window.is_some_and(|keys| first.abs_diff(keys + 1) <= 1) && pattern.follows(reaches) {
+    } else if window.is_some_and(|keys| first.abs_diff(keys + 1) <= 1)
+        && (is_at_edge || pattern.follows(reaches))
+    {
         (kinds::window::KIND, "Rows go wrong once they outgrow the sliding window.".into())
     } else if is_at_edge {
         (kinds::tile_edge::KIND, format!("Rows go wrong as they decode past position {first}."))
@@ -88,6 +90,13 @@ pub fn suggestion(rows: &[Measured], flags: &[Flag], window: Option<usize>) -> O
     Some(Match::guess(kind, evidence))
 }
 
+/// Whether some prompt is wrong in one row and clean in another.
+pub fn has_control(rows: &[Measured], flags: &[Flag]) -> bool {
+    let hit = Pattern::new(rows, flags).hit;
+    let prompts = HashSet::<_>::from_iter(hit.iter().map(|&row| &rows[row].row.prompt_tokens));
+    (0..rows.len()).any(|row| !hit.contains(&row) && prompts.contains(&rows[row].row.prompt_tokens))
+}
+
 /// Whether one limit on the reference's attention scores tells the NaN steps from all others.
 pub fn overflow(
     replayer: &mut Replayer,
@@ -98,7 +107,9 @@ pub fn overflow(
     /// The device's own rounding moves its scores by up to this much.
     const SLACK: f32 = 1.1;
     let rows = replayer.rows;
-    if flags.iter().any(|flag| flag.sign != Sign::NonFinite) {
+    if replayer.reference.candle().is_none()
+        || flags.iter().any(|flag| flag.sign != Sign::NonFinite)
+    {
         return Ok(None);
     }
     let onsets: HashMap<usize, usize> = flags.iter().map(|flag| (flag.row, flag.onset)).collect();
@@ -126,7 +137,9 @@ pub fn overflow(
         }
     }
     let lowest_nan = nan.iter().map(|own| own.0).fold(f32::INFINITY, f32::min);
-    let highest_finite = finite.iter().map(|own| own.0).fold(0.0, f32::max);
+    // A prefill may overflow in its last layer, at a token that nothing reads.
+    let decoded = Vec::from_iter(finite.iter().filter(|own| !own.1).map(|own| own.0));
+    let highest_finite = decoded.iter().copied().fold(0.0, f32::max);
     // How unlikely NaN steps that were drawn at random would be to rank this high.
     let surprise = |&(score, is_prefill): &(f32, bool)| {
         let alike = || finite.iter().filter(|other| other.1 || !is_prefill);
@@ -137,7 +150,7 @@ pub fn overflow(
     let evidence = format!(
         "On the reference, attention scores reach {lowest_nan:.1} at each step that turns NaN, \
          and at most {highest_finite:.1} in {} that do not.",
-        words::count(finite.len(), "step")
+        words::count(decoded.len(), "decode step")
     );
     Ok((is_telling && highest_finite < lowest_nan * SLACK)
         .then(|| Match::sure(kinds::fp16_overflow::KIND, evidence)))

@@ -1,62 +1,81 @@
-//! Replays fault hypotheses on the reference, and gives the change that each makes to a row's logits.
+//! Replays explanations on the reference, within a budget, and gives the change that each makes
+//! to a row's logits.
 
 use std::collections::{BTreeSet, HashMap};
 
-use ndarray::{Array2, ArrayView2, s};
+use ndarray::{Array2, s};
 
-use super::fit::Effect;
-use super::lanes::{Computed, LaneBuilder, Replay, compute};
-use crate::data::{Measured, Step, sampling};
-use crate::reference::fault::{Hypothesis, KvCache, Reuse};
-use crate::reference::source::Candle;
+use super::explanation::{Explanation, Replay, States, cost};
+use super::fit::{Effect, Probe, sparse_effect};
+use super::in_candle::InCandle;
+use crate::data::{Edit, Measured, Step, sampling};
+use crate::reference::decoder::Sequence;
+use crate::reference::measure::Reference;
+use crate::reference::source::Workers;
 use crate::support::{Progress, Result};
 
-/// Lanes that go through the layers together hold about this many tokens. More saves no time.
-const TOKENS_TOGETHER: usize = 2048;
-/// A longer prompt that nothing changes is prefilled by the decoder's own, faster attention.
-const LONG_PROMPT: usize = 256;
-/// In a replay, attending to this many keys costs as much as the rest of a token.
-const KEYS_A_TOKEN: usize = 512;
+/// What a pass of a worker costs whatever its length, in tokens.
+const WORKER_PASS: u64 = 48;
 /// In tokens. A model whose depth times width is below `SMALL_MODEL` gets ten times as many.
 const DEFAULT_BUDGET: u64 = 100_000;
 const SMALL_MODEL: usize = 2048;
 
-/// A row, whether its padding is computed too, and how many of its steps.
-type Need = (usize, bool, usize);
-
 pub struct Replayer<'a> {
-    pub reference: &'a Candle<'a>,
+    pub reference: &'a Reference<'a>,
     pub rows: &'a [Measured],
     pub progress: &'a dyn Progress,
     /// What the search for causes may still replay, in tokens.
     pub budget: u64,
-    lanes: LaneBuilder<'a>,
-    /// Rows as they should have run, by row and whether their padding is computed too.
-    unchanged: HashMap<(usize, bool), Computed>,
+    /// The one cause to try, if not all of them and a location too.
+    pub only: Option<&'a str>,
+    runner: Runner<'a>,
+}
+
+enum Runner<'a> {
+    Candle(Box<InCandle<'a>>),
+    /// It can replay only edits. With each row's unedited logits.
+    Worker(&'a Workers<'a>, HashMap<usize, Array2<f32>>),
 }
 
 impl<'a> Replayer<'a> {
+    /// None for a reference that can replay nothing, or whose head's space is not known.
     pub fn new(
-        reference: &'a Candle<'a>,
+        reference: &'a Reference<'a>,
         rows: &'a [Measured],
         budget: Option<u64>,
         progress: &'a dyn Progress,
-    ) -> Self {
+    ) -> Option<Self> {
+        let runner = match reference.candle() {
+            Some(candle) => Runner::Candle(InCandle::new(reference.model, candle, rows).into()),
+            None => Runner::Worker(reference.editor()?, HashMap::new()),
+        };
         let config = &reference.model.config;
         let is_small = config.layers * config.hidden < SMALL_MODEL;
         let budget = budget.unwrap_or(DEFAULT_BUDGET * if is_small { 10 } else { 1 });
-        let lanes = LaneBuilder { config, rows };
-        Self { reference, rows, progress, budget, lanes, unchanged: HashMap::new() }
+        Some(Self { reference, rows, progress, budget, only: None, runner })
+    }
+
+    /// The largest attention score at each of a row's first steps. Only our own decoder shows them.
+    pub fn largest_scores(&self, row: usize, steps: usize) -> Result<Vec<f32>> {
+        self.in_candle().map_or(Ok(Vec::new()), |it| it.largest_scores(row, steps))
+    }
+
+    fn in_candle(&self) -> Option<&InCandle<'a>> {
+        if let Runner::Candle(runner) = &self.runner { Some(runner) } else { None }
     }
 
     /// Whether there is memory to replay a row up to this step.
     pub fn fits(&self, row: usize, steps: usize) -> bool {
-        4 * self.rows[row].position(steps) <= self.reference.exact.cached_tokens()
+        self.in_candle().is_none_or(|it| it.fits(row, steps))
     }
 
     /// The cost of a prefill that a hypothesis changes, with the steps after it.
     pub fn cost_afresh(&self, row: usize, steps: usize) -> u64 {
-        cost(0, self.rows[row].position(steps))
+        cost(0..self.rows[row].position(steps))
+    }
+
+    pub fn wants(&self, cause: &str) -> bool {
+        self.only.is_none_or(|only| only == cause)
     }
 
     /// Takes `cost` from the budget, if that has it.
@@ -64,196 +83,149 @@ impl<'a> Replayer<'a> {
         self.budget.checked_sub(cost).map(|left| self.budget = left).is_some()
     }
 
+    /// None where there is no memory for it. `paid` has the unchanged runs that others pay for.
+    fn price(&self, replay: &Replay, paid: &mut BTreeSet<(usize, bool)>) -> Option<u64> {
+        match &self.runner {
+            Runner::Candle(runner) => runner.price(replay, paid),
+            Runner::Worker(..) if replay.explanation == Explanation::NoHead => Some(1),
+            Runner::Worker(..) => Some(WORKER_PASS + self.cost_afresh(replay.row, replay.steps)),
+        }
+    }
+
     /// Pays for as many of `replays` as it can, in order, and says which. A third of the budget
     /// is kept for confirming what these find.
     pub fn afford(&mut self, replays: &[Replay]) -> Vec<bool> {
         let (kept, mut paid) = (self.budget / 3, BTreeSet::new());
         let pay = |replay: &Replay| {
-            let mut needs = self.prerequisites(replay);
-            needs.retain(|need| !self.has(need) && !paid.contains(&(need.0, need.1)));
-            let shared = needs.iter().map(|&(row, padded, steps)| match padded {
-                true => self.cost_afresh(row, steps),
-                false => self.rows[row].position(steps) as u64,
-            });
-            let span = self.span(replay);
-            let cost = shared.sum::<u64>() + cost(span.start, span.end);
-            let source = replay.hypothesis.source();
-            let fits = source.is_none_or(|row| self.fits(row, self.rows[row].steps.len()));
-            let is_paid = fits && cost + kept <= self.budget && self.spend(cost);
-            paid.extend(needs.iter().filter(|_| is_paid).map(|need| (need.0, need.1)));
+            let mut with = paid.clone();
+            let is_paid = self
+                .price(replay, &mut with)
+                .is_some_and(|cost| cost + kept <= self.budget && self.spend(cost));
+            if is_paid {
+                paid = with;
+            }
             is_paid
         };
         replays.iter().map(pay).collect()
     }
 
-    /// The positions that a replay computes itself.
-    fn span(&self, &Replay { row, steps, hypothesis, .. }: &Replay) -> std::ops::Range<usize> {
-        let (own, end) = (&self.rows[row].row, self.rows[row].position(steps));
-        match hypothesis {
-            Hypothesis::Leftovers { from, how: Reuse::Continued } => {
-                0..end + self.rows[from].position(self.rows[from].steps.len())
-            }
-            Hypothesis::Padded(_, padding) => 0..end + padding.left + padding.right,
-            Hypothesis::Overwritten(pad) => own.prompt_tokens.len()..end.max(pad.sees + steps),
-            _ if hypothesis.changes_prefill() => 0..end,
-            _ => hypothesis.first_position(own).min(end)..end,
+    /// Of all of `replays` or, if the budget does not allow that, of none.
+    pub fn paid_effects(&mut self, replays: &[Replay]) -> Result<Vec<Option<Effect>>> {
+        let mut paid = BTreeSet::new();
+        let cost: Option<u64> = replays.iter().map(|replay| self.price(replay, &mut paid)).sum();
+        if cost.is_some_and(|cost| self.spend(cost)) {
+            self.effects(replays)
+        } else {
+            Ok(Vec::new())
         }
     }
 
-    pub fn effects(&mut self, replays: &[Replay]) -> Result<Vec<Effect>> {
-        self.run(replays, Self::effect)
+    /// For each explanation, its effect on each probe. None if the budget does not allow them all.
+    pub fn effects_on(
+        &mut self,
+        probes: &[Probe],
+        explanations: &[impl Fn(&Probe) -> Explanation],
+    ) -> Result<Option<Vec<Vec<Effect>>>> {
+        let each = explanations
+            .iter()
+            .flat_map(|explain| probes.iter().map(move |probe| (probe, explain(probe))));
+        let replays = Vec::from_iter(
+            each.map(|(probe, explanation)| Replay::new(probe.row, probe.steps, explanation)),
+        );
+        let effects = self.paid_effects(&replays)?;
+        let is_paid = effects.len() == replays.len();
+        let mut effects = effects
+            .into_iter()
+            .zip(&replays)
+            .map(|(effect, replay)| effect.unwrap_or_else(|| vec![Vec::new(); replay.steps]));
+        Ok(is_paid.then(|| {
+            explanations.iter().map(|_| effects.by_ref().take(probes.len()).collect()).collect()
+        }))
     }
 
-    /// For each replay and step, how far the device's token is below the replay's best.
-    pub fn regrets(&mut self, replays: &[Replay]) -> Result<Vec<Vec<f32>>> {
-        self.run(replays, |replayer, replay, hidden| {
-            let (Measured { row, steps, .. }, first) =
-                (&replayer.rows[replay.row], replay.steps - hidden.nrows());
-            let mut regrets: Vec<f32> = steps[..first].iter().map(|step| step.regret).collect();
-            for (logits, &token) in
-                replayer.reference.exact.logits(hidden)?.outer_iter().zip(&row.tokens[first..])
-            {
-                regrets.push(sampling::regret(logits.as_slice().unwrap_or_default(), token));
-            }
-            Ok(regrets)
+    /// None for an edit under which the model cannot be built or run.
+    pub fn effects(&mut self, replays: &[Replay]) -> Result<Vec<Option<Effect>>> {
+        let (reference, rows) = (self.reference, self.rows);
+        self.run(replays, |replay, States { replayed, right }| {
+            let mut change = Array2::zeros(right.raw_dim());
+            let last = s![replay.steps - replayed.nrows().., ..];
+            change.slice_mut(last).assign(&(&replayed - &right.slice(last)));
+            observed(reference, &rows[replay.row].steps, change)
         })
     }
 
-    /// `observe` gets the hidden states of each replay's last steps; those before are unchanged.
+    /// For each replay and step, how far the device's token is below the replay's best.
+    pub fn regrets(&mut self, replays: &[Replay]) -> Result<Vec<Option<Vec<f32>>>> {
+        let (reference, rows) = (self.reference, self.rows);
+        self.run(replays, |replay, States { replayed, .. }| {
+            let (Measured { row, steps, .. }, first) =
+                (&rows[replay.row], replay.steps - replayed.nrows());
+            let vocabulary = reference.model.config.vocabulary;
+            let mut logits = vec![0.0; replayed.nrows() * vocabulary];
+            reference.source().write_logits(replayed, false, &mut logits)?;
+            let own = logits
+                .chunks(vocabulary)
+                .zip(&row.tokens[first..])
+                .map(|(logits, &token)| sampling::regret(logits, token));
+            Ok(steps[..first].iter().map(|step| step.regret).chain(own).collect())
+        })
+    }
+
     fn run<T>(
         &mut self,
         replays: &[Replay],
-        observe: impl Fn(&Self, &Replay, ArrayView2<f32>) -> Result<T>,
-    ) -> Result<Vec<T>> {
-        let mut effects = Vec::with_capacity(replays.len());
-        let mut rest = replays;
-        while let Some(now) = rest.split_off(..self.together(rest)).filter(|now| !now.is_empty()) {
-            self.compute_unchanged(now.iter().flat_map(|it| self.prerequisites(it)).collect())?;
-            let unchanged = |row, padded| &self.unchanged[&(row, padded)];
-            let pad = |replay: &Replay| match replay.hypothesis {
-                Hypothesis::Overwritten(pad) => {
-                    Some(self.lanes.pad(replay.row, pad, unchanged(replay.row, false)))
+        observe: impl Fn(&Replay, States) -> Result<T>,
+    ) -> Result<Vec<Option<T>>> {
+        let (workers, unedited) = match &mut self.runner {
+            Runner::Candle(runner) => return runner.run(replays, observe, self.progress),
+            Runner::Worker(workers, unedited) => (workers, unedited),
+        };
+        let of_replay = |replay @ &Replay { row, steps, of_twin, .. }: &Replay| {
+            let (context, prompt_len) = (self.rows[row].row.context(), self.rows[row].position(0));
+            let sequence = Sequence { tokens: &context[..prompt_len + steps - 1], prompt_len };
+            if unedited.get(&row).is_none_or(|it| it.nrows() < steps) {
+                let Some(logits) = workers.edited(sequence, &Edit::default(), 0, false)? else {
+                    return Ok(None);
+                };
+                unedited.insert(row, logits);
+            }
+            let right = unedited[&row].slice(s![..steps, ..]);
+            let replayed = match &replay.explanation {
+                Explanation::Edit(edited, from) => {
+                    workers.edited(sequence, &edited.edit, *from, of_twin)?
                 }
-                _ => None,
+                Explanation::NoHead => Some(Array2::zeros(right.raw_dim())),
+                Explanation::Fault(..) => None,
             };
-            let decoder = self.reference.exact.clone().with_mlp_fault(now[0].hypothesis.mlp());
-            let mut pads = compute(&decoder, now.iter().filter_map(pad).collect())?.into_iter();
-            let start = |replay: &Replay| {
-                let has_pad = matches!(replay.hypothesis, Hypothesis::Overwritten(_));
-                self.lanes.start(replay, &unchanged, has_pad.then(|| pads.next()).flatten())
-            };
-            for (replay, computed) in
-                now.iter().zip(compute(&decoder, now.iter().map(start).collect())?)
-            {
-                effects.push(observe(self, replay, computed.hidden.view())?);
-            }
-            self.progress.advance(now.len() as u64);
-        }
-        Ok(effects)
-    }
-
-    /// How many of the first replays go through the layers together.
-    fn together(&self, replays: &[Replay]) -> usize {
-        let mut room = TOKENS_TOGETHER.min(self.reference.exact.cached_tokens() / 3);
-        let whole = |row: usize| self.rows[row].position(self.rows[row].steps.len());
-        let fits = |pair: &&[Replay]| {
-            let (last, next) = (pair[0], pair[1]);
-            let others = next
-                .hypothesis
-                .source()
-                .into_iter()
-                .chain((next.row != last.row).then_some(next.row));
-            room = room.saturating_sub(self.span(&next).len() + others.map(whole).sum::<usize>());
-            room > 0 && next.hypothesis.mlp() == last.hypothesis.mlp()
+            self.progress.advance(1);
+            replayed.map(|it| observe(replay, States { replayed: it.view(), right })).transpose()
         };
-        (1 + replays.windows(2).take_while(fits).count()).min(replays.len())
-    }
-
-    /// The largest attention score at each of a row's first steps.
-    pub fn largest_scores(&self, row: usize, steps: usize) -> Result<Vec<f32>> {
-        let start = self.lanes.fresh(row, steps, None, false);
-        Ok(compute(&self.reference.exact, vec![start])?.remove(0).largest_scores)
-    }
-
-    /// The unchanged runs that a replay needs.
-    fn prerequisites(&self, &Replay { row, steps, hypothesis, .. }: &Replay) -> Vec<Need> {
-        let other = match hypothesis {
-            Hypothesis::Pads { from, .. } => Some((from, true, 1)),
-            _ if hypothesis.needs_padding() && !hypothesis.changes_prefill() => {
-                Some((row, true, 1))
-            }
-            _ => hypothesis.source().map(|from| (from, false, self.rows[from].steps.len())),
-        };
-        other.into_iter().chain([(row, false, steps)]).collect()
-    }
-
-    fn has(&self, &(row, padded, steps): &Need) -> bool {
-        self.unchanged.get(&(row, padded)).is_some_and(|computed| computed.hidden.nrows() >= steps)
-    }
-
-    fn compute_unchanged(&mut self, mut needed: BTreeSet<Need>) -> Result<()> {
-        let kept =
-            |(key, it): (&(usize, bool), &Computed)| self.rows[key.0].position(it.hidden.nrows());
-        let room = (4 * TOKENS_TOGETHER).min(self.reference.exact.cached_tokens() / 3);
-        if self.unchanged.iter().map(kept).sum::<usize>() > room {
-            self.unchanged.retain(|key, _| needed.iter().any(|need| (need.0, need.1) == *key));
-        }
-        let longest = needed.clone();
-        needed.retain(|need| {
-            let is_longest =
-                longest.range(need..).nth(1).is_none_or(|it| (it.0, it.1) != (need.0, need.1));
-            is_longest && !self.has(need)
-        });
-        let is_short = |need: &Need| need.1 || self.rows[need.0].position(0) <= LONG_PROMPT;
-        let (short, long): (Vec<Need>, Vec<Need>) = needed.into_iter().partition(is_short);
-        let exact = &self.reference.exact;
-        let start = |&(row, padded, steps): &Need| self.lanes.fresh(row, steps, None, padded);
-        let computed = compute(exact, short.iter().map(start).collect())?;
-        self.unchanged.extend(short.iter().map(|&(row, padded, _)| (row, padded)).zip(computed));
-        for (row, _, steps) in long {
-            let (mut hidden, cache) = match self.unchanged.remove(&(row, false)) {
-                Some(shorter) => (shorter.hidden.slice_move(s![..1, ..]), shorter.cache.to_vec()),
-                None => {
-                    let prefill = exact.prefill(&self.rows[row].row.prompt_tokens)?;
-                    (prefill.hidden, prefill.layers.into_iter().map(KvCache::from).collect())
-                }
-            };
-            let decoded =
-                compute(exact, vec![self.lanes.after_prefill(row, steps, cache)])?.remove(0);
-            hidden
-                .append(ndarray::Axis(0), decoded.hidden.view())
-                .map_err(candle_core::Error::wrap)?;
-            self.unchanged.insert((row, false), Computed { hidden, ..decoded });
-        }
-        Ok(())
-    }
-
-    fn effect(&self, replay: &Replay, hidden: ArrayView2<f32>) -> Result<Effect> {
-        let right = self.unchanged[&(replay.row, false)].hidden.slice(s![..replay.steps, ..]);
-        let mut change = Array2::zeros(right.raw_dim());
-        let first = replay.steps - hidden.nrows();
-        change.slice_mut(s![first.., ..]).assign(&(&hidden - &right.slice(s![first.., ..])));
-        if replay.hypothesis == Hypothesis::NoHead {
-            change = -&right;
-        }
-        self.observed_as(replay.row, change.view())
-    }
-
-    /// A change of hidden states, in the terms in which the row's errors were kept.
-    fn observed_as(&self, row: usize, change: ArrayView2<f32>) -> Result<Effect> {
-        let head = &self.reference.head;
-        let coordinates = head.of_hidden(change)?;
-        let vector = |(index, step): (usize, &Step)| {
-            if step.sparse_errors.is_empty() {
-                return coordinates.row(index).to_vec();
-            }
-            super::fit::sparse_effect(step, |ids| head.logits_at(&change.row(index).to_vec(), ids))
-        };
-        Ok(self.rows[row].steps.iter().take(change.nrows()).enumerate().map(vector).collect())
+        replays.iter().map(of_replay).collect()
     }
 }
 
-/// Of computing the positions from `start` to `end`, in tokens.
-fn cost(start: usize, end: usize) -> u64 {
-    ((end - start) * (KEYS_A_TOKEN + (start + end) / 2) / KEYS_A_TOKEN) as u64
+/// A change of a row's states, in the terms in which its errors were kept.
+fn observed(reference: &Reference, steps: &[Step], mut change: Array2<f32>) -> Result<Effect> {
+    let candle = reference.candle();
+    let is_whole = steps[..change.nrows()].iter().any(Step::has_all_logits);
+    let coordinates = match reference.source().head().filter(|_| is_whole) {
+        Some(head) if candle.is_some() => head.of_hidden(change.view())?,
+        Some(head) => {
+            change.outer_iter_mut().for_each(|mut step| step -= step.mean().unwrap_or(0.0));
+            head.of_logits(change.view())?
+        }
+        None => Array2::zeros((change.nrows(), 0)),
+    };
+    let vector = |(index, step): (usize, &Step)| {
+        let of_ids = |ids: &[u32]| match candle {
+            Some(candle) => candle.head.logits_at(&change.row(index).to_vec(), ids),
+            None => ids.iter().map(|&id| change[[index, id as usize]]).collect(),
+        };
+        if step.sparse_errors.is_empty() {
+            coordinates.row(index).to_vec()
+        } else {
+            sparse_effect(step, of_ids)
+        }
+    };
+    Ok(steps.iter().take(change.nrows()).enumerate().map(vector).collect())
 }

@@ -7,15 +7,19 @@ use std::collections::HashSet;
 
 use ndarray::{Array2, Axis};
 
-use super::fit::{Probe, centred};
+use super::confirm::Rule;
+use super::fit::{Effect, Probe, centred};
+use super::probes::Depth;
 use super::replay::Replayer;
 use crate::data::{
-    Declared, Diagnosis, Dtype, Flag, Measured, Modules, PRESETS, Quant, ROUNDING, Recipe, Sign,
+    Declared, Diagnosis, Dtype, Measured, Modules, PRESETS, Quant, ROUNDING, Recipe,
 };
 use crate::reference::decoder::{Decoder, Sequence};
 use crate::reference::source::Candle;
 use crate::support::{Result, Silent, escape, kernels::dot, median, words};
 
+/// About what it all takes from the budget, in tokens.
+const COST: u64 = 2000;
 const ROWS: usize = 4;
 const STEPS: usize = 16;
 /// Each candidate is a pass over all the weights, so a large model gets fewer.
@@ -66,9 +70,15 @@ struct Bench<'a> {
 }
 
 /// None unless the error has the direction of some numerics. Only confirmed ones come with flags.
-pub fn recognise(replayer: &Replayer, flags: &[Flag]) -> Result<Option<Diagnosis>> {
-    let (reference, claimed) = (replayer.reference, replayer.reference.recipe);
-    let mut bench = Bench::new(reference, replayer.rows, flags)?;
+pub fn recognise(replayer: &mut Replayer, rule: &mut Rule) -> Result<Option<Diagnosis>> {
+    let Some(reference) = replayer.reference.candle().filter(|_| replayer.spend(COST)) else {
+        return Ok(None);
+    };
+    replayer.progress.begin("Replaying coarser numerics on the reference", 0);
+    let probes = rule.probes;
+    let claimed = reference.recipe;
+    let mut bench =
+        Bench::new(reference, replayer.rows, probes.choosing(usize::MAX, Depth::Share))?;
     let formats = |names: &'static str| names.split_whitespace().map(Quant::named);
     let with_weights = |format| Recipe { weights: Some(format), ..claimed };
     // One candidate tells how far this model magnifies rounding, which rules many others out.
@@ -85,14 +95,24 @@ pub fn recognise(replayer: &Replayer, flags: &[Flag]) -> Result<Option<Diagnosis
         ..preset.over(claimed)
     });
     let dtypes = [Dtype::Bf16, Dtype::F16].map(|dtype| Recipe { dtype, ..claimed });
-    let weights = formats(WEIGHTS).map(with_weights).filter(|it| it.coarseness() > observed / 40.0);
-    for recipe in dtypes.into_iter().chain(weights).chain(presets).filter(is_possible) {
+    let coarser = formats(WEIGHTS)
+        .map(with_weights)
+        .chain(presets)
+        .filter(|it| it.coarseness() > observed / 40.0);
+    for recipe in dtypes.into_iter().chain(coarser).filter(is_possible) {
         bench.replay(&reference.exact.apart(), recipe)?;
         replayer.progress.advance(1);
     }
     let parts = bench.trials.iter().filter(|trial| trial.is_part());
     let part = parts.max_by(|a, b| a.cosine.total_cmp(&b.cosine)).copied();
     let Some(part) = part else { return Ok(None) };
+    let testing = Bench::new(reference, replayer.rows, probes.testing(Depth::Share))?;
+    let effects = testing.effects(&reference.exact.apart(), part.recipe)?;
+    // Gross damage of any origin is somewhat like coarse weights.
+    let holds = testing.trial(part.recipe, &effects).is_some_and(|it| it.is_part());
+    if !holds || !rule.has_own_share(replayer, &testing.probes, &effects)? {
+        return Ok(None);
+    }
     if part.level > 1.1 {
         let (base, decoder) = (part.recipe, reference.exact.apart());
         let activations = formats(ACTIVATIONS).map(|it| Recipe { activations: Some(it), ..base });
@@ -113,8 +133,13 @@ pub fn recognise(replayer: &Replayer, flags: &[Flag]) -> Result<Option<Diagnosis
         FITTING.contains(&it.level) && it.cosine >= CONFIRMED.max(part.cosine - COSINE_SLACK)
     };
     let confirmed = bench.trials.iter().filter(is_confirmed).filter(|it| it.recipe != claimed);
-    let Some(&Trial { recipe, level, cosine, .. }) =
-        confirmed.min_by(|a, b| a.misfit().total_cmp(&b.misfit()))
+    let chosen = confirmed.min_by(|a, b| a.misfit().total_cmp(&b.misfit())).map(|it| it.recipe);
+    let test = |recipe| {
+        Result::<_>::Ok(testing.trial(recipe, &testing.effects(&reference.exact.apart(), recipe)?))
+    };
+    let tested = chosen.map(test).transpose()?.flatten();
+    let Some(Trial { recipe, level, cosine, .. }) =
+        tested.filter(|it| FITTING.contains(&it.level) && it.cosine >= CONFIRMED - COSINE_SLACK)
     else {
         let reason = format!(
             "Part of the error is that of {} (cosine {:.2}). Nothing that was tried explains the rest.",
@@ -144,8 +169,8 @@ pub fn varying_share(reference: &Candle, rows: &[Measured]) -> Result<f32> {
     if recipe.weights.is_none() && recipe.modules.is_empty() {
         return Ok(1.0);
     }
-    let flags: Vec<Flag> = (0..rows.len()).map(|row| Flag::new(row, Sign::Logits, 0)).collect();
-    let mut bench = Bench::new(reference, rows, &flags)?;
+    let mut bench =
+        Bench::new(reference, rows, short_rows(rows, reference.model.config.vocabulary))?;
     let without = Recipe { weights: None, modules: Modules::default(), ..recipe };
     let (whole, rest) = (
         bench.replay(&reference.exact.apart(), recipe)?,
@@ -154,25 +179,18 @@ pub fn varying_share(reference: &Candle, rows: &[Measured]) -> Result<f32> {
     Ok(whole.zip(rest).map_or(1.0, |(whole, rest)| (whole.level / rest.level).min(1.0)))
 }
 
+/// With different prompts.
+fn short_rows(rows: &[Measured], vocabulary: usize) -> Vec<Probe> {
+    let mut order = Vec::from_iter(0..rows.len());
+    order.sort_by_key(|&row| (rows[row].position(0) < 3, rows[row].position(0) / 48));
+    let mut prompts = HashSet::new();
+    let distinct = order.into_iter().filter(|&row| prompts.insert(&rows[row].row.prompt_tokens));
+    let probe = |row: usize| Probe::new(rows, row, 0, STEPS.min(rows[row].row.steps()), vocabulary);
+    distinct.map(probe).filter(Probe::shows_fault).take(ROWS).collect()
+}
+
 impl<'a> Bench<'a> {
-    /// Takes short rows with different prompts.
-    fn new(reference: &'a Candle<'a>, rows: &'a [Measured], flags: &[Flag]) -> Result<Self> {
-        let mut order: Vec<usize> = flags.iter().map(|flag| flag.row).collect();
-        order.sort_by_key(|&row| (rows[row].position(0) < 3, rows[row].position(0) / 48));
-        let mut prompts = HashSet::new();
-        let distinct =
-            order.into_iter().filter(|&row| prompts.insert(&rows[row].row.prompt_tokens));
-        let probe = |row: usize| {
-            Probe::new(
-                rows,
-                row,
-                0,
-                STEPS.min(rows[row].row.steps()),
-                reference.model.config.vocabulary,
-            )
-        };
-        let probes: Vec<Probe> =
-            distinct.map(probe).filter(Probe::shows_fault).take(ROWS).collect();
+    fn new(reference: &'a Candle<'a>, rows: &'a [Measured], probes: Vec<Probe>) -> Result<Self> {
         let context =
             |it: &Probe| rows[it.row].row.context()[..rows[it.row].position(it.steps) - 1].to_vec();
         let contexts = probes.iter().map(context).collect();
@@ -210,26 +228,39 @@ impl<'a> Bench<'a> {
         {
             return Ok(None);
         }
-        // Each step's index, level and cosine.
-        let mut steps = Vec::new();
+        let trial = self.trial(recipe, &self.effects(decoder, recipe)?);
+        self.trials.extend(trial);
+        Ok(trial)
+    }
+
+    fn effects(&self, decoder: &Decoder, recipe: Recipe) -> Result<Vec<Effect>> {
+        let (decoder, mut effects) = (decoder.with_recipe(recipe), Vec::new());
         for ((probe, exact), twin) in
-            self.probes.iter().zip(&self.exact).zip(self.logits(&decoder.with_recipe(recipe))?)
+            self.probes.iter().zip(&self.exact).zip(self.logits(&decoder)?)
         {
             let mut errors = twin - exact;
             errors.outer_iter_mut().for_each(|mut step| step -= step.mean().unwrap_or(0.0));
             let projected = self.reference.head.of_logits(errors.view())?;
-            for seen in &probe.seen {
-                let effect = match &self.rows[probe.row].steps[seen.step].sparse_errors[..] {
-                    [] => projected.row(seen.step).to_vec(),
-                    ids => {
-                        centred(ids.iter().map(|it| errors[[seen.step, it.0 as usize]]).collect())
-                    }
-                };
-                let power = dot(&effect, &effect);
+            let of_step = |step: usize| match &self.rows[probe.row].steps[step].sparse_errors[..] {
+                [] => projected.row(step).to_vec(),
+                ids => centred(ids.iter().map(|it| errors[[step, it.0 as usize]]).collect()),
+            };
+            effects.push((0..probe.steps).map(of_step).collect());
+        }
+        Ok(effects)
+    }
+
+    fn trial(&self, recipe: Recipe, effects: &[Effect]) -> Option<Trial> {
+        // Each step's index, level and cosine.
+        let mut steps = Vec::new();
+        for (probe, effect) in self.probes.iter().zip(effects) {
+            for seen in probe.seen.iter().filter(|seen| seen.step >= probe.held_out) {
+                let (effect, error) = (&effect[seen.step], &seen.error);
+                let power = dot(effect, effect);
                 steps.push((
                     seen.step,
                     (seen.power / power).sqrt(),
-                    dot(&effect, &seen.error) / (seen.power * power).sqrt(),
+                    dot(effect, error) / (seen.power * power).sqrt(),
                 ));
             }
         }
@@ -237,17 +268,8 @@ impl<'a> Bench<'a> {
         let levels = |is_prefill: bool| {
             median(steps.iter().filter(|it| (it.0 == 0) == is_prefill).map(|it| it.1))
         };
-        let Some((level, cosine)) =
-            levels(false).or(levels(true)).zip(median(steps.iter().map(|it| it.2)))
-        else {
-            return Ok(None);
-        };
-        self.trials.push(Trial {
-            recipe,
-            level,
-            prefill_level: levels(true).unwrap_or(level),
-            cosine,
-        });
-        Ok(self.trials.last().copied())
+        let (level, cosine) =
+            (levels(false).or(levels(true))?, median(steps.iter().map(|it| it.2))?);
+        Some(Trial { recipe, level, prefill_level: levels(true).unwrap_or(level), cosine })
     }
 }

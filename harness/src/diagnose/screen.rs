@@ -5,13 +5,16 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use super::edits;
+use super::explanation::{Explanation, Replay};
 use super::fit::{Effect, Probe};
-use super::lanes::Replay;
 use super::replay::Replayer;
-use crate::data::{Alignment, Direction, Flag, Measured, Quant, Step, TYPICAL_DRAW, level};
+use crate::data::{
+    Alignment, Direction, Flag, Measured, Outline, Quant, Step, TYPICAL_DRAW, level,
+};
 use crate::judge::aligned;
-use crate::reference::decoder::MlpFault;
-use crate::reference::fault::{Change, Hypothesis, PadQueries};
+use crate::reference::fault::{Change, Hypothesis, PadQueries, Portion, kinds};
+use crate::reference::source::Candle;
 use crate::support::{Result, kernels::dot};
 
 const FIRST_ROWS: usize = 3;
@@ -25,14 +28,14 @@ const LONGEST_PROMPT: usize = 1024;
 const SHORT_PROMPT: usize = 256;
 
 /// A fault's direction, and the least share of it that rounding cannot account for.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Candidate {
-    hypothesis: Hypothesis,
+    explanation: Explanation,
     least: f32,
 }
 
-fn candidates(replayer: &Replayer) -> Vec<Candidate> {
-    let (config, recipe) = (&replayer.reference.model.config, replayer.reference.recipe);
+fn candidates(candle: &Candle, outline: &Outline) -> Vec<Candidate> {
+    let (config, recipe) = (&candle.model.config, candle.recipe);
     // A constant may be off by the rounding of a few operations.
     let slip = 2.0 * recipe.dtype.ulp(1.0).max(1e-4);
     let scale = |keys, values| Change::CacheScale { keys, values }.in_decode();
@@ -43,20 +46,32 @@ fn candidates(replayer: &Replayer) -> Vec<Candidate> {
         (scale(1.0, 1.05), slip / 0.05 / 2.0),
         (pads.in_decode(), 0.002),
     ];
-    if let Some(rope) = config.rope(0) {
+    if config.rope(0).is_some() {
         candidates[0].0 = Change::PositionShift(0.25).in_decode();
-        candidates.push((Change::Theta(rope.theta * 0.9).everywhere(), slip / 0.1));
     }
     if recipe.cache.is_none() {
         let fp8 = Change::CacheIn(Quant::FP8.unscaled());
         candidates.push((fp8.in_decode(), 0.3));
     }
-    let candidate = |(fault, least)| Candidate { hypothesis: Hypothesis::Attention(fault), least };
-    // Wrong weights for the chosen experts can be as small as a healthy flip.
-    let router = [MlpFault::RouterNormalisation, MlpFault::EqualExperts]
-        .map(|fault| Candidate { hypothesis: Hypothesis::Mlp(fault), least: 0.5 });
-    let router = router.into_iter().filter(|_| config.experts.is_some());
-    candidates.into_iter().map(candidate).chain(router).collect()
+    let whole = |fault| Explanation::Fault(Hypothesis::Attention(fault), Portion::Whole);
+    let faults =
+        candidates.into_iter().map(|(fault, least)| Candidate { explanation: whole(fault), least });
+    let edit = |candidate: edits::Candidate| {
+        let edited = (candidate.at)(0.9f32.ln());
+        let key = edited.place.config.as_deref();
+        let least = match key {
+            Some(key) if key.ends_with("rope_theta") && !candidate.sizes.is_empty() => slip / 0.1,
+            // Wrong weights for the chosen experts can be as small as a healthy flip.
+            _ if edited.kind == Some(kinds::router_weights::KIND)
+                && key.is_none_or(|it| it.ends_with("topk_prob")) =>
+            {
+                0.5
+            }
+            _ => return None,
+        };
+        Some(Candidate { explanation: Explanation::Edit(edited, 0), least })
+    };
+    faults.chain(edits::config::candidates(outline).into_iter().filter_map(edit)).collect()
 }
 
 /// Rows that can be replayed at little cost.
@@ -85,11 +100,11 @@ fn within(rows: &[Measured], order: &[usize], mut tokens: usize) -> Vec<usize> {
     order.iter().copied().filter(is_affordable).collect()
 }
 
-/// By row: the first step that `hypothesis` changes, where its mechanism tells.
-pub fn onsets(rows: &[Measured], hypothesis: Hypothesis) -> BTreeMap<usize, usize> {
+/// By row: the first step that `explanation` changes, where its mechanism tells.
+pub fn onsets(rows: &[Measured], explanation: &Explanation) -> BTreeMap<usize, usize> {
     rows.iter()
         .enumerate()
-        .filter_map(|(index, row)| Some((index, hypothesis.onset(&row.row)?)))
+        .filter_map(|(index, row)| Some((index, explanation.onset(&row.row)?)))
         .collect()
 }
 
@@ -97,7 +112,7 @@ pub fn onsets(rows: &[Measured], hypothesis: Hypothesis) -> BTreeMap<usize, usiz
 pub fn fainter_rows(
     replayer: &mut Replayer,
     flags: &[Flag],
-    hypothesis: Hypothesis,
+    explanation: &Explanation,
 ) -> Result<Vec<Alignment>> {
     let rows = replayer.rows;
     let is_faint = |flag: &Flag| flag.ratio.is_some_and(|ratio| ratio < 3.0);
@@ -107,11 +122,17 @@ pub fn fainter_rows(
     let hit: HashSet<usize> = flags.iter().map(|flag| flag.row).collect();
     let is_open = |&row: &usize| {
         let reached =
-            hypothesis.onset(&rows[row].row).is_some_and(|at| at + 2 < rows[row].steps.len());
+            explanation.onset(&rows[row].row).is_some_and(|at| at + 2 < rows[row].steps.len());
         !hit.contains(&row) && reached && level([&rows[row]]) > Some(1.1)
     };
     let open = within(rows, &usable(replayer, (0..rows.len()).filter(is_open)), MORE_TOKENS);
-    Ok(align(replayer, &[Candidate { hypothesis, least: 0.0 }], &open, MORE_STEPS)?.remove(0))
+    Ok(align(
+        replayer,
+        &[Candidate { explanation: explanation.clone(), least: 0.0 }],
+        &open,
+        MORE_STEPS,
+    )?
+    .remove(0))
 }
 
 /// `false_alarm_rate` only spares replays that the judge would have no use for.
@@ -121,6 +142,7 @@ pub fn direction(
     false_alarm_rate: f64,
 ) -> Result<Direction> {
     let rows = replayer.rows;
+    let Some(candle) = replayer.reference.candle() else { return Ok(Direction::default()) };
     // Padded rows in later slots are open to the most kinds, and short ones cost least.
     let has_logits = among.iter().any(|&row| rows[row].ratio(0).is_some());
     let mut order = usable(replayer, among);
@@ -141,13 +163,13 @@ pub fn direction(
     let effort = if rows[order[0]].steps.iter().any(Step::is_lone) { 2 } else { 1 };
     let first: Vec<usize> = distinct.take(effort * FIRST_ROWS).collect();
 
-    let candidates = candidates(replayer);
+    let candidates = candidates(candle, replayer.reference.outline()?);
     let nominees = align(replayer, &candidates, &first, effort * FIRST_STEPS)?;
     let nominees = candidates.iter().zip(&nominees);
     let scored = nominees.filter_map(|(candidate, rows)| {
         Some((candidate, aligned::nomination(rows, candidate.least)?))
     });
-    let Some((&candidate, _)) = scored.max_by(|a, b| a.1.total_cmp(&b.1)) else {
+    let Some((candidate, _)) = scored.max_by(|a, b| a.1.total_cmp(&b.1)) else {
         return Ok(Direction::default());
     };
 
@@ -155,7 +177,8 @@ pub fn direction(
     for tokens in (1..=4).map(|look| look * more_tokens / 12) {
         let mut more = within(rows, &order, tokens);
         more.retain(|&row| second.iter().all(|seen: &Alignment| seen.row != row));
-        second.extend(align(replayer, &[candidate], &more, MORE_STEPS)?.remove(0));
+        second
+            .extend(align(replayer, std::slice::from_ref(candidate), &more, MORE_STEPS)?.remove(0));
         // Chance nominates a fault in many healthy runs, and a few more rows then refute it.
         if second.len() > FIRST_ROWS
             && aligned::nomination(&second, candidate.least / 2.0).is_none()
@@ -164,17 +187,18 @@ pub fn direction(
         }
     }
     let mut direction = Direction {
-        fault: candidate.hypothesis.words(),
+        fault: candidate.explanation.noun(),
         candidates: candidates.len(),
         least_share: candidate.least,
         sample: second,
-        onsets: onsets(rows, candidate.hypothesis),
+        onsets: onsets(rows, &candidate.explanation),
         ..Direction::default()
     };
     if aligned::shown(rows, &direction, false_alarm_rate).is_some() {
         order.sort_unstable();
         let carriers = within(rows, &order, 4 * more_tokens);
-        direction.all = align(replayer, &[candidate], &carriers, MORE_STEPS)?.remove(0);
+        direction.all =
+            align(replayer, std::slice::from_ref(candidate), &carriers, MORE_STEPS)?.remove(0);
     }
     Ok(direction)
 }
@@ -199,15 +223,15 @@ fn align(
 ) -> Result<Vec<Vec<Alignment>>> {
     let (all, vocabulary) = (replayer.rows, replayer.reference.model.config.vocabulary);
     let (mut replays, mut known, mut wanted) = (Vec::new(), HashMap::new(), Vec::new());
-    for &row in rows {
-        let steps = steps.min(all[row].steps.len());
-        for (index, candidate) in candidates.iter().enumerate() {
-            if candidate.hypothesis.needs_padding() && !all[row].row.is_padded() {
+    for (index, candidate) in candidates.iter().enumerate() {
+        for &row in rows {
+            let steps = steps.min(all[row].steps.len());
+            if candidate.explanation.is(Hypothesis::needs_padding) && !all[row].row.is_padded() {
                 continue;
             }
             let replay =
                 *known.entry((index, steps, replay_key(&all[row], steps))).or_insert_with(|| {
-                    replays.push(Replay::new(row, steps, candidate.hypothesis));
+                    replays.push(Replay::new(row, steps, candidate.explanation.clone()));
                     replays.len() - 1
                 });
             wanted.push((index, row, steps, replay));
@@ -217,7 +241,8 @@ fn align(
     let mut alignments = vec![Vec::new(); candidates.len()];
     for (candidate, row, steps, replay) in wanted {
         let probe = Probe::new(all, row, 0, steps, vocabulary);
-        alignments[candidate].push(alignment(&all[row], &probe, &effects[replay]));
+        alignments[candidate]
+            .extend(effects[replay].iter().map(|effect| alignment(&all[row], &probe, effect)));
     }
     Ok(alignments)
 }

@@ -1,256 +1,378 @@
-//! Replays every suspect on a few flagged rows, fits the likeliest, and confirms at most one.
+//! Tries known faults and edits in rounds, the cheap and likely ones first, until one is settled.
 
 use std::collections::HashSet;
 
+use super::confirm::{Confirmation, Rule};
+use super::edits::{Candidate, config, tensors};
+use super::explanation::Explanation;
 use super::fit::Probe;
 use super::pattern::Match;
+use super::probes::{Depth, Probes};
 use super::replay::Replayer;
+use super::survey::Survey;
 use super::suspects::{self, Round, Suspect};
 use super::trial::{Tally, Trial, not_refuted, try_out};
-use crate::data::{Flag, Timeline, timeline};
-use crate::reference::fault::{Hypothesis, Kind, Portion, kinds};
-use crate::support::{Result, median};
+use super::winner::{self, Found, Standing};
+use super::{gains, rounding, sizes};
+use crate::data::outline::in_any_layer;
+use crate::data::{Diagnosis, Flag, Outline, Part, ROUNDING, Scope, Sign, Timeline};
+use crate::reference::fault::{Hypothesis, Kind, Portion, Stretch, kinds};
+use crate::support::Result;
 
-/// Below this multiple of the twin's error, a fault needs more steps to show its direction.
-const FAINT: f32 = 4.0;
-const PROBES: usize = 5;
-/// Suspects that go on from the first rows to fitting and to the other rows.
-const FINALISTS: usize = 5;
-const FITTING_ROUNDS: usize = 4;
-/// Another kind that explains the rows with a loss this near the best leaves the cause open.
-const TOO_CLOSE: f32 = 0.1;
 /// Suspects that are tried again in one phase or some layers, and the cosine that they need for it.
 const NARROWED: usize = 4;
 const PROMISING: f32 = 0.25;
-/// The cosine that a suspect needs to be fitted once another has explained the rows.
-const RIVALLING: f32 = 0.5;
 /// A replay that takes away less than half of the error's power suggests nothing.
 const SUGGESTIVE_LOSS: f32 = -0.7;
+/// The share of the error's power that gains must explain for several to be fitted together.
+const MOSTLY_GAINS: f32 = 0.75;
+/// How many of the survey's blocks get their tensors edited at once, and how many in each later turn.
+const FIRST_BLOCKS: usize = 2;
+const LATER_BLOCKS: usize = 6;
 
-pub struct Confirmed {
-    pub kind: Kind,
-    pub hypothesis: Hypothesis,
-    pub portion: Portion,
-    pub rows: usize,
-    /// The error before and after the replay is taken off, as multiples of the twin's.
-    pub ratios: [f32; 2],
-}
+const KEYS: &str = "edits of the config";
+const TENSORS: &str = "edits of tensors";
+const GAINS: &str = "gains on modules";
 
 #[derive(Default)]
 pub struct Outcome {
-    pub confirmed: Option<Confirmed>,
+    pub found: Option<Found>,
+    /// Coarser rounding than was declared, which then stands in place of all else.
+    pub numerics: Option<Diagnosis>,
     /// The replay that came nearest, where none is confirmed.
     pub nearest: Option<Match>,
     pub tally: Tally,
 }
 
+struct Search<'s, 'a> {
+    replayer: &'s mut Replayer<'a>,
+    flags: &'s [Flag],
+    probes: &'s Probes<'a>,
+    outline: &'a Outline,
+    rule: Rule<'s, 'a>,
+    /// Every row that a suspect may be tried on.
+    tried_on: Vec<Probe>,
+    maybe_prefill: bool,
+    standing: Vec<Standing>,
+    /// Known faults with their best cosine at any step.
+    promising: Vec<(f32, Suspect<'s>)>,
+    /// The kind that did best on the testing prompts without standing.
+    nearest: Option<(Kind, Trial)>,
+    /// Once coarser numerics have been tried: those that the error holds, if any.
+    numerics: Option<Option<Diagnosis>>,
+    tally: Tally,
+}
+
 pub fn search(replayer: &mut Replayer, flags: &[Flag]) -> Result<Outcome> {
-    let mut probes = probes(replayer, flags);
-    let Some(first) = probes.first() else { return Ok(Outcome::default()) };
-    // A long row costs as much as many short ones.
-    let is_long = replayer.rows[first.row].position(first.steps) > 100;
-    probes.retain(|probe| is_long || replayer.rows[probe.row].position(probe.onset) < 400);
-    let mut cost = 0;
-    probes.retain(|probe| {
-        let is_first = cost == 0;
-        cost += replayer.cost_afresh(probe.row, probe.steps);
-        is_first || !is_long || cost <= replayer.budget / 10
-    });
-    let (config, time) = (&replayer.reference.model.config, Timeline(replayer.rows));
-    let is_plain = flags.iter().any(|flag| flag.ratio.is_some_and(|ratio| ratio >= FAINT));
-    let (mut outcome, mut promising, mut least_loss) =
-        (Outcome::default(), Vec::new(), SUGGESTIVE_LOSS);
-    for round in [Some(Round::Usual), Some(Round::Scans), None] {
-        let suspects = match round {
-            Some(round) => suspects::line_up(config, time, flags, &probes, round),
-            None if is_plain => narrowed(std::mem::take(&mut promising), config.layers),
-            None => break,
+    let Some(probes) = Probes::new(replayer, flags) else { return Ok(Outcome::default()) };
+    let tried_on = [probes.choosing(usize::MAX, Depth::Fit), probes.testing(Depth::Fit)].concat();
+    let mut search = Search {
+        outline: replayer.reference.outline()?,
+        maybe_prefill: suspects::maybe_prefill(Timeline(replayer.rows), &tried_on),
+        rule: Rule::new(&probes, flags[0].scope),
+        replayer,
+        flags,
+        probes: &probes,
+        tried_on,
+        standing: Vec::new(),
+        promising: Vec::new(),
+        nearest: None,
+        numerics: None,
+        tally: Tally::default(),
+    };
+    let place = search.run()?;
+    if search.is_rounding()? {
+        return Ok(Outcome { numerics: search.numerics.flatten(), ..Outcome::default() });
+    }
+    let found = place.or_else(|| winner::choose(&search.standing, search.outline));
+    let nearest = if found.is_none() { search.suspicion()? } else { None };
+    Ok(Outcome { found, numerics: None, nearest, tally: search.tally })
+}
+
+impl<'s, 'a> Search<'s, 'a> {
+    /// Fills `standing`. Gives a place, if the error enters at one and no explanation stands.
+    fn run(&mut self) -> Result<Option<Found>> {
+        self.faults(Round::Usual)?;
+        self.keys()?;
+        // A fault that is there from the first token of a short prompt is seldom in the cache.
+        let is_in_model = !self.probes.is_long && self.tried_on.iter().all(|it| it.onset == 0);
+        if (!is_in_model || !self.standing.is_empty()) && self.is_rounding()? {
+            return Ok(None);
+        } else if !is_in_model {
+            if self.probes.is_long {
+                self.narrowed(None)?;
+            }
+            self.faults(Round::Scans)?;
+            self.narrowed(None)?;
+        }
+        let is_wanted = self.replayer.wants(kinds::weight_mapping::KIND.name)
+            && self.flags[0].sign != Sign::NonFinite;
+        if is_wanted && !self.is_settled() && !self.outline.parts.is_empty() {
+            self.replayer.progress.begin("Looking for the module at fault", 0);
+            if let Some(survey) = Survey::new(self.replayer, self.probes)? {
+                self.tally.tried.insert(GAINS);
+                return self.modules(&survey, is_in_model);
+            }
+            self.tally.untried.insert(GAINS);
+        }
+        if is_in_model {
+            self.faults(Round::Scans)?;
+            self.narrowed(None)?;
+        }
+        Ok(None)
+    }
+
+    /// Starts at the blocks that the survey points to.
+    fn modules(&mut self, survey: &Survey<'a>, is_in_model: bool) -> Result<Option<Found>> {
+        let blocks = Vec::from_iter(survey.ranking.iter().map(|it| it.0));
+        let each_alone = |blocks: &[&'a [Part]]| {
+            Vec::from_iter(blocks.iter().copied().flatten().map(|part| vec![part]))
         };
-        let few = if is_long || round != Some(Round::Usual) { 1 } else { 2 };
-        let (few, mut asked) = (&probes[..probes.len().min(few)], suspects::first_sizes(&suspects));
-        let tally = &mut outcome.tally;
-        if is_long {
-            asked = not_refuted(replayer, &suspects, asked, &few[0], tally)?;
+        let (first, rest) = blocks.split_at(FIRST_BLOCKS);
+        self.tensors(&each_alone(first), true)?;
+        if self.is_rounding()? {
+            return Ok(None);
+        } else if survey.layer().is_some() {
+            self.narrowed(survey.layer())?;
         }
-        let trials = fit_sizes(replayer, &suspects, &asked, few, tally)?;
-        let finalists = finalists(&trials, &suspects);
-        let done = |asked| trials.iter().find(|it| (it.suspect, it.size) == asked).cloned();
-        let mut finals = match few.len() == probes.len() {
-            true => finalists.into_iter().filter_map(done).collect(),
-            false => try_out(replayer, &suspects, &finalists, &probes, tally)?,
+        if self.is_open() && survey.explained > MOSTLY_GAINS {
+            let several = gains::several(self.replayer, self.probes, survey)?;
+            self.edits(GAINS, several.map(Candidate::fixed))?;
+        }
+        if self.is_open()
+            && let Some(place) = survey.block(self.replayer, &mut self.rule)?
+        {
+            return Ok(Some(place));
+        }
+        // What stands without being settled has only its own kind of block, in all layers, to beat.
+        let (outline, mut seen) = (self.outline, HashSet::new());
+        let kinds = blocks.iter().filter(|parts| seen.insert(in_any_layer(&parts[0].block)));
+        for (rank, parts) in kinds.enumerate() {
+            if rank == 0 || self.is_open() {
+                self.tensors(
+                    &Vec::from_iter(parts.iter().map(|part| outline.peers(part).collect())),
+                    true,
+                )?;
+            }
+        }
+        if is_in_model {
+            self.faults(Round::Scans)?;
+            // Large damage points the survey anywhere, but an edit that repeats it is unmistakable.
+            for (turn, blocks) in rest.chunks(LATER_BLOCKS).enumerate() {
+                if self.is_open() && (turn == 0 || self.probes.is_large) {
+                    self.tensors(&each_alone(blocks), turn == 0 || self.probes.is_gross)?;
+                }
+            }
+            self.narrowed(None)?;
+        }
+        if self.is_open() { survey.kind_of_block(self.replayer, &mut self.rule) } else { Ok(None) }
+    }
+
+    /// Under quantised weights a loose match with a fault would be chance, so coarser numerics are
+    /// tried unless something leaves next to nothing. They cost more than the first rounds together.
+    fn is_rounding(&mut self) -> Result<bool> {
+        let is_open = self.flags[0].scope == Scope::Uniform
+            && !self.standing.iter().any(Standing::is_striking);
+        if self.numerics.is_none() && is_open && self.replayer.wants(ROUNDING) {
+            self.numerics = Some(rounding::recognise(self.replayer, &mut self.rule)?);
+        }
+        Ok(matches!(self.numerics, Some(Some(_))))
+    }
+
+    /// Nothing stands that could be reported.
+    fn is_open(&self) -> bool {
+        self.standing.iter().all(|it| it.explanation.is_ambiguous())
+    }
+
+    fn is_settled(&self) -> bool {
+        self.standing.iter().any(Standing::is_settled)
+    }
+
+    fn faults(&mut self, round: Round) -> Result<()> {
+        if !self.is_open() {
+            return Ok(());
+        }
+        let (time, mut suspects) = (Timeline(self.replayer.rows), Vec::new());
+        if let Some(candle) = self.replayer.reference.candle() {
+            suspects =
+                suspects::line_up(&candle.model.config, time, self.flags, &self.tried_on, round);
+        }
+        suspects.extend((round == Round::Usual && self.maybe_prefill).then(Suspect::no_head));
+        suspects.retain(|it| self.replayer.wants(it.name));
+        if self.flags[0].scope == Scope::Uniform
+            && self.tried_on.iter().all(Probe::shows_in_prefill)
+        {
+            suspects = suspects.into_iter().map(Suspect::in_prefill).collect();
+        }
+        let rows = if self.probes.is_long || round != Round::Usual { 1 } else { 2 };
+        let trials = self.round(&suspects, &self.probes.choosing(rows, Depth::Fit))?;
+        for trial in sizes::leaders(trials.iter(), |trial| -trial.closest()) {
+            // Unreported padding may be hundreds of tokens, and seldom hits every row alike.
+            let is_costly =
+                |it| matches!(it, Hypothesis::Padded(..)) && self.flags[0].scope == Scope::Uniform;
+            let is_layered =
+                |it: Hypothesis| it.is_layered() && !it.is_rounding() && !is_costly(it);
+            if trial.closest() >= PROMISING
+                && trial.explanation().and_then(Explanation::fault).is_some_and(is_layered)
+            {
+                let mut suspect = suspects[trial.suspect].clone();
+                suspect.sizes = Vec::from_iter(suspect.sizes.first().map(|_| trial.size));
+                self.promising.push((trial.closest(), suspect));
+            }
+        }
+        Ok(())
+    }
+
+    /// The faults that came closest on some step, each in one `layer`, or else in the prefill
+    /// alone and in every part of the model.
+    fn narrowed(&mut self, layer: Option<usize>) -> Result<()> {
+        let mut promising = if layer.is_some() {
+            self.promising.clone()
+        } else {
+            std::mem::take(&mut self.promising)
         };
-        finals.sort_by(|a, b| a.loss().total_cmp(&b.loss()));
-        let is_telling = |trial: &&Trial| {
-            trial.hypothesis().is_some_and(|it| !it.is_ambiguous() && !it.is_rounding())
+        if !self.is_open() || !self.probes.is_plain {
+            return Ok(());
+        }
+        promising.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let portions = || {
+            [Portion::PrefillOnly]
+                .into_iter()
+                .chain(Portion::parts(self.outline.layers()))
+                .filter(|&it| layer.is_none_or(|layer| it == Portion::Layers(layer, layer)))
         };
-        if let Some(best) = finals.first().filter(is_telling).filter(|it| it.loss() < least_loss) {
-            (least_loss, outcome.nearest) = (best.loss(), nearest(best, &suspects[best.suspect]));
+        let each = promising
+            .iter()
+            .take(NARROWED)
+            .flat_map(|(_, suspect)| portions().map(|it| suspect.within(it)));
+        let suspects = Vec::from_iter(each);
+        self.round(&suspects, &self.probes.choosing(1, Depth::Fit)).map(drop)
+    }
+
+    /// Once a fault is settled, only the keys that could be its origin.
+    fn keys(&mut self) -> Result<()> {
+        let settled = self.standing.iter().find(|it| it.is_settled()).map(|it| it.kind);
+        let (start, mut suspects) = (self.probes.start(), Vec::new());
+        for candidate in config::candidates(self.outline) {
+            let kind = (candidate.at)(1.0).kind;
+            // A long prefill costs too much for keys that would spoil short rows as well.
+            let follows_length =
+                [kinds::rope_config::KIND, kinds::window::KIND].map(Some).contains(&kind);
+            if settled.is_some_and(|it| it != kind)
+                || self.probes.is_long
+                    && !follows_length
+                    && self.flags.len() < self.replayer.rows.len()
+            {
+                continue;
+            }
+            // An error that grows with the position only seems to start late.
+            let from_first = self.maybe_prefill;
+            // RoPE that changes in mid-row is a kind of its own.
+            let is_rope = kind == Some(kinds::rope_config::KIND);
+            let starts = move |stretch: Stretch| {
+                let late =
+                    Some(start(stretch)).filter(|&it| it > 0 && (!is_rope || stretch.onset == 1));
+                [from_first.then_some(0), late]
+            };
+            suspects.push(Suspect::of_edit(kind.map_or(KEYS, |it| it.name), candidate, starts));
         }
-        finals.retain(|trial| trial.is_convincing(flags[0].scope));
-        if !finals.is_empty() {
-            return Ok(Outcome { confirmed: winner(&finals, &suspects), ..outcome });
+        suspects.retain(|it| self.replayer.wants(it.name));
+        self.round(&suspects, &self.probes.choosing(1, Depth::Fit)).map(drop)
+    }
+
+    /// Each of `modules` is in one layer or in all.
+    fn tensors(&mut self, modules: &[Vec<&'a Part>], with_gains: bool) -> Result<()> {
+        // A loader's mistake shows at once in the graph that it is in.
+        let (outline, is_early) = (self.outline, self.tried_on.iter().any(|it| it.onset <= 1));
+        let mistakes = modules
+            .iter()
+            .filter(|_| is_early || !self.probes.is_plain)
+            .flat_map(|parts| tensors::mistakes(outline, parts));
+        let gains = modules
+            .iter()
+            .filter(|_| with_gains)
+            .map(|parts| tensors::gain(outline, parts.clone()));
+        let candidates = Vec::from_iter(mistakes.chain(gains));
+        self.edits(TENSORS, candidates)
+    }
+
+    fn edits(
+        &mut self,
+        name: &'static str,
+        candidates: impl IntoIterator<Item = Candidate<'a>>,
+    ) -> Result<()> {
+        if self.is_settled() {
+            return Ok(());
         }
-        for (index, size) in leaders(trials.iter(), |trial| -trial.closest()) {
-            let trial = trials.iter().find(|it| (it.suspect, it.size) == (index, size));
-            let mut suspect = suspects[index].clone();
-            suspect.sizes = suspect.sizes.first().map(|_| size).into_iter().collect();
-            promising.extend(trial.and_then(|it| Some((it.closest(), it.hypothesis()?, suspect))));
+        let start = self.probes.start();
+        let suspect = |candidate| {
+            Suspect::of_edit(name, candidate, move |stretch| [Some(start(stretch)), None])
+        };
+        let suspects = Vec::from_iter(candidates.into_iter().map(suspect));
+        self.round(&suspects, &self.probes.choosing(1, Depth::Glance)).map(drop)
+    }
+
+    /// Chooses a few of `suspects` on `choosing`, and tests those on the other prompts.
+    fn round(&mut self, suspects: &[Suspect], choosing: &[Probe]) -> Result<Vec<Trial>> {
+        let (replayer, tally) = (&mut *self.replayer, &mut self.tally);
+        let mut asked = suspects::first_sizes(suspects);
+        if self.probes.is_long {
+            asked = not_refuted(replayer, suspects, asked, &choosing[0], tally)?;
         }
-    }
-    Ok(outcome)
-}
-
-/// The suspects that came closest on some step, each in the prefill alone and in parts of the model.
-fn narrowed(mut promising: Vec<(f32, Hypothesis, Suspect)>, layers: usize) -> Vec<Suspect> {
-    promising
-        .retain(|(cosine, it, _)| *cosine >= PROMISING && it.is_layered() && !it.is_rounding());
-    promising.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let mut suspects = Vec::new();
-    for (_, hypothesis, suspect) in promising.into_iter().take(NARROWED) {
-        let has_phases = matches!(hypothesis, Hypothesis::Attention(fault) if fault.prefill);
-        let portions =
-            has_phases.then_some(Portion::PrefillOnly).into_iter().chain(Portion::parts(layers));
-        suspects.extend(portions.map(|portion| Suspect { portion, ..suspect.clone() }));
-    }
-    suspects
-}
-
-fn nearest(trial: &Trial, suspect: &Suspect) -> Option<Match> {
-    let (what, left) = (trial.hypothesis()?.words() + &suspect.portion.words(), trial.loss().exp());
-    let evidence = format!(
-        "The reference with {what} accounts for {:.0}% of the error.",
-        100.0 * (1.0 - left)
-    );
-    Some(Match::guess(suspect.kind, evidence))
-}
-
-/// Tries each of `asked`, and then better sizes for those that point the right way.
-fn fit_sizes(
-    replayer: &mut Replayer,
-    suspects: &[Suspect],
-    asked: &[(usize, f32)],
-    few: &[Probe],
-    tally: &mut Tally,
-) -> Result<Vec<Trial>> {
-    let mut trials = try_out(replayer, suspects, asked, few, tally)?;
-    trials.retain(|trial| trial.best.iter().any(Option::is_some));
-    // No size lets a replay that points elsewhere rival one that leaves next to nothing.
-    let least = if trials.iter().any(Trial::is_decisive) { RIVALLING } else { 0.0 };
-    let is_open = |it: &&Trial| !suspects[it.suspect].sizes.is_empty() && it.cosine() >= least;
-    let fitted = leaders(trials.iter().filter(is_open), |trial| -trial.cosine());
-    for _ in 0..FITTING_ROUNDS {
-        let next =
-            |&(suspect, _): &(usize, f32)| Some((suspect, next_size(&trials, suspect, few)?));
-        let asked: Vec<_> = fitted.iter().filter_map(next).collect();
-        trials.extend(try_out(replayer, suspects, &asked, few, tally)?);
-    }
-    Ok(trials)
-}
-
-fn finalists(trials: &[Trial], suspects: &[Suspect]) -> Vec<(usize, f32)> {
-    let mut asked = leaders(trials.iter().filter(|trial| trial.loss() < -0.03), Trial::loss);
-    // What passes between rows may not have touched the first few, and rounding matches too
-    // loosely to show a gain.
-    let is_shared = |trial: &&Trial| {
-        let mut hypotheses = trial.best.iter().flatten();
-        hypotheses.any(|(hypothesis, _, fit)| {
-            hypothesis.involves_others() || hypothesis.is_rounding() && fit.explains(true)
-        })
-    };
-    for trial in
-        trials.iter().filter(is_shared).filter(|it| suspects[it.suspect].portion == Portion::Whole)
-    {
-        if !asked.contains(&(trial.suspect, trial.size)) {
-            asked.push((trial.suspect, trial.size));
+        let trials = sizes::fit(replayer, suspects, &asked, choosing, tally)?;
+        let mut finalists = sizes::finalists(&trials);
+        // Among equals, the order of the suspects is the order of preference.
+        finalists.sort_by_key(|it| it.suspect);
+        let (testing, asked) = (
+            self.probes.testing(Depth::Fit),
+            Vec::from_iter(finalists.iter().map(|it| it.asked())),
+        );
+        for (chosen, tested) in
+            finalists.into_iter().zip(try_out(replayer, suspects, &asked, &testing, tally)?)
+        {
+            let Confirmation { fits, is_rough } =
+                self.rule.confirms(replayer, chosen, &tested, &testing)?;
+            let Some(explanation) = tested.explanation().or(chosen.explanation()).cloned() else {
+                continue;
+            };
+            let kind =
+                suspects[chosen.suspect].kind.or(explanation.edited().and_then(|it| it.kind));
+            let is_telling =
+                !explanation.is_ambiguous() && !explanation.is(Hypothesis::is_rounding);
+            if !fits.is_empty() {
+                let [own, other] = [choosing, &testing].map(|it| it.len() as f32);
+                let loss = (own * chosen.loss() + other * tested.loss()) / (own + other);
+                self.standing.push(Standing { kind, explanation, fits, loss, is_rough });
+            } else if is_telling
+                && tested.loss() < self.nearest.as_ref().map_or(SUGGESTIVE_LOSS, |it| it.1.loss())
+            {
+                // Part of the error is no sign of one tensor's mistake, but speaks against other kinds.
+                let is_of_tensors =
+                    explanation.edited().is_some_and(|it| it.place.config.is_none());
+                self.nearest = kind.filter(|_| !is_of_tensors).map(|kind| (kind, tested));
+            }
         }
+        winner::drop_idle_scales(&mut self.standing);
+        Ok(trials)
     }
-    asked
-}
 
-/// Cheap rows with different prompts, early enough that the fault had spoiled nothing else.
-fn probes(replayer: &Replayer, flags: &[Flag]) -> Vec<Probe> {
-    let rows = replayer.rows;
-    let mut order: Vec<&Flag> = flags.iter().collect();
-    order.sort_by_key(|flag| {
-        let row = &rows[flag.row].row;
-        let length = rows[flag.row].position(flag.onset) / 48;
-        let is_faint = flag.ratio.is_none_or(|ratio| ratio < FAINT);
-        (
-            row.prompt_tokens.len() == 1,
-            length,
-            is_faint,
-            flag.pooled,
-            timeline::call(row, flag.onset) / 8,
-        )
-    });
-    let vocabulary = replayer.reference.model.config.vocabulary;
-    let probe = |flag: &Flag| {
-        let after = if flag.ratio.is_some_and(|ratio| ratio >= FAINT) { 5 } else { 14 };
-        let probe = Probe::new(rows, flag.row, flag.onset, flag.onset + after, vocabulary);
-        (probe.shows_fault() && replayer.fits(probe.row, probe.steps)).then_some(probe)
-    };
-    let mut seen = HashSet::new();
-    let distinct = order.into_iter().filter(|flag| seen.insert(&rows[flag.row].row.prompt_tokens));
-    distinct.filter_map(probe).take(PROBES).collect()
-}
-
-/// The suspects whose trials have the lowest `key`, each with that trial's size.
-fn leaders<'t>(
-    trials: impl Iterator<Item = &'t Trial>,
-    key: impl Fn(&Trial) -> f32,
-) -> Vec<(usize, f32)> {
-    let mut trials: Vec<&Trial> = trials.collect();
-    trials.sort_by(|a, b| key(a).total_cmp(&key(b)));
-    let mut seen = HashSet::new();
-    trials.retain(|trial| seen.insert(trial.suspect));
-    trials.iter().take(FINALISTS).map(|trial| (trial.suspect, trial.size)).collect()
-}
-
-/// A secant step from the best size so far, by way of the nearest other one or of no fault.
-fn next_size(trials: &[Trial], suspect: usize, probes: &[Probe]) -> Option<f32> {
-    let own = || trials.iter().filter(|trial| trial.suspect == suspect);
-    let best = own().min_by(|a, b| a.loss().total_cmp(&b.loss()))?;
-    let distance = |trial: &Trial| (trial.size - best.size).abs();
-    let other = (own().filter(|trial| (1e-9..best.size.abs()).contains(&distance(trial))))
-        .min_by(|a, b| distance(a).total_cmp(&distance(b)));
-    let (mut along, mut length) = (0.0, 0.0);
-    for (index, probe) in probes.iter().enumerate() {
-        let Some((_, near, _)) = &best.best[index] else { continue };
-        let far = other.and_then(|other| other.best[index].as_ref()).map(|far| &far.1);
-        let sums = probe.interpolation(near, far);
-        (along, length) = (along + sums[0], length + sums[1]);
+    /// The nearest kind, if it explains more than damage of any kind would.
+    fn suspicion(&mut self) -> Result<Option<Match>> {
+        let Some((kind, trial)) = self.nearest.take().filter(|_| !self.probes.is_gross) else {
+            return Ok(None);
+        };
+        let testing = self.probes.testing(Depth::Fit);
+        let own =
+            testing.iter().zip(&trial.best).filter_map(|(probe, it)| Some((probe, it.as_ref()?)));
+        if !self.rule.beats_decoys(self.replayer, &Vec::from_iter(own))? {
+            return Ok(None);
+        }
+        let (what, share) = (trial.explanation().map(Explanation::words), 1.0 - trial.loss().exp());
+        Ok(what.map(|what| {
+            Match::guess(
+                kind,
+                format!("The reference {what} accounts for {:.0}% of the error.", 100.0 * share),
+            )
+        }))
     }
-    let towards = other.map_or(0.0, |other| other.size) - best.size;
-    let size = best.size + (along / length).clamp(-3.0, 1.2) * towards;
-    let is_new = own().all(|trial| (trial.size - size).abs() > 0.004 * size.abs());
-    (size.is_finite() && is_new).then_some(size)
-}
-
-fn winner(convincing: &[Trial], suspects: &[Suspect]) -> Option<Confirmed> {
-    // Scaled keys also mimic a stride fault, which is a suspect only where the slots point to it.
-    let has_stride =
-        convincing.iter().any(|trial| suspects[trial.suspect].kind == kinds::row_stride::KIND);
-    let mimics = |trial: &&Trial| {
-        has_stride && trial.explained().any(|(hypothesis, _)| hypothesis.is_ambiguous())
-    };
-    let convincing: Vec<&Trial> = convincing.iter().filter(|trial| !mimics(trial)).collect();
-    let (best, rest) = convincing.split_first()?;
-    let kind = suspects[best.suspect].kind;
-    let is_rival = |trial: &&Trial| {
-        suspects[trial.suspect].kind != kind
-            && trial.loss() < best.loss() + TOO_CLOSE * best.loss().abs()
-    };
-    if rest.iter().any(is_rival) {
-        return None;
-    }
-    let ratio = |side: usize| median(best.explained().map(|(_, fit)| fit.ratios[side]));
-    let (hypothesis, _) =
-        best.explained().next().filter(|(hypothesis, _)| !hypothesis.is_ambiguous())?;
-    Some(Confirmed {
-        kind,
-        hypothesis,
-        portion: suspects[best.suspect].portion,
-        rows: best.explained().count(),
-        ratios: [ratio(0)?, ratio(1)?],
-    })
 }

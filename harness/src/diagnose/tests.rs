@@ -1,12 +1,8 @@
-use super::fit::{Fit, Probe};
+use super::fit::Probe;
 use super::pattern;
 use super::suspects::{Round, line_up};
-use super::trial::Trial;
-use crate::data::{
-    Errors, Flag, Gauge, Measured, Padding, Quant, Row, Scope, Sign, Step, Timeline,
-};
+use crate::data::{Errors, Flag, Gauge, Measured, Padding, Row, Sign, Step, Timeline};
 use crate::model::{Model, tiny};
-use crate::reference::fault::{Change, Hypothesis};
 use crate::support::Silent;
 
 /// Four rows of twelve steps, whose error at a step is `ratio(slot, step)` times the noise.
@@ -51,7 +47,7 @@ fn a_replay_explains_an_error_only_in_its_direction_and_at_its_size() {
         ndarray::Array2::from_shape_fn((12, 32), |(_, at)| half::bf16::from_f32(error(at)));
     let probe = Probe::new(&rows, 0, 0, 12, 64);
     let explains = |effect: &dyn Fn(usize) -> f32| {
-        probe.fit(&vec![(0..32).map(effect).collect(); 12]).explains(false)
+        probe.fit(&vec![(0..32).map(effect).collect(); 12]).is_whole()
     };
     assert!(explains(&error));
     assert!(
@@ -59,21 +55,6 @@ fn a_replay_explains_an_error_only_in_its_direction_and_at_its_size() {
             && !explains(&|at| -error(at))
             && !explains(&|at| error(at * at))
     );
-}
-
-#[test]
-fn on_top_of_a_uniform_error_a_replay_must_take_the_error_away() {
-    let rounding = Hypothesis::Attention(Change::CacheIn(Quant::INT8.unscaled()).in_decode());
-    let trial = |fit| Trial { suspect: 0, size: 1.0, best: vec![Some((rounding, vec![], fit)); 3] };
-    let alike =
-        Fit { loss: 0.1, excess: 2.5, cosine: 0.4, closest: 0.6, size: 1.0, ratios: [1.9, 2.0] };
-    let exact = Fit { loss: -2.0, excess: 0.3, cosine: 0.95, ratios: [1.9, 0.6], ..alike };
-    assert!(trial(alike).is_convincing(Scope::Uniform));
-    let within_noise =
-        Fit { loss: -0.4, excess: 0.9, cosine: 0.6, size: 0.7, ratios: [1.5, 1.2], ..alike };
-    assert!(trial(within_noise).is_convincing(Scope::Rows));
-    assert!([alike, within_noise].iter().all(|&fit| !trial(fit).is_convincing(Scope::Local)));
-    assert!(trial(exact).is_convincing(Scope::Local));
 }
 
 #[test]
@@ -86,7 +67,7 @@ fn the_pattern_of_rows_and_the_model_decide_which_kinds_are_suspects() {
         let flags = flags(Sign::Logits, slots, 1);
         line_up(&model.architecture().unwrap(), Timeline(&rows), &flags, &[], Round::Usual)
             .iter()
-            .any(|it| it.kind.name == name)
+            .any(|it| it.name == name)
     };
     assert!(is_suspect("row-stride", &[1, 2, 3]) && !is_suspect("row-stride", &[0, 2, 3]));
     assert!(is_suspect("pad-leak", &[1, 3]) && !is_suspect("pad-leak", &[0, 2]));

@@ -31,7 +31,16 @@ impl Inquiry<'_, '_> {
         let mut cases: Vec<Case> = Vec::new();
         // What others lie on top of comes last, and is the first to know.
         for fault in self.judgement.faults.iter().rev() {
-            let case = self.case(fault.clone());
+            // A fault in one module is larger for some prompts, which takes no second search.
+            let is_placed = |it: &Case| {
+                it.flags()[0].scope == Scope::Uniform && it.diagnosis.location.is_some()
+            };
+            let case = match cases.iter().any(is_placed) && fault.flags.iter().all(is_by_prompt) {
+                true => {
+                    Case { fault: fault.clone(), diagnosis: Diagnosis::default(), direction: None }
+                }
+                false => self.case(fault.clone()),
+            };
             match cases.iter_mut().find(|other| other.accounts_for(&case)) {
                 Some(other) => self.join(other, case),
                 None => cases.insert(0, case),
@@ -41,7 +50,9 @@ impl Inquiry<'_, '_> {
     }
 
     fn join(&self, case: &mut Case, part: Case) {
-        if case.diagnosis.cause.is_none() {
+        if case.diagnosis.cause.is_none()
+            && (part.diagnosis.cause.is_some() || case.diagnosis.location.is_none())
+        {
             case.diagnosis = part.diagnosis;
         }
         let flags = &mut case.fault.flags;
@@ -65,6 +76,9 @@ impl Inquiry<'_, '_> {
             .judgement
             .flags()
             .filter(|it| it.scope == Scope::Local && fault.flags[0].scope != Scope::Local);
+        let on_top = Vec::from_iter(on_top);
+        let is_most = 2 * on_top.len() > fault.flags.len();
+        let on_top = on_top.into_iter().filter(|flag| !(is_most && is_by_prompt(flag)));
         let on_top: HashSet<usize> = on_top.map(|flag| flag.row).collect();
         let mut asked = fault.flags.clone();
         if asked.iter().any(|flag| !on_top.contains(&flag.row)) {
@@ -122,6 +136,11 @@ impl Inquiry<'_, '_> {
     }
 }
 
+/// Whether a row on top of a uniform error may only have a prompt that shows more of that error.
+fn is_by_prompt(flag: &Flag) -> bool {
+    flag.scope == Scope::Local && flag.onset == 0 && flag.ratio.is_some_and(|it| it < 2.0 * GROSS)
+}
+
 /// A faint fault takes some steps to show, but its mechanism says where it began.
 fn place_onset(row: &Measured, flag: &mut Flag, predicted: Option<&usize>) {
     let Some(&onset) = predicted.filter(|&&onset| onset < row.steps.len()) else { return };
@@ -159,9 +178,16 @@ impl Case {
         // NaN is where some faults end, in the rows that they hit hardest.
         let is_nan =
             |it: &Self| it.flags()[0].sign == Sign::NonFinite && it.diagnosis.cause.is_none();
+        let [here, there] = [self, part]
+            .map(|it| it.diagnosis.location.as_ref().map(|it| (&it.module, &it.config)));
+        let is_same_place = here.is_some() && here == there;
         match (own, theirs) {
             _ if !self.is_in_forward_pass() || !part.is_in_forward_pass() => false,
             (Some(own), Some(theirs)) => own == theirs,
+            (_, None) if is_same_place => true,
+            (None, None) if self.diagnosis.location.is_some() => {
+                is_on_top && is_mild && part.diagnosis.location.is_none()
+            }
             (Some(_), None) => is_on_top && is_mild || is_nan(part),
             (None, Some(_)) => is_on_top && is_everywhere || is_nan(self),
             (None, None) => false,

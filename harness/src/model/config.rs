@@ -48,18 +48,27 @@ pub enum Activation {
     },
 }
 
-#[derive(Clone, Debug)]
+/// What a router's logits become before the chosen ones weight their experts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RouterScores {
+    Softmax,
+    Sigmoid,
+    Logits,
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Experts {
     pub count: usize,
     pub chosen: usize,
     pub intermediate: usize,
     /// Whether the chosen experts' weights are scaled to sum to 1.
     pub normalise: bool,
+    pub scores: RouterScores,
     /// For each layer, whether it has experts.
     pub sparse: Vec<bool>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub family: Family,
     pub vocabulary: usize,
@@ -121,6 +130,13 @@ impl Config {
 
     pub fn scale(&self, layer: usize) -> f32 {
         self.attention_scale / if self.scale_by_layer { (layer + 1) as f32 } else { 1.0 }
+    }
+
+    /// Whether the two differ in nothing but how a layer attends.
+    pub fn is_alike_outside_attention(&self, other: &Self) -> bool {
+        let Self { attention_scale, scale_by_layer, windows, rope, local_rope, .. } = other.clone();
+        *other
+            == Self { attention_scale, scale_by_layer, windows, rope, local_rope, ..self.clone() }
     }
 
     pub(super) fn parse(fields: Fields) -> Result<Self> {
@@ -254,17 +270,21 @@ fn standardise(outer: &Fields) -> Result<(Family, Fields)> {
     Ok((family, fields))
 }
 
-fn activation(fields: &Fields, family: Family) -> Result<Activation> {
-    let (key, default) = match family {
-        Family::GptOss => {
-            let (alpha, limit) =
-                (fields.positive("swiglu_alpha")?, fields.positive("swiglu_limit")?);
-            return Ok(Activation::ClampedSwish { alpha: alpha as f32, limit: limit as f32 });
-        }
+/// The key that names the activation, and its value in a file that leaves it out.
+pub(super) fn default_activation(family: Family) -> (&'static str, &'static str) {
+    match family {
         Family::Gpt2 => ("activation_function", "gelu_new"),
         Family::Gemma3 => ("hidden_activation", "gelu_pytorch_tanh"),
         _ => ("hidden_act", "silu"),
-    };
+    }
+}
+
+fn activation(fields: &Fields, family: Family) -> Result<Activation> {
+    if family == Family::GptOss {
+        let (alpha, limit) = (fields.positive("swiglu_alpha")?, fields.positive("swiglu_limit")?);
+        return Ok(Activation::ClampedSwish { alpha: alpha as f32, limit: limit as f32 });
+    }
+    let (key, default) = default_activation(family);
     match fields.or(key, default.to_owned())?.as_str() {
         "silu" | "swish" => Ok(Activation::Silu),
         "relu" => Ok(Activation::Relu),
@@ -322,5 +342,6 @@ fn experts(fields: &Fields, family: Family, layers: usize) -> Result<Option<Expe
     let period = fields.optional_size("decoder_sparse_step")?.unwrap_or(1);
     let dense: Vec<usize> = fields.or("mlp_only_layers", Vec::new())?;
     let sparse = (0..layers).map(|i| (i + 1) % period == 0 && !dense.contains(&i)).collect();
-    Ok(Some(Experts { count, chosen, intermediate: fields.size(intermediate)?, normalise, sparse }))
+    let (intermediate, scores) = (fields.size(intermediate)?, RouterScores::Softmax);
+    Ok(Some(Experts { count, chosen, intermediate, normalise, scores, sparse }))
 }

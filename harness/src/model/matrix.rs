@@ -112,6 +112,10 @@ impl Matrix {
         Self { encoded, offset, rows, row_stride, ..self.clone() }
     }
 
+    pub(super) fn is_encoded(&self) -> bool {
+        self.encoded.is_some()
+    }
+
     pub fn has_contiguous_rows(&self) -> bool {
         self.column_stride == 1
     }

@@ -4,6 +4,7 @@ mod chat;
 mod checkpoint;
 mod common;
 mod config;
+mod edited;
 mod family;
 mod fields;
 mod fingerprint;
@@ -14,6 +15,7 @@ mod modelopt;
 mod prompts;
 mod purpose;
 mod quantised;
+mod rewrite;
 mod rope;
 #[cfg(test)]
 mod tests;
@@ -25,12 +27,12 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 pub use common::CommonConfig;
-pub use config::{Activation, Config, Experts, NormKind};
+pub use config::{Activation, Config, Experts, NormKind, RouterScores};
 pub use matrix::Matrix;
 pub use rope::{Frequencies, Rope, Scaling};
 pub use tokenizer::{LOSE_THEIR_SPACE, Tokenizer, fragment_bytes};
 
-use crate::data::{Declared, Edges, LongRope, ModelId, Recipe, Scenario, Setup, Tokenised};
+use crate::data::{Declared, Edges, Edit, LongRope, ModelId, Recipe, Scenario, Setup, Tokenised};
 use crate::support::{Error, Progress, Result};
 use checkpoint::Checkpoint;
 use fields::Fields;
@@ -155,18 +157,14 @@ impl Model {
     }
 
     pub fn network_with(&self, long_rope: Option<LongRope>) -> Result<&Network> {
-        let choice = long_rope.unwrap_or(LongRope::ByRow);
-        let built = &self.networks[choice as usize];
+        let built = &self.networks[long_rope.unwrap_or(LongRope::ByRow) as usize];
         if let Some(network) = built.get() {
             return Ok(network);
         }
-        let mut config = self.architecture()?;
-        config.rope.iter_mut().for_each(|rope| rope.choose(choice));
+        let config = self.architecture()?;
         self.require_weights()?;
-        let weights = Weights::find(&self.checkpoint, &config)?;
-        config.sinks =
-            weights.layers.iter().filter_map(|it| Some(it.sinks.as_ref()?.row(0))).collect();
-        Ok(built.get_or_init(|| Network { config, weights }))
+        let network = self.network_of(config, &Edit::default(), long_rope)?;
+        Ok(built.get_or_init(|| network))
     }
 
     /// The output head and what its logits are multiplied by, if it can be found.

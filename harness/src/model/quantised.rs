@@ -11,7 +11,7 @@ use crate::support::Result;
 const KEY: &str = "quantization_config";
 
 /// What `quantization_config` says of the weights. Each tensor's own type and scales say the rest.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Scheme {
     /// The rows and columns that share a scale, where they need not divide the matrix.
     pub block: Option<[usize; 2]>,

@@ -1,11 +1,14 @@
 //! Each family's tensor names, resolved into the parts of the one decoder.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use super::checkpoint::Checkpoint;
-use super::config::{Config, Experts};
+use super::config::{Config, Experts, NormKind};
 use super::family::Family;
 use super::matrix::Matrix;
+use super::rewrite;
+use crate::data::{Edit, Weight};
 use crate::support::Result;
 
 /// Where checkpoints keep the language model, and its output head.
@@ -21,7 +24,8 @@ const HEADS: [&str; 2] = ["lm_head", "language_model.lm_head"];
 
 /// The output head of any architecture, where it has a usual name.
 pub(super) fn any_head(checkpoint: &Checkpoint, shape: [usize; 2]) -> Option<Matrix> {
-    let tables = ["embed_tokens", "wte", "word_embeddings"];
+    let tables =
+        ["embed_tokens", "wte", "word_embeddings", "decoder.embed_tokens", "backbone.embeddings"];
     let tied = BODIES.iter().flat_map(|body| tables.map(|table| format!("{body}{table}")));
     let own = HEADS.into_iter().chain(["embed_out"]).map(str::to_owned);
     let mut names = own.chain(tied).map(|name| name + ".weight");
@@ -73,16 +77,22 @@ pub struct Norm {
 }
 
 impl Weights {
-    /// Checks that every tensor is there with the shape that the configuration implies.
-    pub(super) fn find(checkpoint: &Checkpoint, config: &Config) -> Result<Self> {
+    /// Checks that every tensor is there with the shape that the configuration implies, and lists
+    /// those before the head in running order.
+    pub(super) fn find(
+        checkpoint: &Checkpoint,
+        config: &Config,
+        edit: &Edit,
+    ) -> Result<(Self, Vec<Weight>)> {
         let is_gpt2 = config.family == Family::Gpt2;
         let (table, blocks, norm) =
             if is_gpt2 { ("wte", "h", "ln_f") } else { ("embed_tokens", "layers", "norm") };
         let prefix = (BODIES.into_iter())
             .find(|prefix| checkpoint.contains(&format!("{prefix}{table}.weight")))
             .unwrap_or(if is_gpt2 { "transformer." } else { "model." });
-        let root = Scope { checkpoint, config, prefix: String::new() };
-        let body = Scope { checkpoint, config, prefix: prefix.to_owned() };
+        let read = &RefCell::default();
+        let root = Scope { checkpoint, config, edit, read, prefix: String::new() };
+        let body = Scope { prefix: prefix.to_owned(), ..root };
         let shape = [config.vocabulary, config.hidden];
         let embedding = body.weight(table, &shape)?;
         let own_head =
@@ -91,18 +101,17 @@ impl Weights {
             let scope = body.child(&format!("{blocks}.{index}"));
             if is_gpt2 { scope.gpt2_layer() } else { scope.layer(index) }
         });
-        Ok(Self {
-            positions: is_gpt2
-                .then(|| body.weight("wpe", &[config.context, config.hidden]))
-                .transpose()?,
-            layers: layers.collect::<Result<_>>()?,
-            norm: body.norm(norm, config.hidden)?,
-            head: match own_head {
-                None if config.tied_head => embedding.clone(),
-                name => root.weight(name.unwrap_or("lm_head"), &shape)?,
-            },
-            embedding,
-        })
+        let (positions, layers, norm) = (
+            is_gpt2.then(|| body.weight("wpe", &[config.context, config.hidden])).transpose()?,
+            layers.collect::<Result<_>>()?,
+            body.norm(norm, config.hidden)?,
+        );
+        let listed = read.take();
+        let head = match own_head {
+            None if config.tied_head => embedding.clone(),
+            name => root.weight(name.unwrap_or("lm_head"), &shape)?,
+        };
+        Ok((Self { embedding, positions, layers, norm, head }, listed))
     }
 }
 
@@ -125,6 +134,8 @@ impl Linear {
 struct Scope<'a> {
     checkpoint: &'a Checkpoint,
     config: &'a Config,
+    edit: &'a Edit,
+    read: &'a RefCell<Vec<Weight>>,
     prefix: String,
 }
 
@@ -137,10 +148,39 @@ impl Scope<'_> {
         self.checkpoint.contains(&format!("{}{name}", self.prefix))
     }
 
+    /// Every tensor is read through here. `stored` takes a whole name.
+    fn edited(
+        &self,
+        name: &str,
+        shape: &[usize],
+        stored: impl Fn(&str) -> Result<Matrix>,
+    ) -> Result<Matrix> {
+        let name = format!("{}{name}", self.prefix);
+        let matrix = rewrite::read(self.edit, &name, stored)?;
+        let mut read = self.read.borrow_mut();
+        // Each expert reads its own matrix from one stack.
+        if read.iter().rev().take(4).all(|it| it.name != name) {
+            let is_offset = self.config.norm == NormKind::RmsPlusOne
+                && shape.len() == 1
+                && name.ends_with("weight");
+            read.push(Weight { name, shape: shape.into(), offset: f32::from(is_offset) });
+        }
+        Ok(matrix)
+    }
+
     fn tensor(&self, name: &str, shape: &[usize], index: usize) -> Result<Matrix> {
-        // GPT-2's are transposed, which encoded ones cannot be.
-        let scheme = self.config.scheme.filter(|_| self.config.family != Family::Gpt2);
-        self.checkpoint.dequantised(&format!("{}{name}", self.prefix), shape, index, scheme)
+        self.edited(name, shape, |name| {
+            self.checkpoint.dequantised(name, shape, index, self.config.scheme)
+        })
+    }
+
+    /// As [`Self::tensor`], for one that is stored with its last two axes the other way round.
+    fn transposed(&self, name: &str, shape: &[usize], index: usize) -> Result<Matrix> {
+        let mut stored = shape.to_vec();
+        stored.swap(shape.len() - 2, shape.len() - 1);
+        self.edited(name, shape, |name| {
+            Ok(self.checkpoint.matrix(name, &stored, index)?.transposed())
+        })
     }
 
     fn weight(&self, name: &str, shape: &[usize]) -> Result<Matrix> {
@@ -148,18 +188,18 @@ impl Scope<'_> {
     }
 
     fn bias(&self, name: &str, size: usize, present: bool) -> Result<Option<Matrix>> {
-        let name = format!("{}{name}.bias", self.prefix);
-        present.then(|| self.checkpoint.matrix(&name, &[size], 0)).transpose()
+        let stored = |name: &str| self.checkpoint.matrix(name, &[size], 0);
+        present.then(|| self.edited(&format!("{name}.bias"), &[size], stored)).transpose()
     }
 
     fn norm(&self, name: &str, size: usize) -> Result<Norm> {
-        let bias = self.bias(name, size, self.config.family == Family::Gpt2)?;
-        Ok(Norm { gain: self.weight(name, &[size])?, bias })
+        let gain = self.weight(name, &[size])?;
+        Ok(Norm { gain, bias: self.bias(name, size, self.config.family == Family::Gpt2)? })
     }
 
     fn linear(&self, name: &str, outputs: usize, inputs: usize, bias: bool) -> Result<Linear> {
         let matrix = match self.config.family {
-            Family::Gpt2 => self.weight(name, &[inputs, outputs])?.transposed(),
+            Family::Gpt2 => self.transposed(&format!("{name}.weight"), &[outputs, inputs], 0)?,
             _ => self.weight(name, &[outputs, inputs])?,
         };
         Ok(Linear { matrix, bias: self.bias(name, outputs, bias)?.map(|bias| bias.row(0)) })
@@ -250,12 +290,7 @@ impl Scope<'_> {
             let stacked = |name: &str, outputs, inputs| -> Result<_> {
                 let matrix = match self.contains(&format!("{name}_blocks")) {
                     true => self.tensor(name, &[count, outputs, inputs], index)?,
-                    false => {
-                        let name = format!("{}{name}", self.prefix);
-                        self.checkpoint
-                            .matrix(&name, &[count, inputs, outputs], index)?
-                            .transposed()
-                    }
+                    false => self.transposed(name, &[count, outputs, inputs], index)?,
                 };
                 Ok((matrix, self.tensor(&format!("{name}_bias"), &[count, outputs], 0)?.row(index)))
             };

@@ -14,6 +14,7 @@ pub fn of(case: &Case, rows: &[Measured], manifest: &Manifest, reference: &str) 
     let (is_capture, advice) =
         (manifest.backend.name == "capture", case.diagnosis.advice.as_deref());
     let is_open = case.is_in_forward_pass() && advice.is_none();
+    let is_unplaced = is_open && case.diagnosis.location.is_none();
     let is_everywhere =
         case.flags().len() == rows.len() && case.flags().iter().all(|flag| flag.onset == 0);
     let is_about_picks =
@@ -24,9 +25,9 @@ pub fn of(case: &Case, rows: &[Measured], manifest: &Manifest, reference: &str) 
     let is_greedy = rows.iter().all(|row| row.row.sampling.is_greedy());
     let parts = [
         (is_capture && is_greedy && is_about_picks).then_some(DECLARE_SAMPLING),
-        (is_open && is_everywhere).then_some(CHECK_THE_CLAIM),
+        (is_unplaced && is_everywhere).then_some(CHECK_THE_CLAIM),
         advice.or(is_open.then(|| how_to_narrow_down(&manifest.backend, has_layers))),
-        (is_open && case.flags()[0].scope == Scope::Uniform).then_some(DECLARE_IT),
+        (is_unplaced && case.flags()[0].scope == Scope::Uniform).then_some(DECLARE_IT),
     ];
     Some(parts.into_iter().flatten().collect::<Vec<_>>().join(" "))
         .filter(|advice| !advice.is_empty())

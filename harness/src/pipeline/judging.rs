@@ -142,7 +142,8 @@ impl Run {
             Ok(())
         };
         let layers = layers::stored(folder)?;
-        let search = Search { budget: options.search_budget, announce: Some(&mut announce) };
+        let search =
+            Search { budget: options.search_budget, only: None, announce: Some(&mut announce) };
         let mut report =
             complete(examine(reference.as_ref(), manifest, &rows, &policy, search, progress)?);
         report.layers = layers.of(&report.findings);
@@ -162,6 +163,8 @@ impl Run {
 #[derive(Default)]
 pub struct Search<'a> {
     pub budget: Option<u64>,
+    /// Replays only this cause, and looks for no location. [`crate::data::NO_CAUSE`] replays none.
+    pub only: Option<&'a str>,
     /// Gets the report of a failing run before the search begins. With it, Ctrl-C ends only the search.
     pub announce: Option<&'a mut dyn FnMut(Report) -> Result<()>>,
 }
@@ -172,7 +175,7 @@ pub fn examine(
     manifest: &Manifest,
     rows: &[Measured],
     policy: &Policy,
-    Search { budget, mut announce }: Search,
+    Search { budget, only, mut announce }: Search,
     progress: &dyn Progress,
 ) -> Result<Report> {
     let (judgement, mut evidence) = (Judgement::new(rows, policy), Evidence::default());
@@ -199,14 +202,16 @@ pub fn examine(
             return Ok(report);
         }
         let Some(question) = open else { return Ok(report) };
-        let Some(candle) = reference.and_then(Reference::candle) else {
+        let view = usize::from(is_local);
+        let new = || Replayer::new(reference?, &views[view], budget, progress);
+        if replayers[view].is_none() {
+            replayers[view] = new();
+        }
+        let Some(replayer) = &mut replayers[view] else {
             diagnose::answer_by_pattern(rows, question, &mut evidence);
             continue;
         };
-        let view = usize::from(is_local);
-        let replayer = replayers[view]
-            .get_or_insert_with(|| Replayer::new(candle, &views[view], budget, progress));
-        replayer.budget = budget.unwrap_or(replayer.budget);
+        (replayer.budget, replayer.only) = (budget.unwrap_or(replayer.budget), only);
         let fails = report.verdict == Verdict::Fail;
         report.notes.push(UNFINISHED.into());
         if let Some(announce) = announce.take_if(|_| fails) {
@@ -226,8 +231,8 @@ fn blind_spots(reference: &Description, device: &Description) -> Vec<String> {
     if reference.name == Description::of_candle().name {
         return Vec::new();
     }
-    let replays = "Causes that take a replay, and faults within the noise that only a replay \
-        shows: only the candle reference can replay";
+    let replays = "Causes in the cache and the masks, and faults within the noise: only the candle \
+        reference can replay those";
     let is_shared = |name: &&String| *name != "python" && device.versions.contains_key(*name);
     let shared = words::list(reference.versions.keys().filter(is_shared));
     let shared = (!shared.is_empty()).then(|| {

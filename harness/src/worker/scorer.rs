@@ -2,7 +2,7 @@
 
 use super::Launch;
 use super::idle::{self, Lease};
-use super::wire::{self, Message, Query, QueryRow, Request};
+use super::wire::{self, Listing, Message, Query, QueryRow, Request};
 use crate::data::{
     Admission, Description, Failure, FailureKind, Feed, Outcome, Output, Sampling, Scores, Serving,
     Setup, Shape, argmax,
@@ -15,6 +15,7 @@ pub struct RowScores {
     pub logits: Vec<f32>,
     pub router_choices: Vec<f32>,
     pub hidden_states: Vec<f32>,
+    pub outline: Option<Listing>,
     tokens: Vec<u32>,
 }
 
@@ -72,13 +73,13 @@ impl Scorer {
             return Ok(scores);
         }
         let frame = self.process.call(&Request::Score(query), &Silent)?;
-        let Message::Scored { arrays, tokens } = frame.message else {
+        let Message::Scored { arrays, tokens, outline } = frame.message else {
             return Err(self.process.violation("did not answer `score` with `scored`"));
         };
         let mut payload = &frame.payload[..];
         let [logits, router_choices, hidden_states] =
             arrays.map(|array| wire::take(&array, &mut payload).unwrap_or_default());
-        Ok(RowScores { logits, router_choices, hidden_states, tokens })
+        Ok(RowScores { logits, router_choices, hidden_states, outline, tokens })
     }
 
     /// The greedy continuation of `prefix`.

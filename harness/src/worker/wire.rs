@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::data::{
-    Admission, Capabilities, Declared, Dtype, FailureKind, Feed, Output, Padding, Sampling, Scores,
-    Shape,
+    Admission, Capabilities, Declared, Dtype, Edit, FailureKind, Feed, Output, Padding, Sampling,
+    Scores, Shape, Weight,
 };
 use crate::support::{Result, secrets};
 
@@ -67,6 +67,11 @@ pub struct Query<'a> {
     pub hidden_states: bool,
     /// A file of f32 hidden states, which each block starts from.
     pub given: Option<&'a Path>,
+    /// Of a single row: the model is edited for its tokens from position `edit_from` on.
+    pub edit: Option<&'a Edit>,
+    pub edit_from: usize,
+    /// Asks for a [`Listing`] instead of logits.
+    pub outline: bool,
 }
 
 impl<'a> Query<'a> {
@@ -78,6 +83,9 @@ impl<'a> Query<'a> {
             routers: false,
             hidden_states: false,
             given: None,
+            edit: None,
+            edit_from: 0,
+            outline: false,
         }
     }
 }
@@ -113,6 +121,7 @@ pub enum Message {
     Scored {
         arrays: [Array; 3],
         tokens: Vec<u32>,
+        outline: Option<Listing>,
     },
     Released {
         texts: Option<Vec<Option<String>>>,
@@ -131,6 +140,13 @@ pub enum Message {
     Note {
         message: String,
     },
+}
+
+/// A model's weights in running order, and the values of the keys that its config leaves out.
+#[derive(Debug, Default, Deserialize)]
+pub struct Listing {
+    pub weights: Vec<Weight>,
+    pub defaults: Map<String, Value>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -14,6 +14,7 @@ mod help;
 mod host;
 mod known;
 mod layers;
+mod locate;
 mod logits;
 mod logs;
 mod nightly;

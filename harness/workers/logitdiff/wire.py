@@ -30,11 +30,12 @@ class Channel:
                 self._replies.writelines([*payload, END])
             self._replies.flush()
 
-    def send_scores(self, tensors: Sequence[Any], tokens: list[int]) -> None:
+    def send_scores(self, tensors: Sequence[Any], tokens: list[int], outline: Any = None) -> None:
         """The embedded reference's answer to `score`."""
         parts = [arrays.floats(tensor) for tensor in tensors]
         sizes = [{"dtype": part.dtype, "count": part.size} for part in parts]
-        self.send("scored", [part.data for part in parts], arrays=sizes, tokens=tokens)
+        payload = [part.data for part in parts]
+        self.send("scored", payload, arrays=sizes, tokens=tokens, outline=outline)
 
     def send_outputs(self, outputs: Sequence[Output]) -> None:
         rows, payload = [], []

@@ -73,7 +73,6 @@ impl<'s, 'm> Slots<'s, 'm> {
         let shared =
             |past: &Vec<u32>| past.iter().zip(&row.prompt).take_while(|(a, b)| a == b).count();
         let arrival = Arrival {
-            config,
             slot: row.slot,
             prompt_len,
             longest_live_prompt: self.live().map(|(_, r)| r.prompt_len).fold(longest, usize::max),

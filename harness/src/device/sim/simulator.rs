@@ -21,20 +21,30 @@ pub struct Simulator<'m> {
 }
 
 impl<'m> Simulator<'m> {
-    pub fn new(model: &'m Model, setup: &Setup, inject: Option<&str>) -> Result<Self> {
-        let (options, tokenizer) = (&setup.options, model.tokenizer.as_ref());
-        let model = model.network_with(setup.recipe.long_rope)?;
+    pub fn new(files: &'m Model, setup: &Setup, inject: Option<&str>) -> Result<Self> {
+        let (options, tokenizer) = (&setup.options, files.tokenizer.as_ref());
+        let model = files.network_with(setup.recipe.long_rope)?;
         let injection = inject.map(Injection::parse).transpose()?;
         if let Some(injection) = &injection {
             injection.check_model(&model.config)?;
         }
+        let edit = match injection {
+            Some(it) if it.kind == kinds::router_weights::KIND => {
+                kinds::router_weights::planted(it, &files.outline()?)
+            }
+            Some(it) if it.kind == kinds::rope_config::KIND => {
+                kinds::rope_config::planted(it, &files.outline()?)
+            }
+            _ => None,
+        };
+        // Sessions borrow the model for as long as its files. An edited one holds only views of them.
+        let edited = edit.map(|edit| files.edited(&edit, setup.recipe.long_rope)).transpose()?;
+        let model = edited.map_or(model, |edited| Box::leak(Box::new(edited)));
         let decoder = Decoder::new(model, setup.recipe).with_rounding(Rounding::Fused);
-        let router = injection.filter(|it| it.kind == kinds::router_weights::KIND);
         Ok(Self {
             model,
             tokenizer,
-            decoder: (decoder.with_memory(setup.memory))
-                .with_mlp_fault(router.map(kinds::router_weights::planted)),
+            decoder: decoder.with_memory(setup.memory),
             recipe: setup.recipe,
             injection,
             batching: options.get("batching").unwrap_or(Batching::Continuous),

@@ -3,10 +3,10 @@
 use candle_core::{Device, Tensor};
 
 use super::linear::Band;
-use super::{Decoder, MlpFault, ops};
+use super::{Decoder, ops};
 use crate::data::RouterChoice;
-use crate::model::Experts;
 use crate::model::weights::{Linear, Mlp};
+use crate::model::{Experts, RouterScores};
 use crate::support::{Result, kernels::softmax_in_place, vectors};
 
 /// The tokens sent to one expert, with the weight that each gives it.
@@ -30,8 +30,7 @@ impl Decoder<'_> {
         let Some(settings) = &config.experts else { return Ok(input.zeros_like()?) };
         let logits =
             input.apply_op1_no_bwd(&self.product(&router.matrix, router.bias.as_deref(), None))?;
-        let router = Router { settings, fault: self.mlp_fault };
-        let assignments = ops::with_values(&logits, |logits| router.route(logits, margins))?;
+        let assignments = ops::with_values(&logits, |logits| route(settings, logits, margins))?;
         let mut output = vec![0.0; input.elem_count()];
         for (expert, Assignment { tokens, weights }) in experts.iter().zip(&assignments) {
             if tokens.is_empty() {
@@ -59,53 +58,32 @@ impl Decoder<'_> {
     }
 }
 
-/// One call of a router.
-struct Router<'a> {
-    settings: &'a Experts,
-    fault: Option<MlpFault>,
-}
-
-impl Router<'_> {
-    fn route(&self, logits: &[f32], margins: &mut [f32]) -> Vec<Assignment> {
-        let Experts { count, chosen, normalise, .. } = *self.settings;
-        let mut assignments = vec![Assignment::default(); count];
-        for (token, (logits, least)) in logits.chunks(count).zip(margins).enumerate() {
-            let mut ranking: Vec<usize> = (0..count).collect();
-            ranking.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-            if let Some(&[last, next]) = ranking.get(chosen - 1..=chosen) {
-                let spread = vectors::rms_about(logits, vectors::mean(logits));
-                let choice = RouterChoice {
-                    last_chosen: logits[last],
-                    first_rejected: logits[next],
-                    spread,
-                };
-                *least = least.min(choice.margin());
-            }
-            let mut shares = logits.to_vec();
-            softmax_in_place(&mut shares);
-            let picked = &ranking[..chosen];
-            let normalise = match self.fault {
-                Some(MlpFault::RouterNormalisation) => !normalise,
-                Some(MlpFault::EqualExperts) => {
-                    shares.fill(1.0);
-                    true
-                }
-                Some(MlpFault::RawRouterLogits) => {
-                    shares.copy_from_slice(logits);
-                    false
-                }
-                Some(MlpFault::RouterSigmoid) => {
-                    shares = logits.iter().map(|logit| (1.0 + (-logit).exp()).recip()).collect();
-                    normalise
-                }
-                _ => normalise,
-            };
-            let total = if normalise { picked.iter().map(|&e| shares[e]).sum() } else { 1.0 };
-            for &expert in picked {
-                assignments[expert].tokens.push(token as u32);
-                assignments[expert].weights.push(shares[expert] / total);
-            }
+fn route(settings: &Experts, logits: &[f32], margins: &mut [f32]) -> Vec<Assignment> {
+    let Experts { count, chosen, normalise, scores, .. } = *settings;
+    let mut assignments = vec![Assignment::default(); count];
+    for (token, (logits, least)) in logits.chunks(count).zip(margins).enumerate() {
+        let mut ranking: Vec<usize> = (0..count).collect();
+        ranking.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+        if let Some(&[last, next]) = ranking.get(chosen - 1..=chosen) {
+            let spread = vectors::rms_about(logits, vectors::mean(logits));
+            let choice =
+                RouterChoice { last_chosen: logits[last], first_rejected: logits[next], spread };
+            *least = least.min(choice.margin());
         }
-        assignments
+        let mut shares = logits.to_vec();
+        match scores {
+            RouterScores::Softmax => softmax_in_place(&mut shares),
+            RouterScores::Sigmoid => {
+                shares.iter_mut().for_each(|it| *it = (1.0 + (-*it).exp()).recip())
+            }
+            RouterScores::Logits => {}
+        }
+        let (picked, normalise) = (&ranking[..chosen], normalise && scores != RouterScores::Logits);
+        let total = if normalise { picked.iter().map(|&e| shares[e]).sum() } else { 1.0 };
+        for &expert in picked {
+            assignments[expert].tokens.push(token as u32);
+            assignments[expert].weights.push(shares[expert] / total);
+        }
     }
+    assignments
 }

@@ -6,7 +6,7 @@ use ndarray::{Array2, ArrayViewMut2, Axis};
 use super::linear::Band;
 use super::memory::BAND;
 use super::ops::{self, Activate, Normalise};
-use super::{Attention, Block, Decoder, MlpFault, Qkv, parallel};
+use super::{Attention, Block, Decoder, Qkv, parallel};
 use crate::data::Module;
 use crate::model::weights::{FeedForward, Layer, Mlp, Norm};
 use crate::model::{Matrix, NormKind};
@@ -25,40 +25,63 @@ impl Decoder<'_> {
         positions: &[usize],
         attention: &mut dyn Attention,
     ) -> Result<Pass> {
-        let (config, weights) = (&self.model.config, &self.model.weights);
-        let shape = (tokens.len(), config.hidden);
         let mut stream = self.embed(tokens, positions)?;
         let mut router_margins = vec![f32::INFINITY; tokens.len()];
-        let prefills = &attention.prefills();
-        for (index, layer) in weights.layers.iter().enumerate() {
-            let all = Band { layer: index, start: 0, prefills };
-            let mixed = attention.attend(index, self.project(layer, &stream, all)?)?;
-            if let Some(read) = (index + 1 == config.layers).then(|| attention.read()).flatten() {
-                let mut whole = view(shape, &mut stream)?;
-                let mut own: Vec<f32> =
-                    read.iter().flat_map(|&at| whole.row(at).to_vec()).collect();
-                let mut margins: Vec<f32> = read.iter().map(|&at| router_margins[at]).collect();
-                self.add_attention(layer, &mixed.select(Axis(0), &read), &mut own, all)?;
-                self.add_feed_forward(layer, &mut own, &mut margins, all)?;
-                for ((&at, row), margin) in read.iter().zip(own.chunks(config.hidden)).zip(margins)
-                {
-                    whole.row_mut(at).assign(&ndarray::aview1(row));
-                    router_margins[at] = margin;
-                }
-                attention.residual(index, Block::Mlp, whole);
-                break;
-            }
-            self.add_attention(layer, &mixed, &mut stream, all)?;
-            drop(mixed);
-            attention.residual(index, Block::Attention, view(shape, &mut stream)?);
-            self.add_feed_forward(layer, &mut stream, &mut router_margins, all)?;
-            attention.residual(index, Block::Mlp, view(shape, &mut stream)?);
+        for index in 0..self.model.config.layers {
+            self.add_layer(index, &mut stream, &mut router_margins, attention)?;
         }
-        let hidden = ops::array(self.norm(&weights.norm).apply(&stream), config.hidden)?;
-        Ok(Pass { hidden, router_margins })
+        Ok(Pass { hidden: self.final_states(&stream)?, router_margins })
     }
 
-    fn embed(&self, tokens: &[u32], positions: &[usize]) -> Result<Vec<f32>> {
+    /// Takes the residual stream through one layer.
+    pub fn layer(
+        &self,
+        index: usize,
+        stream: &mut [f32],
+        attention: &mut dyn Attention,
+    ) -> Result<()> {
+        let mut router_margins = vec![f32::INFINITY; stream.len() / self.width()];
+        self.add_layer(index, stream, &mut router_margins, attention)
+    }
+
+    pub fn final_states(&self, stream: &[f32]) -> Result<Array2<f32>> {
+        ops::array(self.norm(&self.model.weights.norm).apply(stream), self.width())
+    }
+
+    fn add_layer(
+        &self,
+        index: usize,
+        stream: &mut [f32],
+        router_margins: &mut [f32],
+        attention: &mut dyn Attention,
+    ) -> Result<()> {
+        let (config, layer) = (&self.model.config, &self.model.weights.layers[index]);
+        let shape = (router_margins.len(), config.hidden);
+        let all = Band { layer: index, start: 0, prefills: &attention.prefills() };
+        let mixed = attention.attend(index, self.project(layer, stream, all)?)?;
+        if let Some(read) = (index + 1 == config.layers).then(|| attention.read()).flatten() {
+            let mut whole = view(shape, stream)?;
+            let mut own: Vec<f32> = read.iter().flat_map(|&at| whole.row(at).to_vec()).collect();
+            let mut margins: Vec<f32> = read.iter().map(|&at| router_margins[at]).collect();
+            self.add_attention(layer, &mixed.select(Axis(0), &read), &mut own, all)?;
+            self.add_feed_forward(layer, &mut own, &mut margins, all)?;
+            for ((&at, row), margin) in read.iter().zip(own.chunks(config.hidden)).zip(margins) {
+                whole.row_mut(at).assign(&ndarray::aview1(row));
+                router_margins[at] = margin;
+            }
+            attention.residual(index, Block::Mlp, whole);
+            return Ok(());
+        }
+        self.add_attention(layer, &mixed, stream, all)?;
+        drop(mixed);
+        attention.residual(index, Block::Attention, view(shape, stream)?);
+        self.add_feed_forward(layer, stream, router_margins, all)?;
+        attention.residual(index, Block::Mlp, view(shape, stream)?);
+        Ok(())
+    }
+
+    /// The residual stream before the first layer.
+    pub fn embed(&self, tokens: &[u32], positions: &[usize]) -> Result<Vec<f32>> {
         let (config, weights) = (&self.model.config, &self.model.weights);
         let dtype = self.recipe.dtype;
         if let Some(id) = tokens.iter().find(|&&id| id as usize >= config.vocabulary) {
@@ -184,14 +207,8 @@ impl Decoder<'_> {
         let mut inner = self.linear(Module::Up, &mlp.up, input, band)?;
         match &mlp.gate {
             Some(gate) => {
-                let mut other = self.linear(Module::Gate, gate, input, band)?;
-                match self.mlp_fault {
-                    Some(MlpFault::GateSwapped) => {}
-                    Some(MlpFault::GateInBlocks(size)) => {
-                        [inner, other] = alternating(&Tensor::cat(&[other, inner], 1)?, size)?;
-                    }
-                    _ => std::mem::swap(&mut inner, &mut other),
-                }
+                let other =
+                    std::mem::replace(&mut inner, self.linear(Module::Gate, gate, input, band)?);
                 inner.inplace_op2(&other, &activate)?
             }
             None => inner.inplace_op1(&activate)?,
@@ -243,12 +260,4 @@ impl Decoder<'_> {
 
 fn view(shape: (usize, usize), values: &mut [f32]) -> Result<ArrayViewMut2<'_, f32>> {
     Ok(ArrayViewMut2::from_shape(shape, values).map_err(candle_core::Error::wrap)?)
-}
-
-/// The even and the odd blocks of `size` columns.
-fn alternating(joined: &Tensor, size: usize) -> Result<[Tensor; 2]> {
-    let tokens = joined.dim(0)?;
-    let blocks = joined.reshape((tokens, (), 2, size))?;
-    let half = |at| blocks.narrow(2, at, 1)?.force_contiguous()?.reshape((tokens, ()));
-    Ok([half(0)?, half(1)?])
 }

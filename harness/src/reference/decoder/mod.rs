@@ -1,6 +1,6 @@
 //! The one decoder behind the reference, the twin, the simulator and fault replay.
 
-mod cholesky;
+pub mod cholesky;
 mod experts;
 mod gemm;
 mod generate;
@@ -78,37 +78,21 @@ pub enum Rounding {
     Fused,
 }
 
-/// A fault outside attention, for a replay.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum MlpFault {
-    /// Experts' weights sum to 1 where the config says that they do not, or the other way round.
-    RouterNormalisation,
-    EqualExperts,
-    /// The router's logits are the weights, with no softmax.
-    RawRouterLogits,
-    RouterSigmoid,
-    /// The activation is applied to the up projection, and not to the gate.
-    GateSwapped,
-    /// Gate and up are joined end to end, but read as if they alternated in blocks of this size.
-    GateInBlocks(usize),
-}
-
 #[derive(Clone)]
 pub struct Decoder<'m> {
-    model: &'m Network,
+    pub model: &'m Network,
     recipe: Recipe,
     rounding: Rounding,
     order: Order,
     budget: Budget,
     prepared: Arc<Prepared>,
-    mlp_fault: Option<MlpFault>,
 }
 
 impl<'m> Decoder<'m> {
     pub fn new(model: &'m Network, recipe: Recipe) -> Self {
         let (rounding, order) = (Rounding::Eager, Order::Fixed);
         let (budget, prepared) = (Budget::new(None), Arc::default());
-        Self { model, recipe, rounding, order, budget, prepared, mlp_fault: None }
+        Self { model, recipe, rounding, order, budget, prepared }
     }
 
     /// This decoder with other numerics. The two share the weights that they convert alike.
@@ -126,8 +110,15 @@ impl<'m> Decoder<'m> {
         Self { rounding, order, ..self }
     }
 
-    pub fn with_mlp_fault(self, mlp_fault: Option<MlpFault>) -> Self {
-        Self { mlp_fault, ..self }
+    /// This decoder on an edited model. The two share the weights that they convert alike.
+    pub fn with_model<'e>(&self, model: &'e Network) -> Decoder<'e> {
+        let Self { recipe, rounding, order, budget, .. } = *self;
+        Decoder { model, recipe, rounding, order, budget, prepared: self.prepared.clone() }
+    }
+
+    /// Faster for few tokens, whose last bits then depend on their company.
+    pub fn in_any_order(self) -> Self {
+        Self { order: Order::Adaptive, ..self }
     }
 
     /// `limit` is for the whole process, of which one decoder takes a part.

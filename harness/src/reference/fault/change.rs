@@ -77,11 +77,7 @@ pub enum Change {
     PositionShift(f32),
     /// Every token gets this position.
     PositionStuck(usize),
-    Theta(f64),
-    RopeUnscaled,
     RopeFactors(LongRope),
-    /// All frequencies are divided by this.
-    RopeStretched(f32),
     /// Pairs (2i, 2i+1) are rotated in place of (i, i + d/2).
     Interleaved,
     /// Something on the way to the rotation angle keeps this many mantissa bits.

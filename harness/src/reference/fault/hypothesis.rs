@@ -1,8 +1,7 @@
 //! A hypothesis of what a device did to a row, which the reference can replay.
 
 use crate::data::{LongRope, Padding, Row};
-use crate::reference::decoder::MlpFault;
-use crate::reference::fault::{AttentionFault, Change, PadQueries, Rounded};
+use crate::reference::fault::{AttentionFault, Change, PadQueries, Portion, Rounded};
 use crate::support::words::count;
 
 /// `from` is the index of another measured row.
@@ -29,7 +28,6 @@ pub enum Hypothesis {
     },
     /// A pad that the device did not report is written over the prompt's last token.
     Overwritten(Pad),
-    Mlp(MlpFault),
     /// From `step` on, the row has the cache of `from`.
     Moved {
         from: usize,
@@ -45,8 +43,11 @@ pub enum Hypothesis {
         from: usize,
         offset: isize,
     },
-    /// The logits have nothing to do with the hidden state.
-    NoHead,
+    /// Step 0 is read so many columns from the prompt's last, with `pad` in those after it.
+    ReadAt {
+        offset: isize,
+        pad: u32,
+    },
 }
 
 /// Which of an earlier row's cells a row sees.
@@ -86,7 +87,7 @@ impl Hypothesis {
             Self::Leftovers { how, .. } => {
                 matches!(how, Reuse::Beside | Reuse::Continued | Reuse::Instead { prefill: true })
             }
-            Self::Mlp(_) | Self::Padded(..) => true,
+            Self::ReadAt { .. } | Self::Padded(..) => true,
             _ => false,
         }
     }
@@ -95,11 +96,7 @@ impl Hypothesis {
     pub fn is_layered(self) -> bool {
         use Hypothesis::*;
         let is_continued = matches!(self, Leftovers { how: Reuse::Continued, .. });
-        !is_continued && !matches!(self, Fed { .. } | Spliced { .. } | Mlp(_) | NoHead)
-    }
-
-    pub fn mlp(self) -> Option<MlpFault> {
-        if let Self::Mlp(fault) = self { Some(fault) } else { None }
+        !is_continued && !matches!(self, Fed { .. } | Spliced { .. } | ReadAt { .. })
     }
 
     /// The other row whose cache it needs.
@@ -126,9 +123,7 @@ impl Hypothesis {
         use Hypothesis::*;
         matches!(
             self,
-            Attention(AttentionFault { change: Change::HeadModulo, .. })
-                | Mlp(MlpFault::GateSwapped | MlpFault::GateInBlocks(_))
-                | Overwritten(_)
+            Attention(AttentionFault { change: Change::HeadModulo, .. }) | Overwritten(_)
         )
     }
 
@@ -150,12 +145,13 @@ impl Hypothesis {
         })
     }
 
-    /// Keys that are scaled in the prefill too cannot be told from a wrong softmax scale.
-    pub fn is_ambiguous(self) -> bool {
+    /// Keys that are scaled in the prefill too cannot be told from a wrong softmax scale, nor the
+    /// values of a few layers from their weights.
+    pub fn is_ambiguous(self, portion: Portion) -> bool {
         let Self::Attention(AttentionFault { change, prefill: true, .. }) = self else {
             return false;
         };
-        matches!(change, Change::CacheScale { values: 1.0, .. })
+        matches!(change, Change::CacheScale { values, .. } if values == 1.0 || portion != Portion::Whole)
     }
 
     /// The flag and the value that would declare this, if a healthy device may do it.
@@ -183,11 +179,7 @@ impl Hypothesis {
     pub fn involves_others(self) -> bool {
         !matches!(
             self,
-            Self::Attention(_)
-                | Self::Padded(..)
-                | Self::Overwritten(_)
-                | Self::Mlp(_)
-                | Self::NoHead
+            Self::Attention(_) | Self::Padded(..) | Self::Overwritten(_) | Self::ReadAt { .. }
         )
     }
 
@@ -208,9 +200,7 @@ impl Hypothesis {
             MaskLeak { .. } | PadWrite | Edited(..) | CacheIn(_) | CacheRounded { .. } => {
                 Some(first)
             }
-            CacheScale { .. } | PositionShift(_) | Theta(_) | RopeUnscaled | RopeStretched(_) => {
-                Some(first)
-            }
+            CacheScale { .. } | PositionShift(_) => Some(first),
             _ => None,
         }
     }
@@ -236,20 +226,16 @@ impl Hypothesis {
             }
             Self::Leftovers { .. } => "the slot's previous row left visible".into(),
             Self::Overwritten(_) => words(Change::PadWrite),
-            Self::Mlp(MlpFault::RouterNormalisation) => {
-                "the config's normalisation of router weights reversed".into()
-            }
-            Self::Mlp(MlpFault::GateSwapped) => "the MLP's gate and up projections swapped".into(),
-            Self::Mlp(MlpFault::GateInBlocks(size)) => {
-                format!("the fused gate and up projections split in blocks of {size}")
-            }
-            Self::Mlp(MlpFault::RawRouterLogits) => "no softmax in the router".into(),
-            Self::Mlp(MlpFault::RouterSigmoid) => "a sigmoid in the router".into(),
-            Self::Mlp(MlpFault::EqualExperts) => "the chosen experts weighted equally".into(),
             Self::Moved { .. } => "the cache of a row that had just ended".into(),
             Self::Pads { .. } => "a newly admitted row's padding written over the prompt".into(),
             Self::Aliased { .. } => "another slot's cache writes landing in this one".into(),
-            Self::NoHead => "a random output head".into(),
+            Self::ReadAt { offset, .. } => {
+                let side = if offset < 0 { "before" } else { "after" };
+                format!(
+                    "step 0 read {} {side} the prompt's last",
+                    count(offset.unsigned_abs(), "column")
+                )
+            }
         }
     }
 }
@@ -283,11 +269,8 @@ fn words(change: Change) -> String {
         }
         PositionShift(shift) => format!("positions shifted by {shift:+.2}"),
         PositionStuck(position) => format!("the position stuck at {position}"),
-        Theta(theta) => format!("a RoPE theta of about {theta:.0}"),
         RopeFactors(LongRope::ByRow) => "long RoPE's factors chosen by the row's length".into(),
         RopeFactors(choice) => format!("long RoPE's {} factors at every length", choice.name()),
-        RopeUnscaled => "no RoPE scaling".into(),
-        RopeStretched(factor) => format!("RoPE frequencies divided by {factor:.2}"),
         Interleaved => "interleaved RoPE pairs".into(),
         RopeRounded { what, bits } => {
             let what = match what {

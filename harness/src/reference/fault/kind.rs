@@ -100,8 +100,7 @@ pub struct Injection {
 }
 
 /// What a fault can depend on when a row is admitted.
-pub struct Arrival<'m> {
-    pub config: &'m Config,
+pub struct Arrival {
     pub slot: usize,
     pub prompt_len: usize,
     pub longest_live_prompt: usize,

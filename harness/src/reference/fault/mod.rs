@@ -17,5 +17,5 @@ pub use change::{AttentionFault, Change, Edit, PadQueries, Rounded, Site};
 pub use hypothesis::{Hypothesis, Pad, Reuse};
 pub use kind::{Arrival, Injection, KINDS, Kind, Search, Settings};
 pub use lane::{Lane, Lanes, Work};
-pub use lineup::{Alternatives, Lineup, Stretch};
+pub use lineup::{Lineup, Stretch};
 pub use portion::Portion;

@@ -28,6 +28,10 @@ impl Portion {
         }
     }
 
+    pub fn first_layer(self) -> usize {
+        if let Self::Layers(first, _) = self { first } else { 0 }
+    }
+
     /// Follows the words of a hypothesis.
     pub fn words(self) -> String {
         match self {

@@ -1,7 +1,7 @@
 //! Rotary positions, with the changes that can be made to them.
 
 use super::change::{Change, Rounded, keep_bits};
-use crate::model::{Rope, Scaling};
+use crate::model::Rope;
 
 /// The rotation of one token.
 pub struct Rotation {
@@ -14,11 +14,8 @@ impl Rotation {
     /// `length` is how many tokens the row has so far.
     pub fn new(rope: &Rope, position: f32, length: usize, change: Option<Change>) -> Self {
         let mut rope = rope.clone();
-        match change {
-            Some(Change::Theta(theta)) => rope.theta = theta,
-            Some(Change::RopeUnscaled) => rope.scaling = Scaling::None,
-            Some(Change::RopeFactors(choice)) => rope.choose(choice),
-            _ => {}
+        if let Some(Change::RopeFactors(choice)) = change {
+            rope.choose(choice);
         }
         let frequencies = rope.frequencies(length);
         let turn = |&frequency: &f32| {
@@ -55,7 +52,6 @@ fn angle(position: f32, frequency: f32, change: Option<Change>) -> f32 {
         Some(Change::RopeSwitch { at, factor }) if position >= at as f32 => {
             position * frequency / factor
         }
-        Some(Change::RopeStretched(factor)) => position * frequency / factor,
         _ => position * frequency,
     }
 }

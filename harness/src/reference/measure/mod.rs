@@ -15,8 +15,9 @@ mod traces;
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::OnceLock;
 
-use crate::data::{Recipe, Row, Trace};
+use crate::data::{Outline, Recipe, Row, Trace};
 use crate::model::Model;
 use crate::reference::decoder::Sequence;
 use crate::reference::golden::{Golden, Owner, Store, Unusable};
@@ -38,6 +39,7 @@ pub struct Reference<'m> {
     /// Forced rows get goldens, which hold their tokens. Otherwise they are cached as free rows are.
     keeps_tokens: bool,
     chosen: Chosen<'m>,
+    outline: OnceLock<Outline>,
     memory: Option<u64>,
 }
 
@@ -84,6 +86,7 @@ impl<'m> Reference<'m> {
             has_adapter,
             keeps_tokens: true,
             chosen,
+            outline: OnceLock::new(),
             memory,
         })
     }
@@ -147,6 +150,23 @@ impl<'m> Reference<'m> {
             Chosen::Candle(candle) => Some(candle),
             Chosen::Workers(_) => None,
         }
+    }
+
+    /// A worker that can score under an edit.
+    pub fn editor(&self) -> Option<&Workers<'m>> {
+        match &self.chosen {
+            Chosen::Workers(workers) if self.kind == Kind::Transformers => Some(workers),
+            _ => None,
+        }
+    }
+
+    /// The model's modules and config keys, as this reference runs it.
+    pub fn outline(&self) -> Result<&Outline> {
+        if let Some(outline) = self.outline.get() {
+            return Ok(outline);
+        }
+        let outline = self.editor().map_or_else(|| self.model.outline(), Workers::outline)?;
+        Ok(self.outline.get_or_init(|| outline))
     }
 
     /// The right logits of each row's steps.

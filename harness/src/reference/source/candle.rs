@@ -1,4 +1,4 @@
-//! Our own decoder as the reference. Only it can replay faults.
+//! Our own decoder as the reference. Only it can replay faults of the cache and the masks.
 
 use ndarray::{Array4, ArrayView2, Axis};
 

@@ -10,7 +10,8 @@ use tempfile::TempDir;
 use super::choice::{Choice, Kind};
 use super::interface::Source;
 use crate::data::{
-    Description, Dtype, Failure, FailureKind, NearTie, Outcome, Recipe, RouterChoice, Scenario,
+    Description, Dtype, Edit, Failure, FailureKind, NearTie, Outcome, Outline, Recipe,
+    RouterChoice, Scenario,
 };
 use crate::model::Model;
 use crate::reference::decoder::{HeadSpace, Scored, Sequence};
@@ -170,6 +171,37 @@ impl<'m> Workers<'m> {
             ),
             "give --model the model that the reference runs",
         )
+    }
+
+    /// Without modules, if the worker cannot list them.
+    pub fn outline(&self) -> Result<Outline> {
+        let scores = self.try_to_score(Query { outline: true, ..Query::new(&[]) }, false)?;
+        let listed = scores.and_then(|it| it.outline).unwrap_or_default();
+        Ok(Outline::new(listed.weights, self.model.config_file(), listed.defaults))
+    }
+
+    /// The logits of a row's steps, with `edit` from position `from` on. None if the model cannot run so.
+    pub fn edited(
+        &self,
+        row: Sequence,
+        edit: &Edit,
+        from: usize,
+        of_twin: bool,
+    ) -> Result<Option<Array2<f32>>> {
+        let rows = [query_row(&row)];
+        let query = Query { edit: Some(edit), edit_from: from, ..Query::new(&rows) };
+        Ok(self.try_to_score(query, of_twin)?.and_then(|it| self.matrix(&[row], it.logits).ok()))
+    }
+
+    /// An edit may take the worker down, which must not cost the run its verdict.
+    fn try_to_score(&self, query: Query, of_twin: bool) -> Result<Option<RowScores>> {
+        match self.score(query, of_twin) {
+            Err(Error::Input { .. }) => {
+                *self.slot(false) = None;
+                Ok(None)
+            }
+            scores => scores.map(Some),
+        }
     }
 
     fn goldens(&self, rows: &[Sequence]) -> Result<Vec<Golden>> {

@@ -43,13 +43,15 @@ def exact_state(model: Any, tensors: list[Stored]) -> dict[str, torch.Tensor] | 
     return state
 
 
-def converting(loaded: Any, state: dict[str, torch.Tensor], dtype: torch.dtype) -> Any:
+def converting(
+    loaded: Any, state: dict[str, torch.Tensor], dtype: torch.dtype, config: Any = None
+) -> Any:
     """What `from_pretrained` gives for `dtype`, holding only one layer in it at a time.
 
     A weight is NaN outside its own layer's call, so a model that reads it there gives no
     plausible logits.
     """
-    model, device = _without_weights(loaded, dtype), loaded.device
+    model, device = _without_weights(loaded, config or loaded.config, dtype), loaded.device
     kept_wide = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     if dtype == torch.float16:
         kept_wide += getattr(model, "_keep_in_fp32_modules", None) or ()
@@ -78,11 +80,11 @@ def converting(loaded: Any, state: dict[str, torch.Tensor], dtype: torch.dtype) 
     return model.eval()
 
 
-def _without_weights(loaded: Any, dtype: torch.dtype) -> Any:
+def _without_weights(loaded: Any, config: Any, dtype: torch.dtype) -> Any:
     """Buffers are computed anew, since a narrow dtype may have rounded the loaded model's."""
     arguments = {DTYPE_KEYWORD: dtype, "attn_implementation": "eager"}
     with empty_weights():
-        return type(loaded)._from_config(copy.deepcopy(loaded.config), **arguments)
+        return type(loaded)._from_config(copy.deepcopy(config), **arguments)
 
 
 def _layers(model: Any) -> list[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, Callable
 
 import numpy
@@ -13,6 +13,7 @@ import transformers
 
 from ..engine import Capabilities, Description, Reporter, Setup, Shape
 from .blocks import Blocks
+from .edits import Editor
 from .packing import Pack, Span, alone, packs
 from .routers import Routers
 from .sides import Sides
@@ -25,6 +26,7 @@ NOTHING = torch.empty(0)
 class ScoringEngine:
     def __init__(self, setup: Setup, reporter: Reporter) -> None:
         self.sides, self.reporter = Sides(setup), reporter
+        self.editor = Editor(self.sides)
         config = self.sides["f32"].config
         self.config = getattr(config, "text_config", None) or config
         rope = str(getattr(self.config, "rope_scaling", None))
@@ -46,12 +48,14 @@ class ScoringEngine:
         return Capabilities()
 
     @torch.no_grad()
-    def score(self, query: dict[str, Any]) -> tuple[list[Any], list[int]]:
-        """Logits, routers' choices and hidden states, and then any new tokens.
+    def score(self, query: dict[str, Any]) -> tuple[Any, ...]:
+        """Logits, routers' choices and hidden states, then any new tokens, and any outline.
 
         Each holds one row after another.
         """
         dtype = query["dtype"]
+        if query.get("outline") or query.get("edit"):
+            return self._edited(query)
         spans: list[Span] = []
         for row in query["rows"]:
             first = spans[-1].first + spans[-1].steps if spans else 0
@@ -65,6 +69,15 @@ class ScoringEngine:
         if query["hidden_states"]:
             return [NOTHING] * 2 + [self._hidden_states(dtype, spans[0], query["given"])], []
         return [*self._score(dtype, spans, query["routers"]), NOTHING], []
+
+    def _edited(self, query: dict[str, Any]) -> tuple[Any, ...]:
+        """Many edits make a model that cannot be built or run, which gives nothing."""
+        with suppress(Exception):
+            if query["outline"]:
+                return [NOTHING] * 3, [], self.editor.outline()
+            row, edit, start = query["rows"][0], query["edit"], query["edit_from"]
+            return [self.editor.logits(query["dtype"], row, edit, start), NOTHING, NOTHING], []
+        return [NOTHING] * 3, []
 
     def _score(self, dtype: str, spans: list[Span], has_routers: bool) -> list[torch.Tensor]:
         count = sum(span.steps for span in spans)

@@ -39,6 +39,16 @@ class Sides:
         self.converting.discard(dtype)
         self.models[dtype] = self._declared(self._load(dtype), dtype)
 
+    def state(self, dtype: str) -> dict[str, torch.Tensor]:
+        """The values of that model's tensors, even where it holds them only during a call."""
+        model = self[dtype]
+        return (dtype in self.converting and self._exact_state) or dict(model.state_dict())
+
+    def with_config(self, dtype: str, config: Any) -> Any:
+        """A model with another config, which shares the weights."""
+        state, own = self.state(dtype), loading.DTYPES[dtype]
+        return self._declared(by_layer.converting(self[dtype], state, own, config), dtype)
+
     @cached_property
     def _exact_state(self) -> dict[str, torch.Tensor] | None:
         return by_layer.exact_state(self[str(self.stored_dtype)], self.memory.tensors)

@@ -39,7 +39,9 @@ fn suspects(lineup: &mut Lineup) {
         let prefill = lineup.maybe_prefill;
         lineup.fault(&sizes[..1], move |size| scale(share * size, size).in_prefill_if(prefill));
     }
-    for format in ["fp8:none", "fp8", "int8:none", "int8", "int8:32", "bfp8"].map(Quant::named) {
+    for format in
+        ["fp8:none", "fp8", "int8:none", "int8", "int8:32", "bfp8", "q4_0"].map(Quant::named)
+    {
         lineup.either_way(&[], move |_| Change::CacheIn(format));
     }
     lineup.either_way(&[], |_| Change::CacheRounded { bits: 2 });

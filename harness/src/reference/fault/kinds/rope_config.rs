@@ -1,6 +1,6 @@
-use crate::data::LongRope;
+use crate::data::{Edit, LongRope, Outline};
 use crate::model::{Config, Scaling};
-use crate::reference::fault::{Change, Kind, Lineup, Search, Settings};
+use crate::reference::fault::{Change, Injection, Kind, Lineup, Search, Settings};
 
 pub const KIND: Kind = Kind {
     name: "rope-config",
@@ -13,33 +13,36 @@ pub const KIND: Kind = Kind {
         lacks,
         ..Settings::NONE
     },
-    plant: |it, row| {
-        let right = (0..row.config.layers).find_map(|layer| row.config.rope(layer))?.theta;
-        let wrong = if right == 10_000.0 { 1_000_000.0 } else { 10_000.0 };
-        let theta = Change::Theta(right * (wrong / right).powf(f64::from(it.strength)));
-        Some(if it.variant == "theta" { theta } else { Change::RopeUnscaled }.everywhere())
-    },
+    plant: |_, _| None,
     search: Search::ByLength(suspects, |_| {}),
 };
 inventory::submit!(KIND);
 
+/// All else of this kind is an edit of the config.
 fn suspects(lineup: &mut Lineup) {
     let Some(rope) = lineup.config.any_rope().filter(|_| lineup.maybe_prefill) else { return };
-    let theta = rope.theta;
-    let usual = if theta == 1e4 { -2.3 } else { (1e4 / theta).ln() as f32 };
-    lineup.fault(&[usual, usual / 4.0, -usual], move |size| {
-        Change::Theta(theta * f64::from(size).exp()).everywhere()
-    });
-    lineup.fault(&[0.7, 2.1], |size| Change::RopeStretched(size.exp()).everywhere());
     if let Scaling::Long { choice: declared, .. } = rope.scaling {
-        let choices = [LongRope::Long, LongRope::ByRow];
-        for choice in choices.into_iter().filter(|&it| it != declared) {
+        for choice in [LongRope::Long, LongRope::ByRow].into_iter().filter(|&it| it != declared) {
             lineup.fault(&[], move |_| Change::RopeFactors(choice).everywhere());
         }
     }
-    if rope.scaling != Scaling::None {
-        lineup.fault(&[], |_| Change::RopeUnscaled.everywhere());
+}
+
+pub fn planted(injection: Injection, outline: &Outline) -> Option<Edit> {
+    let keys = outline.keys();
+    if injection.variant == "unscaled" {
+        let key = ["rope_type", "type"].into_iter().find_map(|name| {
+            keys.iter().find(|key| key.name() == name && key.value != "default")
+        })?;
+        return Some(outline.with_key(&key.path, Some("default".into())));
     }
+    let key = keys.iter().find(|key| key.name() == "rope_theta")?;
+    let right = key.value.as_f64()?;
+    let wrong = if right == 10_000.0 { 1_000_000.0 } else { 10_000.0 };
+    Some(outline.with_key(
+        &key.path,
+        Some((right * (wrong / right).powf(injection.strength.into())).into()),
+    ))
 }
 
 fn lacks(config: &Config, variant: &str) -> Option<&'static str> {

@@ -1,5 +1,5 @@
-use crate::reference::decoder::MlpFault;
-use crate::reference::fault::{Hypothesis, Injection, Kind, Lineup, Search, Settings};
+use crate::data::{Edit, Outline, Part};
+use crate::reference::fault::{Injection, Kind, Search, Settings};
 
 pub const KIND: Kind = Kind {
     name: "router-weights",
@@ -12,23 +12,30 @@ pub const KIND: Kind = Kind {
         ..Settings::NONE
     },
     plant: |_, _| None,
-    search: Search::AtAnyLength(suspects),
+    search: Search::ByPattern,
 };
 inventory::submit!(KIND);
 
-pub fn planted(injection: Injection) -> MlpFault {
+const NORMALISED: &str = "norm_topk_prob";
+
+pub fn planted(injection: Injection, outline: &Outline) -> Option<Edit> {
     if injection.variant == "equal" {
-        MlpFault::EqualExperts
-    } else {
-        MlpFault::RouterNormalisation
+        return equal_experts(outline).map(|(edit, _)| edit);
     }
+    let key = outline.keys().into_iter().find(|key| key.name() == NORMALISED)?;
+    Some(outline.with_key(&key.path, Some((key.value != true).into())))
 }
 
-fn suspects(lineup: &mut Lineup) {
-    if lineup.maybe_prefill && lineup.config.experts.is_some() {
-        use MlpFault::*;
-        for fault in [RouterNormalisation, EqualExperts, RawRouterLogits, RouterSigmoid] {
-            lineup.add(&[], move |_, _| vec![Hypothesis::Mlp(fault)]);
-        }
-    }
+/// With the first layer's router. Logits that are scaled to next to nothing keep their order.
+pub fn equal_experts(outline: &Outline) -> Option<(Edit, &Part)> {
+    let is_router = |part: &&Part| {
+        ["router", "router.layer", ".gate"].iter().any(|end| part.name.ends_with(end))
+    };
+    let router = outline.parts.iter().find(is_router)?;
+    let key = outline.keys().into_iter().find(|key| key.name() == NORMALISED);
+    let config = key.and_then(|key| outline.with_key(&key.path, Some(true.into())).config);
+    Some((
+        Edit { config, ..Outline::gains(outline.peers(router).map(|part| (part, 2f32.powi(-10)))) },
+        router,
+    ))
 }

@@ -1,6 +1,5 @@
 use crate::model::Config;
-use crate::reference::decoder::MlpFault;
-use crate::reference::fault::{Change, Hypothesis, Kind, Lineup, Search, Settings};
+use crate::reference::fault::{Change, Kind, Lineup, Search, Settings};
 
 pub const KIND: Kind = Kind {
     name: "weight-mapping",
@@ -19,21 +18,10 @@ pub const KIND: Kind = Kind {
 };
 inventory::submit!(KIND);
 
+/// All else of this kind is an edit of tensors.
 fn suspects(lineup: &mut Lineup) {
-    if lineup.maybe_prefill {
-        lineup.add(&[], |_, _| vec![Hypothesis::NoHead]);
-        lineup.add(&[], |_, _| vec![Hypothesis::Mlp(MlpFault::GateSwapped)]);
-        // Interleaved, and as shards of two and of eight ranks expect them.
-        let width = lineup.config.intermediate;
-        let shards = [2, 8].into_iter().filter(|&ranks| width.is_multiple_of(ranks));
-        for size in shards.map(|ranks| width / ranks).chain([1]) {
-            if lineup.config.experts.is_none() {
-                lineup.add(&[], move |_, _| vec![Hypothesis::Mlp(MlpFault::GateInBlocks(size))]);
-            }
-        }
-        if is_grouped(lineup.config) {
-            lineup.fault(&[], |_| Change::HeadModulo.everywhere());
-        }
+    if lineup.maybe_prefill && is_grouped(lineup.config) {
+        lineup.fault(&[], |_| Change::HeadModulo.everywhere());
     }
 }
 

@@ -24,6 +24,7 @@ inventory::submit!(KIND);
 
 fn suspects(lineup: &mut Lineup) {
     if lineup.config.any_window().is_some() {
+        // A mask may also lose its window in one phase or in some layers, which no edit says.
         for keys in [i32::MAX, 1, -1, 2, 3, 4, 6, 8] {
             lineup.either_way(&[], move |_| Change::WindowWider(keys));
         }
