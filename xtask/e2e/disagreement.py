@@ -1,7 +1,7 @@
 """Holds `generate` to a plain eager pass of the same release, and uses nothing of logitdiff.
 
 Usage: disagreement.py FOLDER...
-For each model, prints the ways of calling that disagree, and some logits to compare releases by.
+For each model, prints the ways of calling that disagree, or else logits to compare releases by.
 """
 
 import json
@@ -64,7 +64,7 @@ def disagreements(folder: str) -> tuple[dict[str, Any], list[float]]:
         except Exception as failure:
             # No release promises these two for every family.
             found |= {} if name in ("chunks", "second turn") else {name: repr(failure)[:80]}
-    return found, load()(prompt(60)[None]).logits[0, -1, :32].tolist()
+    return found, [] if found else load()(prompt(60)[None]).logits[0, -1, :32].tolist()
 
 
 if __name__ == "__main__":

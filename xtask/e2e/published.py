@@ -28,6 +28,11 @@ CONFIGS: dict[str, Any] = {
         "mixtral", 56, 6144, (48, 8), intermediate_size=16384, vocab_size=32000, rope_theta=1e6,
         num_local_experts=8, num_experts_per_tok=2, sliding_window=None,
     ),
+    "Qwen3-0.6B": decoder(
+        "qwen3", 28, 1024, (16, 8), head_dim=128, intermediate_size=3072, vocab_size=151936,
+        max_position_embeddings=40960, rope_theta=1e6, tie_word_embeddings=True,
+        sliding_window=None, max_window_layers=28, bos_token_id=151643, eos_token_id=151645,
+    ),
     "Qwen3-30B-A3B": decoder(
         "qwen3_moe", 48, 2048, (32, 4), head_dim=128, intermediate_size=6144, vocab_size=151936,
         moe_intermediate_size=768, num_experts=128, num_experts_per_tok=8, norm_topk_prob=True,

@@ -5,12 +5,14 @@ import shlex
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
+import neuron_stacks
 import published
 import pytest
 import tools
 from safetensors.torch import load_file
-from scorecard.real.releases import llama_cpp_source
+from scorecard.real.releases import llama_cpp_source, python_with
 from tokenizers import Tokenizer
 
 SLOW = pytest.mark.slow
@@ -38,6 +40,11 @@ def like(logitdiff, name, *flags):
     source = "." if name in published.CONFIGS else name
     logitdiff("tiny-model", "small", "--like", source, *flags).expect(0)
     return logitdiff.cwd / "small", json.loads((logitdiff.cwd / "small/config.json").read_text())
+
+
+def disagreements(python, folders):
+    script = tools.ROOT / "xtask/e2e/disagreement.py"
+    return json.loads(subprocess.check_output([python, script, *folders]).splitlines()[-1])
 
 
 def test_a_stand_in_keeps_its_keys_and_ratios(logitdiff):
@@ -68,6 +75,16 @@ def test_the_stand_in_of_a_published_model_is_small_and_passes(logitdiff, name):
     logitdiff("run", "families", *flags).expect(0)
 
 
+@SLOW
+def test_the_manuals_first_run_on_neuron(logitdiff):
+    folder, small = like(logitdiff, "Qwen3-0.6B")
+    # vllm-neuron's decode kernel needs this.
+    assert small["hidden_size"] % 128 == 0 and small["head_dim"] == 128
+    python, env = neuron_stacks.optimum_neuron()
+    flags = ["--backend", "neuron", "--python", python, "--model", folder, "--batch", 1]
+    logitdiff("run", *flags, env=env).expect(0)
+
+
 def test_what_cannot_be_built_is_refused(logitdiff, tmp_path):
     assert "does not know" in logitdiff("tiny-model", "a", "--like", "lama").expect(2).stderr
     absent = logitdiff("tiny-model", "a", "--like", "llama", "--python", "./none").expect(2)
@@ -93,22 +110,19 @@ def test_each_family_is_right_wrong_or_not_loaded(logitdiff, tmp_path):
     [(None, "f32", 135), (None, "bf16", 135), ("4.57.6", "f32", 60), ("4.40.2", "f32", 20)],
 )
 def test_a_family_fails_only_where_transformers_disagrees_with_itself_or_with_today(
-    logitdiff, venv, release, dtype, least
+    logitdiff, tmp_path, release, dtype, least
 ):
-    packages = ["torch", f"transformers=={release}"]
-    python = venv(f"transformers-{release}", packages) if release else sys.executable
+    python = python_with(release, tmp_path) if release else sys.executable
     flags = ["--backend", "transformers", "--python", python, "--reference-python", python]
     result = logitdiff("run", "families", *flags, "--dtype", dtype, "--search-budget", 0, "--json")
     runs = result.expect(1).json["runs"]
-    others = [it["report"]["model"]["name"] for it in runs if it["outcome"] != "right"]
-    assert len(runs) - len(others) >= least
-    shown, today = (
-        json.loads(subprocess.check_output([it, tools.ROOT / "xtask/e2e/disagreement.py", *others]))
-        for it in (python, sys.executable)
-    )
-    for family, (ways, logits) in shown.items():
-        print(family, ways)
-        assert ways or logits != pytest.approx(today[family][1], abs=2e-3), family
+    right = [Path(it["report"]["model"]["name"]) for it in runs if it["outcome"] == "right"]
+    assert len(right) >= least
+    others = [right[0].with_name(it["member"]) for it in runs if it["outcome"] != "right"]
+    shown = disagreements(python, others)
+    print(f"{len(right)} of {len(runs)} are right.", {name: it[0] for name, it in shown.items()})
+    today = disagreements(sys.executable, [it for it in others if not shown[it.name][0]])
+    assert [it for it in today if shown[it][1] == pytest.approx(today[it][1], abs=2e-3)] == []
 
 
 def llama_server_flags():

@@ -1,5 +1,8 @@
 """The transformers backend: healthy, with faults planted from outside, and across releases."""
 
+import json
+import shutil
+
 import pytest
 
 FAMILIES = ["llama", "gpt2", "mistral", "qwen2", "qwen3", "gemma3", "phi3", "mixtral"]
@@ -142,3 +145,27 @@ def test_options_reach_the_library_and_pass(logitdiff, tiny_model, tmp_path, opt
 def test_an_option_that_changes_the_search_is_refused(logitdiff, tiny_model):
     result = run(logitdiff, tiny_model(), "--batch", "1", "--engine-option", "num_beams=2")
     assert "cannot check rows with the option num_beams" in result.expect(3).stdout
+
+
+# A byte-level tokenizer is rebuilt with another decoder, as some releases do to Llama's class.
+OTHER_DECODER = """
+import tokenizers, transformers
+
+load = transformers.AutoTokenizer.from_pretrained
+
+def rebuilt(*args, **kwargs):
+    tokenizer = load(*args, **kwargs)
+    tokenizer.backend_tokenizer.decoder = tokenizers.decoders.Metaspace()
+    return tokenizer
+
+transformers.AutoTokenizer.from_pretrained = rebuilt
+"""
+
+
+def test_text_comes_from_the_tokenizer_that_users_load(logitdiff, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    (model / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
+    run(logitdiff, model, "--batch", "4").expect(0)
+    (tmp_path / "sitecustomize.py").write_text(OTHER_DECODER)
+    report = run(logitdiff, model, "--batch", "4", env={"PYTHONPATH": tmp_path}).expect(1).json
+    assert [finding["cause"] for finding in report["findings"]] == ["detokenize"]

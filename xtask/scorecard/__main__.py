@@ -20,6 +20,7 @@ from . import (
 )
 from .bench import Bench, Jobs
 from .prompts import SETS
+from .real import runs as real
 
 
 def blind_jobs(bench: Bench) -> Jobs:
@@ -30,6 +31,7 @@ def blind_jobs(bench: Bench) -> Jobs:
 
 
 PARTS = {
+    "real": real.jobs,
     "simulated": healthy.simulated_jobs,
     "drawn": kinds.drawn_jobs,
     "planted": planted.jobs,

@@ -41,6 +41,27 @@ class Limits:
         return bool(scores) and run["peers"][peer]["scores"][horizon] > max(scores)
 
 
+def real_bugs(bench: Bench) -> str:
+    """What the findings name stands beside the truth, for a reader to compare."""
+
+    def outcome(run: Json) -> str:
+        others = [f"{it} in `{name}`" for name, it in run["verdicts"].items() if it != "pass"]
+        return f"{run['release']}: {', '.join(others) or 'pass'}"
+
+    def named(finding: Json) -> list[str]:
+        place = finding["location"] or {}
+        return [it for it in (finding["cause"], place.get("config"), place.get("module")) if it]
+
+    def line(bug: str, runs: list[Json]) -> list[object]:
+        bad, *fixed = sorted(runs, key=lambda run: run["is_fixed"])
+        names = dict.fromkeys(name for finding in bad["findings"] for name in named(finding))
+        return [bug, outcome(bad), *([*map(outcome, fixed)] or "-"), bad["truth"], ", ".join(names)]
+
+    bugs = grouped(bench.saved("real"), lambda run: run["bug"])
+    header = ["Real bug", "Bad release", "Fixed release", "Truth", "Named"]
+    return markdown(header, (line(*bug) for bug in bugs.items()))
+
+
 def false_alarms(bench: Bench) -> str:
     independent = bench.saved("independent") + bench.saved("independent-tiny")
     independent += bench.saved("independent-experts")
@@ -312,6 +333,7 @@ def render(bench: Bench) -> str:
     healthy += [run for run in bench.saved("strengths") if not run["fault"]]
     limits = [Limits(healthy, by_model) for by_model in (False, True)]
     tables = [
+        real_bugs(bench),
         false_alarms(bench),
         with_experts(bench),
         found_regions(bench),

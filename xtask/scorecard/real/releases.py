@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -64,6 +65,14 @@ def transformers(release: str) -> list[str]:
     folder = made_once(f"transformers-{release}", lambda to: run(*install, "--target", to))
     # Some releases compile the decode step unasked, which takes minutes and changes no bug here.
     return ["env", f"PYTHONPATH={folder}", "TORCHDYNAMO_DISABLE=1", str(shared / "bin/python")]
+
+
+def python_with(release: str, folder: Path) -> Path:
+    """That command as one program in `folder`, for `--python`."""
+    python = folder / "python"
+    python.write_text(f'#!/bin/sh\nexec {shlex.join(transformers(release))} "$@"\n')
+    python.chmod(0o755)
+    return python
 
 
 def llama_server(build: str) -> Path:

@@ -35,8 +35,10 @@ class TransformersLoader(Loader):
     def load(self, shape: Shape) -> Engine:
         model = self.load_once("Loading the model")
         from .engine import TransformersEngine
+        from .text import own_tokenizer
 
-        return TransformersEngine(model, self.setup.options, shape, self.reporter)
+        tokenizer = own_tokenizer(self.setup.model_dir)
+        return TransformersEngine(model, self.setup.options, shape, self.reporter, tokenizer)
 
     def load_anew(self) -> Any:
         from . import loading

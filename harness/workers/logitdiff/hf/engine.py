@@ -18,7 +18,7 @@ from ..engine import (
     Shape,
     Turn,
 )
-from . import trials
+from . import text, trials
 from .blocks import Blocks
 from .generation import Generation
 from .options import DRAFTING, for_generate
@@ -27,8 +27,16 @@ from .stepping import Stepping
 
 class TransformersEngine(Engine):
     def __init__(
-        self, model: Any, options: dict[str, Any], shape: Shape, reporter: Reporter
+        self,
+        model: Any,
+        options: dict[str, Any],
+        shape: Shape,
+        reporter: Reporter,
+        tokenizer: Any = None,
     ) -> None:
+        self.tokenizer = tokenizer
+        self.picks: dict[int, list[int]] = {}
+        """By slot, of the free rows that `generate` runs."""
         self.model, self.shape, self.blocks = model, shape, Blocks(model, reporter)
         self.keywords = for_generate(options, model)
         self.generation = Generation(self.blocks, model, self.keywords, shape.hidden_states)
@@ -78,9 +86,18 @@ class TransformersEngine(Engine):
         )
 
     def run_whole(self, rows: list[Admission], turn: Turn) -> bool:
-        if not rows[0].serving.continuous:
-            self.generation.run(rows, turn)
-        return not rows[0].serving.continuous
+        if rows[0].serving.continuous:
+            return False
+        self.picks = {row.slot: [] for row in rows if self.tokenizer is not None and not row.forced}
+
+        def noting(outputs: Any) -> list[Feed] | None:
+            for row, output in zip(rows, outputs):
+                if row.slot in self.picks and len(self.picks[row.slot]) < row.steps:
+                    self.picks[row.slot].append(output.token)
+            return turn(outputs)
+
+        self.generation.run(rows, noting)
+        return True
 
     def prefill(self, rows: list[Admission]) -> list[Output]:
         return self.stepping.prefill(rows)
@@ -88,5 +105,6 @@ class TransformersEngine(Engine):
     def decode(self, rows: list[Feed]) -> list[Output]:
         return self.stepping.decode(rows)
 
-    def release(self, slots: list[int]) -> None:
+    def release(self, slots: list[int]) -> list[str | None]:
         self.stepping.release(slots)
+        return [text.decode(self.tokenizer, self.picks.pop(slot, [])) for slot in slots]

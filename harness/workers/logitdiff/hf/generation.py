@@ -65,6 +65,9 @@ class Generation:
             if len(rows) == 1 or key not in DRAFTING
         }
         options.update({"prefill_chunk_size": serving.chunk} if serving.chunk else {})
+        if any(key in options for key in DRAFTING):
+            # Some releases cannot draft without an end token. No row reaches this one.
+            options["eos_token_id"] = model.get_input_embeddings().num_embeddings
         kept, self.kept = self.kept, None
         if (
             kept

@@ -1,4 +1,4 @@
-"""The choices between experts, found wherever a model calls `topk`."""
+"""The choices between experts, found wherever a model calls `topk`, or takes the best of them."""
 
 from __future__ import annotations
 
@@ -7,24 +7,32 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .stand_in.keys import first, is_experts
+
+TOP_K = (torch.topk, torch.Tensor.topk)
+TOP_1 = (torch.max, torch.Tensor.max, torch.argmax, torch.Tensor.argmax)
+
 
 class Routers(TorchFunctionMode):
     """Notes each choice that is made once for every one of `tokens`."""
 
-    def __init__(self, tokens: int) -> None:
+    def __init__(self, tokens: int, config: Any) -> None:
         super().__init__()
-        self.tokens = tokens
+        experts = first(vars(config), is_experts)
+        self.tokens, self.experts = tokens, experts if experts != 1 else None
         self.choices: list[torch.Tensor] = []
         """For each call and token: the logit of the last expert chosen and of the first rejected,
         the spread of all, and how many were chosen."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in (torch.topk, torch.Tensor.topk) and args and args[0].is_floating_point():
+        if func in TOP_K and args and args[0].is_floating_point():
             scores, (*rows, chosen) = args[0], result.indices.shape
             is_choice = tuple(rows) == scores.shape[:-1] and chosen < scores.shape[-1]
             if is_choice and scores[..., 0].numel() == self.tokens:
                 self._note(scores.float().reshape(self.tokens, -1), chosen)
+        elif func in TOP_1 and args and args[0].shape == (self.tokens, self.experts):
+            self._note(args[0].float(), 1)
         return result
 
     def _note(self, scores: torch.Tensor, chosen: int) -> None:

@@ -86,7 +86,7 @@ class ScoringEngine:
         while pending:
             pack = pending.pop()
             places, steps = pack.places()
-            routers = Routers(len(pack.rows) * pack.width)
+            routers = Routers(len(pack.rows) * pack.width, self.config)
             try:
                 with routers if has_routers else nullcontext():
                     own = self._logits(dtype, pack)

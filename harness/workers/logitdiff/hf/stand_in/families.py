@@ -31,7 +31,7 @@ is_factor = keys.named(r"multiplier|scal(e|ing|ar)|_alpha|_beta|temperature")
 
 _HYBRID = {"mamba_n_heads": 8, "mamba_n_groups": 2}
 _INDEXER = {
-    "indexer_n_heads": HEADS,
+    "indexer_n_heads": 16,
     "indexer_kv_heads": 1,
     "indexer_head_dim": HEAD_SIZE,
     "indexer_budget": WINDOW,

@@ -15,7 +15,8 @@ def named(pattern: str) -> Callable[[str], bool]:
 
 is_depth = named(r"^(num_hidden_layers|n_layers?|num_layers|num_blocks|depth)$")
 is_hidden = named(r"^(hidden_size|d_model|n_embd|emb_dim|embedding_dim|embed_dim)$")
-is_heads = named(r"(^|_)(n_head|heads|heads_per_layer|query_groups)$")
+# An indexer keeps its heads. With few, many keys tie at 0, and an engine may choose any of them.
+is_heads = named(r"^(?!index)(.*_)?(n_head|heads|heads_per_layer|query_groups)$")
 is_kv_heads = named(r"(key_value|kv|key)_heads$|query_groups$")
 is_head_size = named(r"head_?dim$|^(kv_channels|d_head|dim_head|mamba_d_head|head_size)$")
 is_width = named(r"intermediate|ffn_(hidden_size|dim)$|^(n_inner|d_inner|dff|dim_ff|block_ff_dim)$")

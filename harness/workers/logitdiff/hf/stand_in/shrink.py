@@ -197,7 +197,7 @@ def _heads(values: Values) -> Values:
 
 def _mixer(key: str) -> str:
     """The kind of layer that a count of heads belongs to. Attention has no prefix."""
-    found = re.match(r"mamba|linear|index|swa", "mamba" if key == "n_groups" else key)
+    found = re.match(r"mamba|linear|swa", "mamba" if key == "n_groups" else key)
     return found[0] if found else ""
 
 

@@ -54,7 +54,9 @@ def _draw(tensor: torch.Tensor, module: Any, name: str) -> None:
     # Some tensors, such as decay rates, work only near where they start.
     is_patterned = tensor.numel() > 1 and tensor.mean().abs() > tensor.std()
     if tensor.ndim < 2 or is_patterned or name.endswith("bias") or "Norm" in type(module).__name__:
-        tensor += VECTOR_SPREAD * noise
+        # The model scales such a gain up again, and would be chaotic with more noise than gain.
+        is_small_gain = 0 < tensor.min() == tensor.max() < VECTOR_SPREAD / 3
+        tensor += VECTOR_SPREAD * noise * (tensor if is_small_gain else 1)
     elif isinstance(module, torch.nn.Embedding):
         tensor.copy_(noise)
     else:
