@@ -82,7 +82,7 @@ function drawSamePrompt(row) {
     const strip = element("canvas", { "aria-hidden": true });
     paintLine(easel(strip, 200, 12), other, steps, 0, 0, 200, 12);
     const said = (start, end) => text(other.steps.slice(start, end), "token");
-    const onset = clamp(other.onset ?? Infinity, from, from + 60);
+    const onset = clamp(other.fault === "text" ? Infinity : (other.onset ?? Infinity), from, from + 60);
     const after = said(onset, from + 60);
     const step = Math.min(other.onset ?? row.onset ?? 0, lastStep(other));
     const link = element("a", { href: `#row=${other.index}&step=${step}` }, place(other));
@@ -127,6 +127,7 @@ function stepSentences(row, index) {
   else if (draw) sentences.push(`Sampling with ${row.sampling} rules that token out.`);
   else if (forbidden) sentences.push(`${capital(words.theDevice)}'s own logits do not allow its token.`);
   else if (!row.greedy) sentences.push("This row is sampled, so its token need not be the best.");
+  if (row.fault === "text") sentences.push("What is wrong in this row is its prompt, text or stop, which its logits need not show.");
   if (fragile) sentences.push("A router nearly ties here, so rounding may have chosen another expert.");
   return sentences.join(" ");
 }

@@ -169,8 +169,11 @@ function listen() {
 }
 
 byId("inspector").hidden = false;
+const outsideLogits = rows.some((row) => row.fault === "text")
+  ? "A row with a wrong prompt, text or stop can have clean cells, since the reference scores the tokens that the device really saw. "
+  : "";
 byId("usage").textContent =
-  `${wrongRows.length ? `A slot number in a box has a ${words.wrong} row. ` : ""}Click a step, or use the arrow keys.`;
+  `${outsideLogits}${wrongRows.length ? `A slot number in a box has a ${words.wrong} row. ` : ""}Click a step, or use the arrow keys.`;
 byId("maps").classList.toggle("long", rows.some((row) => row.steps.length > 256));
 addFilters(applyFilters);
 addRowControls();

@@ -120,7 +120,9 @@ const times = (ratio) => `${ratio < 9.95 ? ratio.toFixed(1) : figure(ratio)}×`;
 const counted = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
 const capital = (text) => text[0].toUpperCase() + text.slice(1);
 const percent = (share) => `${figure(100 * share)}%`;
-const onsetWords = (row) => `${words.wrong} from step ${row.onset} on`;
+// Of the faults outside the logits, only a wrong prompt comes with evidence.
+const hasWrongPrompt = (row) => row.fault === "text" && Boolean(row.evidence);
+const onsetWords = (row) => (hasWrongPrompt(row) ? "wrong prompt" : `${words.wrong} from step ${row.onset} on`);
 const quoted = (token) => `“${pieces[token]}”`;
 const lastStep = (row) => Math.max(row.steps.length - 1, 0);
 const place = (row) => `Batch ${row.batch}, slot ${row.slot}`;

@@ -121,7 +121,8 @@ def assert_says_all(report, text):
     assert report["summary"] in text
     for finding in report["findings"]:
         assert finding["summary"] in text
-        assert (finding["cause"] or "not confirmed") in text.lower()
+        unnamed = "the place is confirmed" if finding["location"] else "not confirmed"
+        assert (finding["cause"] or unnamed) in text.lower()
         assert finding["level"] is None or f"{times(finding['level'])}x the rounding noise" in text
     for error in report["errors"]:
         assert error["message"].splitlines()[0][1:] in text

@@ -122,7 +122,9 @@ def test_broken_text_is_shown_as_the_device_gave_it(visit, simulate):
     page.locator(".jump").click()
     given, spelled = page.inner_text("#text"), page.inner_text("#spelled")
     assert "\ufffd" in given and any(ord(it) > 127 and it not in given for it in spelled)
-    expect(page.locator("#tokens .real")).to_have_count(0)
+    expect(page.locator("#tokens .real, #same mark")).to_have_count(0)
+    expect(page.locator("#step")).to_contain_text("which its logits need not show")
+    expect(page.locator("#hint")).to_contain_text("can have clean cells")
 
 
 def test_only_text_that_differs_is_marked(visit, simulate, row_stride):

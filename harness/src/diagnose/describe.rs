@@ -232,12 +232,12 @@ fn evidence(rows: &[Measured], flags: &[Flag]) -> Vec<String> {
     let mut lines = Vec::new();
     if let pooled @ 1.. = flags.iter().filter(|flag| flag.pooled).count() {
         lines.push(format!(
-            "In {} the evidence is enough only together with the other rows'.",
+            "This finding includes {} that would not fail without the rest of it.",
             words::count(pooled, "row")
         ));
     }
     lines.extend(level(others).map(|level| {
-        format!("The other rows are at {}x the rounding noise.", words::times(level))
+        format!("Rows outside this finding are at {}x the rounding noise.", words::times(level))
     }));
     lines
 }

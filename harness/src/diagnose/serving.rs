@@ -18,8 +18,11 @@ pub fn cause(rows: &[Measured], flags: &[Flag]) -> Option<Match> {
         Sign::Stop => (kinds::stop_ignored::KIND, of_stop(&rows[flags[0].row], flags[0].onset)),
         _ => return None,
     };
-    let place = if first.is_logged() { "at" } else { "with the prompt" };
-    Some(Match::sure(kind, format!("{evidence} That is {place} {}.", first.prompt)))
+    let place = match first.is_logged() {
+        true => format!("at {}", first.prompt),
+        false => format!("with the prompt named {:?}", first.prompt),
+    };
+    Some(Match::sure(kind, format!("{evidence} That is {place}.")))
 }
 
 fn of_text(rows: &[Measured], flags: &[Flag]) -> &'static str {

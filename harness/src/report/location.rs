@@ -26,7 +26,7 @@ pub struct Picture {
 /// What stands in place of a cause that was not confirmed.
 pub fn no_cause(finding: &Finding) -> &'static str {
     match finding.location {
-        Some(_) => "the place is confirmed; the kind of fault is not confirmed",
+        Some(_) => "the place is confirmed, though not as one of the named kinds of fault",
         None => "not confirmed",
     }
 }

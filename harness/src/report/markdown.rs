@@ -114,7 +114,9 @@ fn finding(report: &Report, index: usize, finding: &Finding) -> Vec<String> {
     points.push(format!("- **Cause:** {cause}. {meaning}").trim_end().to_owned());
     points.extend(finding.known.iter().map(|why| format!("- **Known:** {}", text(why))));
     if !finding.evidence.is_empty() {
-        let sentences: Vec<String> = finding.evidence.iter().take(4).map(|s| text(s)).collect();
+        // A location's evidence names modules between backticks. Other evidence may quote any text.
+        let escape = if finding.location.is_some() { prose } else { text };
+        let sentences: Vec<String> = finding.evidence.iter().take(4).map(|s| escape(s)).collect();
         points.push(format!("- **Evidence:** {}", sentences.join(" ")));
     }
     points.extend(report.layers_of(index).map(|it| format!("- **Layers:** {}", text(&it.summary))));

@@ -106,9 +106,12 @@ pub fn terms(report: &Report) -> Vec<String> {
         format!("; a healthy backend's typical error is at most about {limit}x that")
     });
     let noise = match report.comparison {
-        Some(_) => "Rounding noise is how far two healthy runs would differ. Without the model's \
-            weights, it is estimated from the slot in which the two agree best."
-            .into(),
+        Some(_) => {
+            "Rounding noise is how far two healthy runs may differ. It is computed from the \
+            model's weights if they are here, and else from the logits' precision and the slot in \
+            which the two agree best."
+                .into()
+        }
         None => format!(
             "Rounding noise is the error in the logits that {} alone causes{}.",
             report.numerics.unwrap_or(report.precision),
