@@ -2,7 +2,8 @@
 
 use crate::data::{Description, Options};
 
-/// Some stacks take a prompt that is shorter than the one below this for a decode step.
+/// The first power-of-two edge. The sweep's prompts start just below it, since some stacks mistake
+/// a shorter prompt for a decode step.
 const FIRST_POWER: usize = 4;
 const WINDOW: &str = "sliding window";
 

@@ -30,7 +30,7 @@ impl Scheme {
         match own.or("quant_method", String::new())?.as_str() {
             "modelopt" => numerics = modelopt::numerics(&own, config, remedy)?,
             "mxfp4" => {}
-            // As our own reader of GGUF puts it.
+            // Our GGUF reader writes this method into the config that it makes.
             "gguf" => numerics = own.required("numerics")?,
             "fp8" | "fbgemm_fp8" => {
                 let is_static = own.or("activation_scheme", String::new())? == "static";

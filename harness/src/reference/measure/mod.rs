@@ -24,7 +24,7 @@ use crate::reference::golden::{Golden, Owner, Store, Unusable};
 use crate::reference::source::{Candle, Choice, Kind, Source, Workers};
 use crate::support::{Result, Silent};
 
-/// States that are held at once when no memory limit says otherwise.
+/// How many bytes of states are held at once, without a memory limit.
 const STATE_BYTES: u64 = 1 << 30;
 
 /// The reference and the twin of one model.
@@ -33,7 +33,7 @@ pub struct Reference<'m> {
     pub recipe: Recipe,
     pub kind: Kind,
     pub goldens: Option<Store>,
-    /// Why our decoder cannot run the model, where that chose the reference.
+    /// Why our decoder cannot run the model, if that is why a worker was chosen.
     reason: Option<String>,
     has_adapter: bool,
     /// Forced rows get goldens, which hold their tokens. Otherwise they are cached as free rows are.
@@ -181,8 +181,8 @@ impl<'m> Reference<'m> {
         self.source().states(rows, &Silent)?.iter().map(of_row).collect()
     }
 
-    /// The row's tokens as far as the model can follow them. Where the device ended the row
-    /// without an end-of-text token, that includes the last one, to judge the ending by.
+    /// The tokens of a row that the model can score. If the device ended the row without an
+    /// end-of-text token, the last token is included, so that the ending can be judged.
     fn scorable(&self, row: &Row) -> Vec<u32> {
         let config = &self.model.config;
         let ended_unmarked = row.ended_early

@@ -72,7 +72,7 @@ impl Source for Candle<'_> {
     fn states(&self, rows: &[Sequence], progress: &dyn Progress) -> Result<Vec<Golden>> {
         let exact = || self.exact.score(rows, progress);
         let twin = || self.twin.as_ref().map(|twin| twin.score(rows, progress)).transpose();
-        // Side by side, each fills the cores that the other leaves idle, for twice the memory.
+        // Running the reference and the twin together fills idle cores, for twice the memory.
         let (exact, twin) =
             if self.memory.is_some() { (exact(), twin()) } else { rayon::join(exact, twin) };
         let (exact, twin) = (exact?, twin?);
