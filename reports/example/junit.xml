@@ -12,8 +12,8 @@
             <failure message="Slots 1-31 go wrong from the first decode step at batch 4 and 32; batch 1 is clean" type="row-stride">Slots 1-31 go wrong from the first decode step at batch 4 and 32; batch 1 is clean
 Cause: row-stride
 The logits are off by 73x the rounding noise.
-The other rows are at 0.9x the rounding noise.
-The reference with Q and K set to zero in decode explains 97% of the error in 5 rows; the rest is still above rounding noise.
+Rows outside this finding are at 0.9x the rounding noise.
+The reference with Q and K set to zero in decode repeats the error in 3 rows tried, to within rounding noise.
 Try: Look for a kernel that is chosen at batch sizes above 1, such as fused RoPE or attention, and turn it off.
   slot 1, prompt recipe, fed a fixed text: from step 1
   slot 2, prompt story, fed a fixed text: from step 1
@@ -34,8 +34,8 @@ Repeat: logitdiff run --backend sim --inject row-stride</failure>
             <failure message="Slots 1-31 go wrong from the first decode step at batch 4 and 32; batch 1 is clean" type="row-stride">Slots 1-31 go wrong from the first decode step at batch 4 and 32; batch 1 is clean
 Cause: row-stride
 The logits are off by 73x the rounding noise.
-The other rows are at 0.9x the rounding noise.
-The reference with Q and K set to zero in decode explains 97% of the error in 5 rows; the rest is still above rounding noise.
+Rows outside this finding are at 0.9x the rounding noise.
+The reference with Q and K set to zero in decode repeats the error in 3 rows tried, to within rounding noise.
 Try: Look for a kernel that is chosen at batch sizes above 1, such as fused RoPE or attention, and turn it off.
   slot 1, prompt capital, fed a fixed text: from step 1
   slot 2, prompt code, fed a fixed text: from step 1
