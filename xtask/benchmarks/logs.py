@@ -9,12 +9,14 @@ from .nights import ratio
 from .process import Bench
 
 STEPS = 12
+# Only vLLM writes this field. Another server may ban a token for `ignore_eos`.
+VLLM: Json = {"stop_reason": None}
 
 
 def logged(number: int, question: str, row: Json) -> str:
     """In turn a whole reply with its ids, a stream of them, and text alone."""
-    choice = {"message": {"content": row["text"]}, "finish_reason": "length"}
-    chunks = [{"choices": [{"delta": {}, "token_ids": [token]}]} for token in row["tokens"]]
+    choice = {"message": {"content": row["text"]}, "finish_reason": "length"} | VLLM
+    chunks = [{"choices": [{"delta": {}, "token_ids": [token]} | VLLM]} for token in row["tokens"]]
     replies = [
         {"choices": [choice | {"token_ids": row["tokens"]}]},
         chunks,
