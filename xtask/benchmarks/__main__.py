@@ -19,6 +19,7 @@ PARTS = {
     "second-night": nights.second_night,
     "failing-rows": nights.failing_rows,
     "gateway-log": logs.growth,
+    "shrink": nights.shrinking,
     "cores": nights.cores,
     "granite": workers.granite,
     "tiny-run": workers.tiny_run,

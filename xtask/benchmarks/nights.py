@@ -88,6 +88,15 @@ def failing_rows(bench: Bench) -> None:
     ratio(bench, "The same, with goldens in place", many[1], few[1])
 
 
+def shrinking(bench: Bench) -> None:
+    for batch in ("1,4", "1,4,32"):
+        out, cache = bench.folder / f"shrinking-{batch}", f"cache-{batch}"
+        run = ["run", "--backend", "sim", "--inject", "row-stride", "--batch", batch, "--out", out]
+        failing = bench.logitdiff(*run, code=1, cache=cache).seconds
+        ours = bench.logitdiff("shrink", out, cache=cache, remembers=True).seconds
+        ratio(bench, f"`shrink` of `row-stride` at batch {batch}, against that run", ours, failing)
+
+
 def cores(bench: Bench) -> None:
     """Amdahl's serial share, from one core against all."""
     rows, out = speed.prompts(speed.ROWS, speed.PROMPT), bench.folder / "cores"

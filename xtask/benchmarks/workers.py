@@ -24,6 +24,8 @@ def granite(bench: Bench) -> None:
     script("generate", GRANITE, prompts, 24)
     theirs = script("rescore", GRANITE, capture).seconds
     check = ["check", capture, "--model", GRANITE, "--out", bench.folder / "granite"]
+    ours = bench.logitdiff(*check, cache="granite-candle").seconds
+    ratio(bench, "Granite's `check`, against its two passes in transformers", ours, theirs)
     check += ["--reference", "transformers", *PYTHONS[2:]]
     ours = bench.logitdiff(*check, cache="granite").seconds
     ratio(bench, "Granite's `check --reference transformers`, against its two passes", ours, theirs)

@@ -28,7 +28,7 @@ mod sweep;
 pub use check::CheckOptions;
 pub use folder::{Folder, set_aside};
 pub use job::Job;
-pub use judging::{JudgeOptions, examine};
+pub use judging::{JudgeOptions, Search, examine};
 pub use layers::add_layers;
 pub use members::Members;
 pub use merge::merge;

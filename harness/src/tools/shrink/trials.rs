@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use super::answer::Size;
 use super::case::Case;
-use crate::data::{Feature, Finding, Outcome, Shape, Term, plan};
+use crate::data::{Feature, Finding, NO_CAUSE, Outcome, Shape, Term, plan};
 use crate::judge::Policy;
-use crate::pipeline;
+use crate::pipeline::{self, Search};
 use crate::reference::measure::Reference;
 use crate::support::{Progress, Result, Silent, files};
 use crate::tools::rerun::{Device, Failed};
@@ -129,12 +129,14 @@ impl Trials<'_, '_> {
                 Err(failure) => return Ok(Err(failure)),
             }
         }
+        // A trial asks only whether this fault is still there, so no other cause is replayed.
+        let only = Some(self.failed.finding().cause.as_deref().unwrap_or(NO_CAUSE));
         let report = pipeline::examine(
             Some(self.reference),
             &self.failed.manifest,
             &rows,
             &self.policy,
-            Default::default(),
+            Search { only, ..Search::default() },
             &Silent,
         )?;
         Ok(Ok(report.findings))
