@@ -1,23 +1,17 @@
 """Faults to plant in one block of a transformers model, and a worker that has one.
 
-Run as a program with a socket's path, this imports transformers once and then forks a worker for
-each connection, which spares every session the import. The scenario's [backend.worker] table
-names the fault and its layer.
+It is a server for `forked.program`. The scenario's [backend.worker] table names the fault and its
+layer.
 """
 
 import itertools
-import os
-import socket
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-CONNECT = (
-    "import socket, sys; link = socket.socket(socket.AF_UNIX); link.connect(sys.argv[1]); "
-    "socket.send_fds(link, [b'.'], [0, 1, 2]); link.recv(1)"
-)
+import forked
+
 Change = Callable[[Any], Any]
 
 
@@ -139,16 +133,11 @@ HELD_OUT = {
 
 
 def main(path: str) -> None:
-    sys.path.insert(0, str(Path(__file__).parents[2] / "harness" / "workers"))
-    import torch
-    import transformers
+    forked.import_libraries()
     from logitdiff import serve
     from logitdiff.hf import loading as hf
     from logitdiff.hf.__main__ import TransformersLoader
 
-    torch.set_num_threads(1)
-    for family in ["Llama", "Mistral", "Qwen2", "Qwen3", "Gemma3", "Phi3", "AutoModel"]:
-        getattr(transformers, f"{family}ForCausalLM")
     healthy = hf.load
 
     def load(setup: Any) -> Any:
@@ -157,24 +146,7 @@ def main(path: str) -> None:
         return model
 
     hf.load = load
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(path)
-    listener.listen()
-    print("ready", flush=True)
-    while True:
-        link, _ = listener.accept()
-        streams = socket.recv_fds(link, 1, 3)[1]
-        if os.fork() == 0:
-            for number, stream in enumerate(streams):
-                os.dup2(stream, number)
-                os.close(stream)
-            try:
-                serve(TransformersLoader)
-            finally:
-                os._exit(0)
-        for stream in streams:
-            os.close(stream)
-        link.close()
+    forked.listen(path, lambda _: serve(TransformersLoader))
 
 
 if __name__ == "__main__":

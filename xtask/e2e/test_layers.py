@@ -2,12 +2,9 @@
 
 import json
 import random
-import shlex
-import subprocess
-import sys
-import tempfile
 from collections import Counter
 
+import forked
 import neuron_stacks
 import planted
 import pytest
@@ -37,15 +34,9 @@ block.forward = shy
 
 @pytest.fixture(scope="module")
 def worker():
-    """The command of a transformers worker in which faults can be planted."""
-    with tempfile.TemporaryDirectory() as folder:
-        server = [sys.executable, planted.__file__, f"{folder}/socket"]
-        with subprocess.Popen(server, stdout=subprocess.PIPE) as process:
-            try:
-                assert process.stdout.readline() == b"ready\n"
-                yield shlex.join([sys.executable, "-S", "-c", planted.CONNECT, server[-1]])
-            finally:
-                process.kill()
+    """The command of a transformers worker in which faults can be planted, and a Python."""
+    with forked.program(planted.__file__) as command, forked.program() as python:
+        yield command, python
 
 
 def deep_model(logitdiff, family, seed):
@@ -58,7 +49,7 @@ def deep_model(logitdiff, family, seed):
 
 def tally(logitdiff, worker, faults, models, dtypes):
     """Plants each fault once in each model, in a layer and a dtype drawn from a seed."""
-    counts, nearest = Counter(), 0
+    counts, nearest, (worker, python) = Counter(), 0, worker
     for model, layers in models:
         for name, fault in faults.items():
             draw = random.Random(f"{model} {name}")
@@ -72,7 +63,7 @@ def tally(logitdiff, worker, faults, models, dtypes):
             outcome, named = "run passed", None
             if run.code != 0:
                 run.expect(1)
-                answer = logitdiff("layers", "run", "--json").json
+                answer = logitdiff("layers", "run", "--json", "--reference-python", python).json
                 named = answer["first_bad"]
                 healthy = answer["blocks"][: 2 * layer + (fault.block == "mlp")]
                 nearest = max([nearest, *(block["own"] / answer["limit"] for block in healthy)])
@@ -132,6 +123,7 @@ def test_nxd_inference_is_captured_and_shrunk_with_few_compiles(logitdiff, tiny_
     logitdiff("run", "--backend", "neuron", *flags, "--out", "run", env=env).expect(1)
     answer = logitdiff("layers", "run", "--json", env=env).expect(0).json
     assert (answer["first_bad"]["layer"], answer["first_bad"]["block"]) == (0, "attention")
+    assert answer["location"]["module"].startswith("model.layers.")
     # A stream taken from the wrong place would put every block outside the band.
     assert all(it["own"] < answer["limit"] for it in answer["blocks"] if it["block"] == "mlp")
 

@@ -65,7 +65,8 @@ def each_family():
 @pytest.mark.parametrize("family", each_family())
 def test_a_family_that_candle_lacks_passes_and_a_fault_is_placed(family, tiny_model, tmp_path):
     folder = families.write(family, tmp_path / "model", tiny_model())
-    ld.run(plant(engine(folder)), model=folder, batch=[3, 4], steps=16, quiet=True, out="run")
+    flags = {"batch": [3, 4], "steps": 16, "quiet": True, "layers": False}
+    ld.run(plant(engine(folder)), model=folder, out="run", **flags)
     report = json.loads((tmp_path / "run" / "report.json").read_text())
     assert [batch["verdict"] for batch in report["batches"]] == ["pass", "fail"], report["findings"]
     assert report["reference"]["name"] == "transformers"
@@ -134,7 +135,7 @@ def test_an_adapter_is_applied_only_when_it_is_named(tiny_model, tmp_path):
     model = peft.get_peft_model(engine(tiny_model()), config)
     folder = shutil.copytree(tiny_model(), tmp_path / "model")
     model.save_pretrained(folder)
-    flags = {"model": folder, "batch": [4], "steps": 8, "quiet": True}
+    flags = {"model": folder, "batch": [4], "steps": 8, "quiet": True, "layers": False}
     merged = model.merge_and_unload()
     assert ld.run(merged, **flags, adapter=folder).verdict == "pass"
     assert ld.run(merged, **flags, reference="transformers").verdict == "fail"
@@ -225,6 +226,6 @@ def test_a_slot_of_a_hybrid_mixture_that_is_fed_wrong_tokens_fails(tiny_model, t
             return torch.cat([ids[:3], (ids[3:] + 7) % 500])
 
     model.get_input_embeddings().register_forward_pre_hook(other_tokens)
-    ld.run(model, model=folder, batch=[4], steps=16, quiet=True, out="run")
+    ld.run(model, model=folder, batch=[4], steps=16, quiet=True, layers=False, out="run")
     report = json.loads((tmp_path / "run" / "report.json").read_text())
     assert {row["slot"] for it in report["findings"] for row in it["rows"]} == {3}

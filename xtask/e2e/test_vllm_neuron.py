@@ -59,6 +59,13 @@ def test_a_fault_in_one_graph_shows_in_the_pass_that_runs_it(run, graph, seen_by
     assert {row["slot"] for row in rows if row["workload"] == "ragged"} == {2}
 
 
+def test_the_plugins_own_capture_names_the_module(run, logitdiff):
+    fault = {"STAND_IN_BAD_GRAPH": "host", "STAND_IN_BAD_SLOTS": "2"}
+    run("--tp", 1, backend=HOST_SAMPLER, **fault).expect(1)
+    answer = logitdiff("layers", "run", "--json", env=vllm_cpu.vllm_neuron().env | fault).expect(0)
+    assert answer.json["location"]["module"] == "model.layers.*.self_attn"
+
+
 def test_an_unpacked_fp8_cache_starts_without_the_prefix_cache_that_it_rules_out(run):
     sampler = 'additional_config={"neuron_config": {"on_device_sampling_config": false}}'
     options = ["--engine-option", "kv_cache_dtype=fp8", "--engine-option", sampler]

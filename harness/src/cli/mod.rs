@@ -75,9 +75,9 @@ enum Command {
     /// Reduce a finding to its smallest case, with a bug report
     #[command(after_help = shrink::EXIT_CODES)]
     Shrink(Box<shrink::Args>),
-    /// Name the first layer and block in which a finding's error appears
+    /// Name the module or the block in which a finding's error appears
     #[command(after_help = layers::EXIT_CODES)]
-    Layers(Box<rerun::Args>),
+    Layers(Box<layers::Args>),
     /// Show which backends can run here, and what the others lack
     Doctor(doctor::Args),
     /// List the Neuron SDK releases, with their package versions

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Chat, Declared, Padding, REFERENCE_VERSION, Row, Sampling, Scores};
+use crate::data::{Chat, Declared, Dtype, Padding, REFERENCE_VERSION, Row, Sampling, Scores};
 use crate::support::{Error, Progress, Result};
 
 /// A device, or a stack that drives one.
@@ -59,6 +59,18 @@ pub struct Description {
     /// The ways of serving that the backend left out or replaced.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub not_checked: BTreeSet<String>,
+    /// What the backend can show to `logitdiff layers`. Absent where it has not said.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) shows: Option<BTreeSet<Shown>>,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Shown {
+    HiddenStates,
+    Tensors,
 }
 
 impl Description {
@@ -102,7 +114,7 @@ pub struct Shape {
     pub longest_prompt: usize,
     /// The longest prompt-plus-steps of any row.
     pub longest_row: usize,
-    /// Rerun for `layers`: every output should carry hidden states.
+    /// Rerun for `layers`: every output should carry hidden states, and rows may ask for tensors.
     pub hidden_states: bool,
     /// The session is for forced rows, even if it must then run otherwise than it is served.
     pub forced: bool,
@@ -162,6 +174,8 @@ pub struct Capabilities {
     pub chunks: bool,
     /// The session steps the model itself, and follows [`Serving::library`].
     pub library_call: bool,
+    /// A session that is opened for `layers` follows [`Admission::tensor_steps`].
+    pub tensors: bool,
     #[serde(skip)]
     pub(crate) endpoints: Endpoints,
 }
@@ -173,6 +187,13 @@ pub struct Endpoints {
     pub refuses_ids: bool,
     /// It gives the log-probabilities of a prompt's own tokens, so it can score a forced text.
     pub scores_prompts: bool,
+}
+
+impl Capabilities {
+    pub(crate) fn shown(&self) -> BTreeSet<Shown> {
+        let claims = [(self.hidden_states, Shown::HiddenStates), (self.tensors, Shown::Tensors)];
+        claims.into_iter().filter_map(|(is_claimed, kind)| is_claimed.then_some(kind)).collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -189,6 +210,9 @@ pub struct Admission {
     pub forced_tokens: Vec<u32>,
     #[serde(default)]
     pub serving: Serving,
+    /// So many of the row's first outputs should carry the device's tensors.
+    #[serde(default)]
+    pub tensor_steps: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -218,6 +242,22 @@ pub struct Output {
     /// If the shape asked: the residual stream at this step's position, after each layer's
     /// attention and after its MLP, flattened from `[layers, 2, hidden]`.
     pub hidden_states: Option<Vec<f32>>,
+    /// If the row asked: what the device computed for this step, in running order.
+    pub(crate) tensors: Vec<Tensor>,
+}
+
+/// One row's part of a tensor inside the device: `width` values for each position.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tensor {
+    pub name: String,
+    /// The names of later tensors with the same values.
+    #[serde(default)]
+    pub aliases: Vec<String>,
+    pub dtype: Dtype,
+    pub count: usize,
+    pub width: usize,
+    #[serde(skip)]
+    pub bytes: Vec<u8>,
 }
 
 impl From<Vec<f32>> for Output {

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::support::words;
+use crate::support::{escape::terminal_line, words};
 
 /// Stands for infinity, which JSON lacks.
 pub const LARGEST: f32 = 1e9;
@@ -49,8 +49,25 @@ pub struct Layers {
     pub over: Over,
     /// The edge of the twin's band, as a multiple of what rounding alone costs.
     pub limit: f32,
-    /// In the order in which they run. Empty where the fault did not show.
+    /// In the order in which they run. Empty without hidden states, or where the fault did not show.
     pub blocks: Vec<BlockError>,
+    /// The module at fault, where the device showed its tensors. It becomes the finding's.
+    #[serde(default)]
+    pub location: Option<Location>,
+    /// Every module whose input is right and whose output is not, in running order.
+    #[serde(default)]
+    pub modules: Vec<WrongModule>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct WrongModule {
+    /// As the checkpoint names it.
+    pub module: String,
+    pub layer: Option<usize>,
+    /// The device's name for the wrong tensor, or for the module that made it.
+    pub device_module: String,
+    /// Its own error, as a multiple of what rounding alone costs there.
+    pub ratio: f32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -65,6 +82,14 @@ pub enum Outcome {
     /// The fault shows without the capture, and not with it.
     HiddenByCapture,
     NotReproduced,
+    /// The device's tensors match too few of the reference's to place the fault.
+    Unmatched,
+}
+
+impl Outcome {
+    pub fn is_placed(self) -> bool {
+        matches!(self, Self::Found | Self::AfterLayers)
+    }
 }
 
 /// A block's error on the device, as multiples of what rounding alone costs there.
@@ -122,7 +147,16 @@ impl Layers {
     }
 
     pub fn to_text(&self) -> String {
-        let mut lines = vec![self.summary.clone()];
+        let summaries = self.location.iter().map(|it| &it.summary).chain([&self.summary]);
+        let mut lines: Vec<String> = summaries.map(|text| terminal_line(text)).collect();
+        if !self.modules.is_empty() {
+            lines.push("\nError / rounding noise of each module whose input is right".into());
+            for WrongModule { module, device_module, ratio, .. } in &self.modules {
+                let own = (module != device_module).then(|| format!("  ({device_module})"));
+                let line = format!("{:>9}  {module}{}", times(*ratio), own.unwrap_or_default());
+                lines.push(terminal_line(&line));
+            }
+        }
         if !self.blocks.is_empty() {
             lines
                 .push("\nError / rounding noise: the block's own, and (with all before it)".into());

@@ -41,7 +41,7 @@ mod verdict;
 
 pub use backend::{
     Admission, Backend, Capabilities, Description, Endpoints, Failure, FailureKind, Feed, Outcome,
-    Output, Serving, Session, Shape,
+    Output, Serving, Session, Shape, Shown, Tensor,
 };
 pub use baseline::{Accepted, Baseline, Owner};
 pub use call::{Call, Chat, ChatPrompt, Picks, PromptDifference};

@@ -17,6 +17,8 @@ pub struct Driver<'s> {
     session: Box<dyn Session + 's>,
     used_slots: Vec<bool>,
     vocabulary: usize,
+    /// By row of the next cell: how many of its outputs should carry tensors.
+    pub tensor_steps: BTreeMap<usize, usize>,
 }
 
 struct Live {
@@ -40,7 +42,7 @@ struct Drive<'a, 'p> {
 
 impl<'s> Driver<'s> {
     pub fn new(session: Box<dyn Session + 's>, batch: usize, vocabulary: usize) -> Self {
-        Self { session, used_slots: vec![false; batch], vocabulary }
+        Self { session, used_slots: vec![false; batch], vocabulary, tensor_steps: BTreeMap::new() }
     }
 
     /// Why the session cannot run `cell`, if it cannot.
@@ -122,6 +124,7 @@ impl<'s> Driver<'s> {
                 forced,
                 forced_tokens: forced_tokens.clone().unwrap_or_default(),
                 serving: cell.serving,
+                tensor_steps: self.tensor_steps.get(&drive.rows.len()).copied().unwrap_or(0),
             });
             chats.extend(
                 cell.chat

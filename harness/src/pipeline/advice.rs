@@ -1,7 +1,7 @@
 //! Advice that depends on how a run was made. It is kept apart from the search for a cause, which
 //! must not know that.
 
-use crate::data::{Description, Manifest, Measured, Scope, Sign, level};
+use crate::data::{Description, Manifest, Measured, Recipe, Scope, Shown, Sign, level};
 use crate::judge::Case;
 use crate::reference::fault::kinds::sampler_pick;
 
@@ -9,6 +9,7 @@ const CHECK_THE_CLAIM: &str = "First check that --model and --dtype are what the
 const DECLARE_SAMPLING: &str = "The tokens were judged as greedy: if they were sampled, give --temperature, --top-k and --top-p.";
 const DECLARE_IT: &str =
     "A device that is known to quantise can be declared: see `logitdiff numerics`.";
+const RUN_LAYERS: &str = "Run `logitdiff layers` on this run to find where the error enters.";
 
 pub fn of(case: &Case, rows: &[Measured], manifest: &Manifest, reference: &str) -> Option<String> {
     let (is_capture, advice) =
@@ -19,39 +20,54 @@ pub fn of(case: &Case, rows: &[Measured], manifest: &Manifest, reference: &str) 
         case.flags().len() == rows.len() && case.flags().iter().all(|flag| flag.onset == 0);
     let is_about_picks =
         case.diagnosis.cause == Some(sampler_pick::KIND.name) || is_open && level(rows).is_none();
-    // `layers` follows wrong logits through our own decoder.
-    let has_layers =
-        reference == "candle" && case.flags().iter().any(|flag| flag.sign != Sign::Tokens);
+    let has_layers = case.flags().iter().any(|flag| flag.sign != Sign::Tokens)
+        && can_follow(&manifest.backend, manifest.numerics(), reference);
     let is_greedy = rows.iter().all(|row| row.row.sampling.is_greedy());
     let parts = [
         (is_capture && is_greedy && is_about_picks).then_some(DECLARE_SAMPLING),
         (is_unplaced && is_everywhere).then_some(CHECK_THE_CLAIM),
-        advice.or(is_open.then(|| how_to_narrow_down(&manifest.backend, has_layers))),
+        (is_open && has_layers).then_some(RUN_LAYERS),
+        advice.or(is_open.then(|| how_to_narrow_down(&manifest.backend))),
         (is_unplaced && case.flags()[0].scope == Scope::Uniform).then_some(DECLARE_IT),
     ];
     Some(parts.into_iter().flatten().collect::<Vec<_>>().join(" "))
         .filter(|advice| !advice.is_empty())
 }
 
+/// What is left of `advice` once `layers` has run.
+pub fn after_layers(advice: &str, is_placed: bool) -> Option<String> {
+    let spent = [RUN_LAYERS, CHECK_THE_CLAIM, DECLARE_IT];
+    let spent = spent.iter().take(if is_placed { spent.len() } else { 1 });
+    let left = spent.fold(advice.to_owned(), |advice, it| advice.replace(it, ""));
+    Some(left.trim().replace("  ", " ")).filter(|advice| !advice.is_empty())
+}
+
+/// Whether `layers` can start the backend, and compare what that shows.
+fn can_follow(backend: &Description, recipe: Recipe, reference: &str) -> bool {
+    let Recipe { dtype, tp, stochastic_rounding, long_rope, .. } = recipe;
+    let has_twin = recipe == Recipe { tp, stochastic_rounding, long_rope, ..Recipe::plain(dtype) };
+    let is_compared = |shown: &Shown| match shown {
+        Shown::HiddenStates => reference == "candle",
+        Shown::Tensors => has_twin && reference != "exec",
+    };
+    !backend.facts.contains_key("in_process") && backend.shows.iter().flatten().any(is_compared)
+}
+
 /// Names only the commands that work on this kind of run.
-fn how_to_narrow_down(backend: &Description, has_layers: bool) -> &'static str {
-    let is_nxdi = backend.facts.get("stack").is_some_and(|stack| stack == "nxdi");
+fn how_to_narrow_down(backend: &Description) -> &'static str {
+    let is_blind = backend.shows.as_ref().is_none_or(|shows| shows.is_empty());
     match &*backend.name {
         "capture" => {
             "A capture cannot be run again. Check the backend itself with `logitdiff run`, and \
              `logitdiff shrink` can then find the smallest case."
         }
+        _ if backend.facts.contains_key("in_process") && is_blind => {
+            "Set the engine's `module`, or call `logitdiff.tap` on its tensors, and \
+             `logitdiff.run` then names the module at fault."
+        }
         _ if backend.facts.contains_key("in_process") => {
             "Make the engine a worker with `logitdiff.serve`, and check it with `logitdiff run \
              --backend exec`; `logitdiff shrink` can then find the smallest case."
-        }
-        name if has_layers && (is_nxdi || ["sim", "transformers"].contains(&name)) => {
-            "Run `logitdiff layers` on this run to find the first bad layer, and `logitdiff shrink` \
-             for the smallest case."
-        }
-        "exec" if has_layers => {
-            "Run `logitdiff shrink` on this run to find the smallest case. If the worker gives \
-             hidden states, `logitdiff layers` finds the first bad layer."
         }
         _ => "Run `logitdiff shrink` on this run to find the smallest case.",
     }
@@ -60,20 +76,22 @@ fn how_to_narrow_down(backend: &Description, has_layers: bool) -> &'static str {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::data::Dtype;
 
     #[test]
     fn layers_is_advised_only_where_it_can_run() {
-        let advises_layers = |name: &str, fact: (&str, &str), has_layers| {
-            let facts = [(fact.0.into(), fact.1.into())].into();
-            let backend = Description { name: name.into(), facts, ..Description::default() };
-            how_to_narrow_down(&backend, has_layers).contains("layers")
+        let showing = |shown: &[Shown]| Description {
+            shows: Some(shown.iter().copied().collect()),
+            ..Description::default()
         };
-        assert!(advises_layers("transformers", ("", ""), true));
-        assert!(advises_layers("neuron", ("stack", "nxdi"), true));
-        assert!(!advises_layers("transformers", ("", ""), false));
-        assert!(!advises_layers("neuron", ("stack", "tnx"), true));
-        assert!(!advises_layers("openai", ("", ""), true));
-        assert!(!advises_layers("capture", ("", ""), true));
-        assert!(!advises_layers("exec", ("in_process", "Mine"), true));
+        let (states, tensors) = (showing(&[Shown::HiddenStates]), showing(&[Shown::Tensors]));
+        let plain = Recipe::plain(Dtype::Bf16);
+        assert!(can_follow(&states, plain, "candle"));
+        assert!(can_follow(&tensors, plain, "transformers"));
+        assert!(!can_follow(&tensors, plain, "exec"));
+        assert!(!can_follow(&showing(&[]), plain, "candle"));
+        assert!(!can_follow(&Description::default(), plain, "candle"));
+        let facts = [("in_process".into(), "Mine".into())].into();
+        assert!(!can_follow(&Description { facts, ..tensors }, plain, "candle"));
     }
 }

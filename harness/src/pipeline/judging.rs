@@ -147,6 +147,7 @@ impl Run {
         let mut report =
             complete(examine(reference.as_ref(), manifest, &rows, &policy, search, progress)?);
         report.layers = layers.of(&report.findings);
+        layers::locate(&mut report);
         if let Some(reference) = &reference {
             let (model, source) = (reference.model, Some(reference.source()));
             report.examples = match examples::choose(model, source, &rows, &report.findings) {

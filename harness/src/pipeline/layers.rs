@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Folder, reports};
+use super::{Folder, advice, reports};
 use crate::data::{Finding, Layers, Report, upgrade};
 use crate::support::{Result, files};
 
@@ -37,7 +37,25 @@ pub fn add_layers(folder: &Folder, mut report: Report, found: Layers) -> Result<
     report.layers.retain(|earlier| earlier.finding != found.finding);
     report.layers.push(found);
     store(folder, &report)?;
+    locate(&mut report);
     reports::save(folder, report, folder.rows(&folder.manifest()?)?).map(drop)
+}
+
+/// Gives findings the locations that the device's tensors showed.
+pub fn locate(report: &mut Report) {
+    for layers in &report.layers {
+        let Some(finding) = report.findings.get_mut(layers.finding) else { continue };
+        let is_placed = layers.location.is_some();
+        finding.advice = finding.advice.take().and_then(|it| advice::after_layers(&it, is_placed));
+        let Some(mut location) = layers.location.clone() else { continue };
+        // Tensors show no config key, so one that the logits confirmed stays.
+        if let Some(earlier) = finding.location.take().filter(|it| it.config.is_some()) {
+            let said = earlier.summary.trim_end_matches(&location.summary).trim_end();
+            location.summary = format!("{said} {}", location.summary);
+            location.config = earlier.config;
+        }
+        finding.location = Some(location);
+    }
 }
 
 /// The run's earlier `layers` results. Call this before the report is overwritten.

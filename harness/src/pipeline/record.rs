@@ -205,6 +205,7 @@ impl Recorder<'_> {
     fn save(&mut self, backend: &dyn Backend) -> Result<()> {
         let earlier = std::mem::replace(&mut self.manifest.backend, backend.describe());
         self.manifest.backend.numerics = self.manifest.backend.numerics.or(earlier.numerics);
+        self.manifest.backend.shows = self.manifest.backend.shows.take().or(earlier.shows);
         self.manifest.backend.not_checked.extend(earlier.not_checked);
         self.folder.save(self.manifest)
     }

@@ -60,7 +60,15 @@ impl Worker {
 /// The `details` that a worker gives at its start, for a job that needs no model.
 pub fn ask(launch: &Launch) -> Outcome<serde_json::Map<String, serde_json::Value>> {
     let logs = tempfile::tempdir().map_err(|e| Failure::new(FailureKind::Missing, e))?;
-    let mut process = Lease::start(launch, &Setup::without_model(logs.path()), "start")?;
+    ask_with(launch, &Setup::without_model(logs.path()))
+}
+
+/// The same, for a job on the model of `setup`.
+pub fn ask_with(
+    launch: &Launch,
+    setup: &Setup,
+) -> Outcome<serde_json::Map<String, serde_json::Value>> {
+    let mut process = Lease::start(launch, setup, "start")?;
     Ok(std::mem::take(&mut process.described.details))
 }
 
@@ -72,8 +80,16 @@ impl Drop for Worker {
 
 impl Backend for Worker {
     fn describe(&self) -> Description {
-        let Described { versions, facts, numerics, not_checked, .. } = self.described.clone();
-        Description { name: self.launch.name.clone(), versions, facts, numerics, not_checked }
+        let Described { versions, facts, numerics, not_checked, shows, .. } =
+            self.described.clone();
+        Description {
+            name: self.launch.name.clone(),
+            versions,
+            facts,
+            numerics,
+            not_checked,
+            shows,
+        }
     }
 
     fn open(&mut self, shape: &Shape, progress: &dyn Progress) -> Outcome<Box<dyn Session + '_>> {
@@ -84,6 +100,7 @@ impl Backend for Worker {
         let Message::Opened { capabilities } = reply?.message else {
             return Err(process.violation("did not answer `open` with `opened`"));
         };
+        self.described.shows.get_or_insert_default().extend(capabilities.shown());
         let Setup { vocabulary, context, .. } = self.setup;
         // A compiled length may be rounded up past the model's context.
         let most_padding = (2 * context).max(self.setup.options.get("seq_len").unwrap_or(0));

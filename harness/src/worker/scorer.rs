@@ -133,6 +133,7 @@ impl Scorer {
             forced,
             forced_tokens: if forced { [given, &[0]].concat() } else { Vec::new() },
             serving: Serving::PLAIN,
+            tensor_steps: 0,
         };
         let (rows, vocabulary, first) = ([row], self.setup.vocabulary, scores.tokens.len());
         for step in 0..steps {

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use crate::data::{
     Admission, Capabilities, Declared, Dtype, Edit, FailureKind, Feed, Output, Padding, Sampling,
-    Scores, Shape, Weight,
+    Scores, Shape, Shown, Tensor, Weight,
 };
 use crate::support::{Result, secrets};
 
@@ -157,6 +157,7 @@ pub struct Described {
     pub not_checked: BTreeSet<String>,
     pub numerics: Option<Declared>,
     pub details: Map<String, Value>,
+    pub shows: Option<BTreeSet<Shown>>,
 }
 
 impl Described {
@@ -166,6 +167,9 @@ impl Described {
         self.not_checked.extend(more.not_checked);
         self.numerics = more.numerics.or(self.numerics);
         self.details.extend(more.details);
+        if let Some(shows) = more.shows {
+            self.shows.get_or_insert_default().extend(shows);
+        }
     }
 }
 
@@ -191,6 +195,7 @@ pub struct Row {
     sampling: Option<Sampling>,
     slot: Option<usize>,
     hidden_states: Option<Array>,
+    tensors: Vec<Tensor>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -266,9 +271,16 @@ pub fn outputs(
     }
 }
 
-fn output(row: Row, payload: &mut &[u8], vocabulary: usize) -> Result<Output, String> {
+fn output(mut row: Row, payload: &mut &[u8], vocabulary: usize) -> Result<Output, String> {
     let logits = row.logits.map(|array| take(&array, payload)).transpose()?;
     let hidden_states = row.hidden_states.map(|array| take(&array, payload)).transpose()?;
+    for tensor in &mut row.tensors {
+        let Tensor { dtype, count, width, .. } = *tensor;
+        if width == 0 || count == 0 || count % width != 0 {
+            return Err(format!("sent a tensor of {count} values with a width of {width}"));
+        }
+        tensor.bytes = take_bytes(&Array { dtype, count }, payload)?.to_vec();
+    }
     let scores = match (logits, row.ids) {
         (None, None) if row.token.is_none() && !row.ended => {
             return Err("sent a row with neither logits nor a token".into());
@@ -286,14 +298,28 @@ fn output(row: Row, payload: &mut &[u8], vocabulary: usize) -> Result<Output, St
             return Err(format!("sent {} ids with {count} logits", ids.len()));
         }
     };
-    let Row { token, ended, padding, sampling, slot, .. } = row;
-    Ok(Output { scores, token, ended, padding, sampling, slot, hidden_states, text_only: false })
+    let Row { token, ended, padding, sampling, slot, tensors, .. } = row;
+    Ok(Output {
+        scores,
+        token,
+        ended,
+        padding,
+        sampling,
+        slot,
+        hidden_states,
+        tensors,
+        text_only: false,
+    })
+}
+
+fn take_bytes<'p>(array: &Array, payload: &mut &'p [u8]) -> Result<&'p [u8], &'static str> {
+    let width = if array.dtype == Dtype::F32 { 4 } else { 2 };
+    (payload.split_off(..array.count.saturating_mul(width)))
+        .ok_or("sent fewer bytes than its rows describe")
 }
 
 pub fn take(array: &Array, payload: &mut &[u8]) -> Result<Vec<f32>, String> {
-    let width = if array.dtype == Dtype::F32 { 4 } else { 2 };
-    let bytes = (payload.split_off(..array.count.saturating_mul(width)))
-        .ok_or("sent fewer bytes than its rows describe")?;
+    let bytes = take_bytes(array, payload)?;
     let halves = bytes.as_chunks().0.iter();
     Ok(match array.dtype {
         Dtype::F32 => bytes.as_chunks().0.iter().map(|&b| f32::from_le_bytes(b)).collect(),

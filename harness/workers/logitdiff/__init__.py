@@ -19,6 +19,7 @@ from .engine import (
 from .errors import EngineError, Error, Inconclusive, InputError, Mismatch
 from .in_process import run
 from .report import Finding, FlaggedRow, Location, Report
+from .taps import tap
 from .worker import serve
 
 __all__ = [
@@ -44,4 +45,5 @@ __all__ = [
     "check",
     "run",
     "serve",
+    "tap",
 ]

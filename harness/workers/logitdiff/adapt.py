@@ -62,4 +62,11 @@ def _with_defaults(source: Any) -> Engine:
     """An engine need not inherit from `Engine` to get its optional methods."""
     own = [name for name in (*REQUIRED, *OPTIONAL) if hasattr(source, name)]
     methods = {name: staticmethod(getattr(source, name)) for name in own}
-    return type(type(source).__name__, (Engine,), methods)()
+    module = {"module": property(lambda _: _module_of(source))}
+    return type(type(source).__name__, (Engine,), {**methods, **module})()
+
+
+def _module_of(source: Any) -> Any:
+    """An engine may be a torch module itself, or use the name for something else."""
+    own = (getattr(source, "module", None), source)
+    return next((it for it in own if hasattr(it, "named_modules")), None)

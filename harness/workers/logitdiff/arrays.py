@@ -27,6 +27,8 @@ def dtype_name(dtype: Any) -> str:
 
 def floats(numbers: Any) -> Floats:
     """16-bit floats keep their format, and anything else becomes f32."""
+    if isinstance(numbers, Floats):
+        return numbers
     if not hasattr(numbers, "dtype"):
         if isinstance(numbers, (int, float)):
             return Floats("f32", (), struct.pack("<f", numbers))

@@ -47,6 +47,7 @@ class Shape:
     longest_row: int
     """The longest prompt-plus-steps of any row."""
     hidden_states: bool
+    """The session is for `layers`: outputs carry hidden states, and rows may ask for tensors."""
     forced: bool = False
     """The session is for forced rows, even if it must then run otherwise than it is served."""
     serving: Serving = Serving()
@@ -89,6 +90,8 @@ class Capabilities:
     """The engine follows `Serving.chunk`."""
     library_call: bool = False
     """The engine follows `Serving.library`."""
+    tensors: bool = False
+    """The engine gives `Output.tensors`. A `module` or a call of `tap` implies it."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,8 @@ class Admission:
     forced_tokens: Sequence[int] = ()
     """Those tokens, for an engine that commits to each as it samples. The last is never fed."""
     serving: Serving = Serving()
+    tensor_steps: int = 0
+    """So many of the row's first outputs should carry tensors."""
 
 
 @dataclass(frozen=True)
@@ -155,6 +160,8 @@ class Output:
     """The row of the batch in which this step ran, from an engine that chooses that itself."""
     sampling: Sampling | None = None
     """With step 0: the settings that the device's sampler uses, if they are not the row's own."""
+    tensors: Any = None
+    """Pairs of a name and an array [positions, width], in running order, or a dict of them."""
 
 
 class Failure(Exception):
@@ -193,6 +200,9 @@ class Engine(ABC):
     `prefill` and `decode` give one entry for each row, in the order asked: the logits of its next
     token, or an `Output`. An array of shape [rows, vocabulary] will do. Slots ascend in every call.
     """
+
+    module: Any = None
+    """The torch module that the engine runs, if any. Hooks on it then locate a fault."""
 
     @abstractmethod
     def prefill(self, rows: list[Admission]) -> Iterable[Any]:

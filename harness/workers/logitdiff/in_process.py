@@ -26,6 +26,8 @@ from .wire import Channel
 SECONDS_BETWEEN_POLLS = 0.05
 # The command cannot stop code in this process, and a breakpoint is no hang.
 NO_TIMEOUT = 365 * 24 * 3600
+# The flags of `run` that `layers` takes too and no saved run holds, besides the reference's.
+LAYERS_FLAGS = ("adapter", "goldens", "max_memory", "trust_remote_code")
 
 
 def run(
@@ -36,6 +38,7 @@ def run(
     prompts: Any = None,
     out: str | os.PathLike[str] | None = None,
     quiet: bool = False,
+    layers: bool = True,
     **flags: Any,
 ) -> Report:
     """Drives `engine` at every batch size of a scenario, on this thread, and judges it.
@@ -48,6 +51,8 @@ def run(
         prompts: A list of texts or of token ids, or a file, in place of the scenario's.
         out: The run's folder, by default a new one under logitdiff-runs.
         quiet: Prints no progress.
+        layers: After a failure, runs the wrong rows again to name the module at fault, if the
+            engine is a transformers model, has a `module` or calls `tap`.
         flags: Any flag of `logitdiff run`, such as `batch=[1, 4]`, `steps=16` or `dtype="f16"`.
 
     Raises:
@@ -64,14 +69,41 @@ def run(
         command += [*binary.flags(keywords), "--", os.fspath(scenario or "quick")]
         inherited = sessions.theirs.fileno()
         env = {relay.VARIABLE: str(inherited), **runs.environment("run")}
-        result = binary.call(
-            command, quiet=quiet, meanwhile=sessions.serve, env=env, pass_fds=[inherited]
-        )
-        report = runs.keep(Report(folder, binary.document(result)))
+
+        def call(arguments: list[str]) -> subprocess.CompletedProcess[str]:
+            return binary.call(
+                arguments, quiet=quiet, meanwhile=sessions.serve, env=env, pass_fds=[inherited]
+            )
+
+        report = Report(folder, binary.document(call(command)))
+        if layers and _can_be_located(report):
+            report = _located(report, keywords, call, quiet)
+        runs.keep(report)
     if report.errors:
         cause = sessions.errors[0] if sessions.errors else None
         raise EngineError(str(report), report=report) from cause
     return report
+
+
+def _can_be_located(report: Report) -> bool:
+    """A suite has no findings of its own, and coarse rounding lies in no one module."""
+    is_shown = "tensors" in report.data.get("backend", {}).get("shows", ())
+    new = [it for it in report.data.get("findings", ()) if not it["known"]]
+    return is_shown and not report.errors and bool(new) and new[0]["cause"] != "rounding"
+
+
+def _located(report: Report, keywords: dict[str, Any], call: Any, quiet: bool) -> Report:
+    """Whatever goes wrong here, the verdict stands."""
+    own = {key: it for key, it in keywords.items() if key in LAYERS_FLAGS or "reference" in key}
+    own.setdefault("reference_python", sys.executable)
+    result = call(["layers", *binary.flags(own), "--", str(report.folder)])
+    if result.returncode == 130:
+        raise KeyboardInterrupt
+    if result.returncode in (2, 3) and not quiet:
+        print(
+            "No module is named:", result.stderr.rpartition("error: ")[2], end="", file=sys.stderr
+        )
+    return Report(report.folder, json.loads((report.folder / "report.json").read_bytes()))
 
 
 def _about_model(engine: Any, model: Any, scenario: Any) -> dict[str, Any]:

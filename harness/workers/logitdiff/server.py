@@ -24,6 +24,8 @@ from .engine import (
     Setup,
     Shape,
 )
+from .showing import Showing
+from .taps import Recorder
 from .wire import PROTOCOL, Channel
 
 SECONDS_BETWEEN_HEARTBEATS = 0.5
@@ -47,6 +49,7 @@ class Server:
         """The tokens in each live slot."""
         self.unanswered: list[dict[str, Any]] = []
         """The request that ended a library's own loop."""
+        self.showing = Showing(None, 1)
         self.current_phase = "run"
         self.phase_message = ""
         self.last_heartbeat = time.monotonic()
@@ -107,13 +110,14 @@ class Server:
             self._prefill(request["rows"])
         elif kind == "step":
             feeds = self._feeds(request)
-            self.channel.send_outputs(_outputs("decode", self.engine.decode(feeds), len(feeds)))
+            self._send("decode", self.engine.decode(feeds), len(feeds))
         elif kind == "score" and hasattr(self.engine, "score"):
             self.channel.send_scores(*self.engine.score(request))
         elif kind == "release":
             self.channel.send("released", texts=self.release(request["slots"]))
         elif kind == "unload":
             vars(self).pop("engine", None)
+            self.showing = Showing(None, 1)
             self.loader.unload()
             self.channel.send("released")
         elif kind != "close":
@@ -125,6 +129,7 @@ class Server:
         self.channel.send("failure", kind=failure.kind, message=str(failure), remedy=failure.remedy)
 
     def release(self, slots: list[int]) -> list[str | None] | None:
+        self.showing.release(slots)
         for slot in slots:
             del self.lengths[slot]
         texts = self.engine.release(slots)
@@ -138,14 +143,20 @@ class Server:
         with self.phase("load", ""):
             self.engine.prepare(shape)
         self.describe(self.engine.describe())
-        self.channel.send("opened", capabilities=asdict(self.engine.capabilities()))
+        module, claims = getattr(self.engine, "module", None), asdict(self.engine.capabilities())
+        self.showing = Showing(module, shape.batch)
+        Recorder.was_tapped = self.has_declared_taps = False
+        # Whether the engine calls `tap` shows only once it runs.
+        claims["tensors"] |= module is not None or shape.hidden_states
+        self.channel.send("opened", capabilities=claims)
 
     def _prefill(self, requested: list[dict[str, Any]]) -> None:
         rows = [_build(Admission, row) for row in requested]
         self.lengths.update((row.slot, len(row.prompt)) for row in rows)
+        self.showing.admit(rows)
 
         def turn(outputs: Iterable[Any]) -> list[Feed] | None:
-            self.channel.send_outputs(_outputs("run_whole", outputs, len(rows)))
+            self._send("run_whole", outputs, len(rows))
             request = next(self.requests, {"type": "close"})
             if request["type"] == "step":
                 return self._feeds(request)
@@ -153,11 +164,20 @@ class Server:
             return None
 
         if not self.engine.run_whole(rows, turn):
-            self.channel.send_outputs(_outputs("prefill", self.engine.prefill(rows), len(rows)))
+            self._send("prefill", self.engine.prefill(rows), len(rows))
+
+    def _send(self, method: str, given: Any, rows: int) -> None:
+        outputs = _outputs(method, given, rows)
+        self.showing.attach(outputs)
+        if Recorder.was_tapped and not self.has_declared_taps:
+            self.has_declared_taps = True
+            self.channel.send("description", shows=["tensors"])
+        self.channel.send_outputs(outputs)
 
     def _feeds(self, request: dict[str, Any]) -> list[Feed]:
         feeds = [Feed(it["slot"], it["token"], self.lengths[it["slot"]]) for it in request["feeds"]]
         self.lengths.update((feed.slot, feed.position + 1) for feed in feeds)
+        self.showing.step(feeds)
         return feeds
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
-from typing import Any, BinaryIO, Sequence
+from typing import Any, BinaryIO, Mapping, Sequence
 
 from . import arrays
 from .engine import Failure, Output
@@ -58,8 +58,25 @@ class Channel:
                         _check_one_position(array)
                     row[name] = {"dtype": array.dtype, "count": array.size}
                     payload.append(array.data)
+            if output.tensors:
+                row["tensors"] = _tensors(output.tensors, payload)
             rows.append(row)
         self.send("outputs", payload, rows=rows)
+
+
+def _tensors(named: Any, payload: list[bytes]) -> list[dict[str, Any]]:
+    """Values that several modules pass on are sent once."""
+    entries: dict[tuple[str, int, bytes], dict[str, Any]] = {}
+    for name, tensor in named.items() if isinstance(named, Mapping) else named:
+        array = arrays.floats(tensor)
+        width = array.size // array.shape[0] if len(array.shape) > 1 else array.size
+        if entry := entries.get((array.dtype, width, array.data)):
+            entry["aliases"].append(name)
+        elif array.size:
+            entry = dict(name=name, aliases=[], dtype=array.dtype, count=array.size, width=width)
+            entries[array.dtype, width, array.data] = entry
+            payload.append(array.data)
+    return list(entries.values())
 
 
 def _check_one_position(logits: arrays.Floats) -> None:

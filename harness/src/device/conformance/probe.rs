@@ -106,6 +106,7 @@ impl<'a> Probe<'a> {
             forced,
             forced_tokens: (0..STEPS).filter(|_| forced).map(|step| token(prompt, step)).collect(),
             serving: self.serving,
+            tensor_steps: 0,
         };
         let admissions: Vec<_> = rows.iter().map(admission).collect();
         let outputs = self.session.admit(&admissions)?;

@@ -139,8 +139,8 @@ struct Neuron {
 impl Backend for Neuron {
     fn describe(&self) -> Description {
         let mut description = self.description.clone();
-        let Description { facts, not_checked, numerics, .. } = self.worker.describe();
-        description.numerics = numerics;
+        let Description { facts, not_checked, numerics, shows, .. } = self.worker.describe();
+        (description.numerics, description.shows) = (numerics, shows);
         description.facts.extend(facts);
         description.not_checked.extend(not_checked.into_iter().chain(self.plan.not_checked()));
         if !self.lengths.is_empty() {

@@ -192,7 +192,8 @@ fn choose_model<'a>(
 
 impl Backend for OpenAi<'_> {
     fn describe(&self) -> Description {
-        Description { not_checked: self.server.unchecked(), ..self.description.clone() }
+        let (not_checked, shows) = (self.server.unchecked(), Some(Default::default()));
+        Description { not_checked, shows, ..self.description.clone() }
     }
 
     fn open(&mut self, shape: &Shape, _: &dyn Progress) -> Outcome<Box<dyn Session + '_>> {

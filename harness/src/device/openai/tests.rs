@@ -54,6 +54,7 @@ fn admission(slot: usize, steps: usize, sampling: Sampling) -> Admission {
         forced: false,
         forced_tokens: Vec::new(),
         serving: SHAPE.serving,
+        tensor_steps: 0,
     }
 }
 

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use self::simulator::Simulator;
-use crate::data::{Backend, Description, Options, Outcome, Session, Setup, Shape};
+use crate::data::{Backend, Description, Options, Outcome, Session, Setup, Shape, Shown};
 use crate::device::{BuiltIn, Kind};
 use crate::model::Model;
 use crate::reference::fault::Injection;
@@ -52,6 +52,7 @@ impl Backend for Simulator<'_> {
                 ("device".into(), "simulated on the CPU".into()),
                 ("batching".into(), batching),
             ]),
+            shows: Some([Shown::HiddenStates].into()),
             ..Description::default()
         }
     }

@@ -117,6 +117,18 @@ impl<'m> Workers<'m> {
         Ok(launch)
     }
 
+    /// The embedded worker's answer to a `request` of `layers`.
+    pub fn compare_tensors(&self, request: serde_json::Value) -> Result<serde_json::Value> {
+        let mut setup = self.model.setup(&Scenario::default(), self.logs.path(), None);
+        setup.model_dir = std::path::absolute(&setup.model_dir).unwrap_or(setup.model_dir);
+        setup.recipe = self.recipe;
+        setup.options.set("timeout", TIMEOUT_SECONDS);
+        let mut launch = self.launch()?;
+        launch.options.insert("tensors".into(), request);
+        let details = crate::worker::ask_with(&launch, &setup);
+        details.map(Into::into).map_err(|failure| self.unusable(failure))
+    }
+
     fn slot(&self, of_twin: bool) -> MutexGuard<'_, Option<Scorer>> {
         self.scorers[usize::from(of_twin)].lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -40,13 +40,15 @@ pub fn found(finding: usize, batch: usize, rows: usize, profile: &Profile) -> La
         over: profile.over,
         limit: profile.limit.max(ALLOWANCE),
         blocks,
+        location: None,
+        modules: Vec::new(),
     }
 }
 
 pub fn without_fault(finding: usize, batch: usize, outcome: Outcome) -> Layers {
     let summary = match outcome {
         Outcome::HiddenByCapture => {
-            "Capturing hidden states makes the fault go away, so no layer can be named. \
+            "Capturing tensors makes the fault go away, so no layer can be named. \
                  That points at something that the capture turns off, such as a fused kernel."
         }
         _ => "The fault did not show again, with the capture or without, so no layer can be named.",

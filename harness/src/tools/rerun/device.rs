@@ -1,5 +1,6 @@
 //! A backend and the reference side by side, for runs that are measured but not saved.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::Failed;
@@ -17,6 +18,8 @@ pub struct Device<'m> {
     /// measured.
     dir: PathBuf,
     vocabulary: usize,
+    /// By row of a measured cell: how many of its outputs should carry tensors.
+    pub tensor_steps: BTreeMap<usize, usize>,
 }
 
 impl<'m> Device<'m> {
@@ -39,7 +42,12 @@ impl<'m> Device<'m> {
                 progress.note(&format!("The run had {name} {then}, and this has {now}"));
             }
         }
-        Ok(Self { backend, dir: dir.to_owned(), vocabulary: model.config.vocabulary })
+        Ok(Self {
+            backend,
+            dir: dir.to_owned(),
+            vocabulary: model.config.vocabulary,
+            tensor_steps: BTreeMap::new(),
+        })
     }
 
     /// Runs `history` and then `cells` in a new session, and measures the rows of `cells`.
@@ -78,10 +86,10 @@ impl<'m> Device<'m> {
     ) -> Result<Outcome<Vec<PathBuf>>> {
         let shape = &Shape { forced: cells.iter().any(Cell::is_forced), ..shape.clone() };
         let mut driver = match self.backend.open(shape, progress) {
-            Ok(session) if shape.hidden_states && !session.capabilities().hidden_states => {
+            Ok(session) if shape.hidden_states && session.capabilities().shown().is_empty() => {
                 return Ok(Err(Failure::with_remedy(
                     FailureKind::Missing,
-                    "the backend gives no hidden states for this model",
+                    "the backend shows no tensors and no hidden states for this model",
                     "narrow the finding down with `logitdiff shrink` or `logitdiff bisect`",
                 )));
             }
@@ -94,6 +102,9 @@ impl<'m> Device<'m> {
         for (index, cell) in history.iter().chain(cells).enumerate() {
             if driver.obstacle(cell).is_some() {
                 continue;
+            }
+            if index >= history.len() {
+                driver.tensor_steps.clone_from(&self.tensor_steps);
             }
             let path = scratch.join(index.to_string());
             let outcome = match index < history.len() {

@@ -41,6 +41,8 @@ class TransformersEngine(Engine):
         self.keywords = for_generate(options, model)
         self.generation = Generation(self.blocks, model, self.keywords, shape.hidden_states)
         self.stepping = Stepping(self.blocks, model, shape.batch, shape.hidden_states)
+        # Drafts pass through the model too, and cannot be told from a row's own tokens.
+        self.module = None if any(key in self.keywords for key in DRAFTING) else model
         self.is_static = options.get("batching") == "static"
 
     def prepare(self, shape: Shape) -> None:

@@ -1,4 +1,4 @@
-"""The transformers reference's worker, which also builds stand-ins."""
+"""The transformers reference's worker, which also builds stand-ins and compares tensors."""
 
 from __future__ import annotations
 
@@ -23,6 +23,13 @@ class ReferenceLoader(TransformersLoader):
 
                 return Description(details=write.answer(self.setup.options["stand_in"]))
         Memory(self.setup).check_weights()
+        if "tensors" in self.setup.options:
+            with self.reporter.phase("load", ""):
+                import_libraries()
+                from .tensors.compare import Comparison
+
+                comparison = Comparison(self.setup, self.reporter)
+                return Description(details=comparison.answer(self.setup.options["tensors"]))
         facts = {"device": self.setup.options.get("device") or "cpu"}
         return Description(versions, facts, {"scores_rows": True})
 

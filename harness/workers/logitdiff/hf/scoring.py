@@ -32,7 +32,7 @@ class ScoringEngine:
         rope = str(getattr(self.config, "rope_scaling", None))
         self.switches_rope = any(f"'{name}'" in rope for name in ("longrope", "su"))
         self.stretches_rope = "dynamic" in rope
-        self.trained_length = _trained_length(self.config)
+        self.trained_length = trained_length(self.config)
         self.uses_cache = False
         self.sound_counts: set[int] | None = set()
         """The numbers of rows that were seen to score together as they do alone. None once some
@@ -225,7 +225,7 @@ class ScoringEngine:
         return torch.stack(states, dim=1) if states else NOTHING
 
 
-def _trained_length(config: Any) -> int:
+def trained_length(config: Any) -> int:
     key, rope = "original_max_position_embeddings", getattr(config, "rope_scaling", None) or {}
     longest = getattr(config, "max_position_embeddings", 0)
     return (

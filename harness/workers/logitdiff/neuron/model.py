@@ -33,6 +33,8 @@ class Result:
     logits: Any = None
     tokens: Any = None
     hidden_states: Any = None
+    tensors: Sequence[tuple[str, Any]] = ()
+    """Each is [rows, padded tokens, width]."""
 
 
 # Sees each step of a library's own loop, and may overwrite its tensors before the library does.
@@ -51,6 +53,8 @@ class Model(ABC):
     pad_token = 0
     gives_logits = True
     gives_hidden_states = False
+    can_capture = False
+    """The stack gives tensors once it is compiled for `layers`."""
     max_top_k = 0
     """The widest top-k that the device's sampler honours; 0 if it is not used."""
     seq_len: int

@@ -13,6 +13,7 @@ from neuronx_distributed_inference.utils import hf_adapter
 
 from ..description import Quantisation
 from ..engine import Failure
+from ..taps import INPUT
 from . import nxdi_config
 from .job import Job
 from .model import (
@@ -167,6 +168,8 @@ class NxdiModel(Model):
         self.gives_hidden_states = bool(
             job.shape.hidden_states and capture and capture.modules_to_capture == modules
         )
+        self.can_capture = hasattr(configs, "TensorCaptureConfig")
+        self.captured_names = [module + end for module in modules for end in ("", INPUT)]
         if sampler is not None and (job.device_sampler or not self.gives_hidden_states):
             self.max_top_k = sampler.global_topk if sampler.dynamic else 1
 
@@ -208,10 +211,14 @@ class NxdiModel(Model):
             position_ids=positions,
             sampling_params=sampling_params(rows),
         )
-        hidden = None
-        if self.gives_hidden_states:
-            hidden = self._hidden_states(outputs.captured_tensors, positions)
-        return Result(outputs.logits, outputs.tokens, hidden)
+        if not self.gives_hidden_states:
+            return Result(outputs.logits, outputs.tokens)
+        hidden = self._hidden_states(outputs.captured_tensors, positions)
+        named = list(zip(self.captured_names, outputs.captured_tensors))
+        # In running order, a layer's input comes first and its output last.
+        layers = (named[start : start + 4] for start in range(0, len(named), 4))
+        ordered = [layer[place] for layer in layers for place in (3, 1, 0, 2)]
+        return Result(outputs.logits, outputs.tokens, hidden, ordered)
 
     def _hidden_states(self, captured: list[torch.Tensor], positions: torch.Tensor) -> torch.Tensor:
         """Each module gives its output and then its input."""

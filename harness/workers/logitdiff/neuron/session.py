@@ -49,6 +49,7 @@ class NeuronEngine(Engine):
             known_slots=True,
             sampler=self.model.max_top_k > 0,
             hidden_states=self.model.gives_hidden_states,
+            tensors=self.model.can_capture,
             library_call=self.model.has_library_call,
         )
 
@@ -162,6 +163,8 @@ class NeuronEngine(Engine):
                 output.token = int(result.tokens[index])
             if result.hidden_states is not None:
                 output.hidden_states = result.hidden_states[index]
+            if result.tensors:
+                output.tensors = [(name, values[index]) for name, values in result.tensors]
         return outputs
 
 

@@ -54,6 +54,10 @@ class VllmEngine(Engine):
         self.scheduler = engine.engine_core.engine_core.scheduler
         self.update_scheduler = self.scheduler.update_from_output
         self.scheduler.update_from_output = self._intercept
+        # Drafts pass through the model too, and cannot be told from a row's own tokens.
+        self.shows_tensors = self.config.speculative_config is None
+        is_hooked = self.shows_tensors and job.shape.hidden_states
+        self.hooks = platform.hooks(engine, self.scheduler) if is_hooked else None
 
     def capabilities(self) -> Capabilities:
         return Capabilities(
@@ -62,6 +66,7 @@ class VllmEngine(Engine):
             continuous=self.job.continuous,
             known_slots=False,
             sampler=True,
+            tensors=self.shows_tensors,
         )
 
     def prefill(self, rows: list[Admission]) -> list[Output]:
@@ -99,6 +104,9 @@ class VllmEngine(Engine):
 
     def release(self, slots: list[int]) -> None:
         names = [self.rows.pop(slot).name for slot in slots]
+        for request, row in self.by_request.items():
+            if self.hooks and row.name in names:
+                self.hooks.leave(request)
         self.by_request = {k: row for k, row in self.by_request.items() if row.name not in names}
         if not self.rows:
             names, self.neighbours = [*names, *self.neighbours], []
@@ -121,6 +129,8 @@ class VllmEngine(Engine):
             params.update(self.forcing.params(list(tokens)))
         name, request = self._submit(admission.prompt, steps, self.job.lora.adapter, params)
         row = self.rows[admission.slot] = self.by_request[request] = Row(name, admission, sampling)
+        if self.hooks and admission.tensor_steps:
+            self.hooks.follow(request)
         return row
 
     def _admit_neighbours(self, prompt: list[int]) -> None:
@@ -165,6 +175,8 @@ class VllmEngine(Engine):
         requests = {name: self.scheduler.requests.get(name) for name in result.req_ids}
         scores, result.logprobs = result.logprobs, None
         update = self.update_scheduler(scheduled, result, *rest, **named)
+        if self.hooks:
+            self.hooks.note_step(scheduled, result.req_ids)
         decoded = 0
         for index, name in enumerate(result.req_ids):
             row, request = self.by_request.get(name), requests[name]
@@ -178,6 +190,11 @@ class VllmEngine(Engine):
                     output = self._scores(scores, index, offset)
                     output.token = self._pick(row, token, output)
                     output.slot = index if row.tokens else None
+                    if self.hooks and len(row.tokens) < row.admission.tensor_steps:
+                        length = len(row.admission.prompt) + len(row.tokens)
+                        output.tensors = self.hooks.take(name, length, not row.tokens)
+                    elif self.hooks:
+                        self.hooks.leave(name)
                     row.waiting.append(output)
                 row.tokens.append(token)
         self.widest_step = max(self.widest_step, decoded)

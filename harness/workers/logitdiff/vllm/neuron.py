@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import os
 import sys
+import tempfile
 from contextlib import AbstractContextManager
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 from ..description import bucket_list
@@ -14,6 +16,7 @@ from ..engine import Failure, Sampling
 from ..neuron.host import is_trainium3, rounds_stochastically
 from .forcing import Forcing
 from .job import Job
+from .neuron_capture import MODULES, Capture
 from .neuron_forcing import SamplerHook
 from .options import SAMPLER, neuron_config, with_hf_overrides, with_neuron_config
 from .platform import Platform
@@ -89,6 +92,14 @@ class Neuron(Platform):
         length = options["max_model_len"]
         fitting = (size for size in SEGMENT_SIZES if size < length and size <= SERVERS_CHUNK)
         return {"max_num_batched_tokens": max(fitting, default=length), **options}
+
+    def with_capture(self, options: dict[str, Any]) -> dict[str, Any]:
+        self.captured = tempfile.TemporaryDirectory(prefix="logitdiff-")
+        settings = {"modules": MODULES, "capture_dir": self.captured.name}
+        return with_neuron_config(options, {"tensor_capture": settings})
+
+    def hooks(self, engine: Any, scheduler: Any) -> Capture:
+        return Capture(engine, Path(self.captured.name))
 
     def _checkpoint_overrides(self) -> dict[str, Any]:
         """The plugin's models read the checkpoint's config, and never vLLM's `dtype`."""

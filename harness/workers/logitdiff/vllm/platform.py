@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 
 from ..engine import Sampling
 from .forcing import Forcing, LogitsProcessor, TraceReplay
+from .hooks import Hooks
 from .job import Job
 
 
@@ -20,7 +21,16 @@ class Platform:
 
     def served_options(self, options: dict[str, Any]) -> dict[str, Any]:
         """Adds defaults for what `options` leave open."""
+        options = self.with_capture(options) if self.job.shape.hidden_states else options
         return {"max_num_seqs": self.job.rows, "max_model_len": self.default_length(), **options}
+
+    def with_capture(self, options: dict[str, Any]) -> dict[str, Any]:
+        """A compiled graph skips hooks. If the fault lay in it, `layers` sees the fault go."""
+        return {**options, "enforce_eager": True}
+
+    def hooks(self, engine: Any, scheduler: Any) -> Any:
+        """What gives the tensors of an engine that was started `with_capture`."""
+        return Hooks(engine, scheduler)
 
     def second_thoughts(self, options: dict[str, Any], config: Any) -> dict[str, Any]:
         """Changes to our defaults that depend on what vLLM made of `options`."""

@@ -221,13 +221,13 @@ class NeuronLlamaForCausalLM:
         return SimpleNamespace(logits=logits, tokens=tokens, captured_tensors=self._captured())
 
     def _captured(self):
-        """Each module's output, and then its input. A norm's output is left as zeros."""
+        """Each module's output, and then its input."""
         capture, tensors = self.neuron_config.tensor_capture_config, []
         for module in capture.modules_to_capture if capture else []:
             _, layer, *part = module.split(".")
             assert part in ([], ["post_attention_layernorm"])
             before, between, after = self.decoder.streams[2 * int(layer) :][:3]
-            pair = [between * 0, between] if part else [after, before]
+            pair = [self.decoder.outputs[module], between] if part else [after, before]
             tensors += pair[: 1 + capture.capture_inputs]
         return tensors
 

@@ -61,7 +61,7 @@ class Decoder:
         hidden = self._embed(ids)
         if self.is_gpt2:
             hidden = hidden + self.weights["wpe.weight"][positions]
-        self.streams = [hidden]
+        self.streams, self.outputs = [hidden], {"embed_tokens": hidden}
         for index, cache in enumerate(self.cache):
             layer = f"h.{index}" if self.is_gpt2 else f"layers.{index}"
             queries, *new = self._project(hidden, layer, positions)
@@ -72,9 +72,11 @@ class Decoder:
             mixed = functional.scaled_dot_product_attention(
                 queries.transpose(1, 2), *seen.transpose(2, 3), attn_mask=mask[:, None]
             )
-            hidden = hidden + self._attention_output(mixed.transpose(1, 2).flatten(2), layer)
+            attended = self._attention_output(mixed.transpose(1, 2).flatten(2), layer)
+            hidden = hidden + attended
             self.streams += [hidden, hidden + self._mlp(hidden, layer)]
             hidden = self.streams[-1]
+            self.outputs |= {f"{layer}.self_attn": attended, layer: hidden}
         return hidden
 
     def _embed(self, ids):
@@ -130,4 +132,6 @@ class Decoder:
         weight = self.weights[f"{name}.weight"]
         if self.is_gpt2:
             return functional.layer_norm(hidden, weight.shape, weight, self.weights[f"{name}.bias"])
-        return functional.rms_norm(hidden, weight.shape, weight, self.config["rms_norm_eps"])
+        epsilon = self.config["rms_norm_eps"]
+        self.outputs[name] = functional.rms_norm(hidden, weight.shape, weight, epsilon)
+        return self.outputs[name]

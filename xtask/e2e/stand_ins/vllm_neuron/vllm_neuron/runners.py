@@ -5,7 +5,10 @@ They compute each row afresh from the tokens that they have recorded for it. In 
 `STAND_IN_BAD_SLOTS` cannot see their prompt.
 """
 
+import json
 import os
+import re
+from pathlib import Path
 
 import torch
 from cached_decoder import causal
@@ -37,7 +40,7 @@ class RunnerV1:
         self.gathers_logits = own.max_logprobs != 0
         self.is_async = config.scheduler_config.async_scheduling
         self.sampler = Sampler(logprobs_mode=model.logprobs_mode)
-        self.requests = {}
+        self.requests, self.capture, self.passes = {}, own.tensor_capture, 0
         rows, length = config.scheduler_config.max_num_seqs, model.max_model_len
         cpu, vocabulary = torch.device("cpu"), model.get_vocab_size()
         self.input_batch = InputBatch(rows, length, length, cpu, vocabulary, [32], [32], [length])
@@ -97,7 +100,24 @@ class RunnerV1:
         # Trap: without segments, each chunk of a prompt attends to itself alone.
         for start in range(0, 0 if self.segmented else request.num_prompt_tokens, self.chunk):
             visible[start : min(start + self.chunk, request.num_prompt_tokens), :start] = False
-        return self.model.last_logits(torch.tensor([tokens[:length]]), visible)
+        logits = self.model.last_logits(torch.tensor([tokens[:length]]), visible)
+        if self.capture:
+            self._write_capture(request, range(length - self.counts[request.req_id], length))
+        return logits
+
+    def _write_capture(self, request, new):
+        """Trap: padding repeats the last position."""
+        kind = "prefill_s" if new.start < request.num_prompt_tokens else "decode_b"
+        positions, self.passes = [*new, new[-1], new[-1]], self.passes + 1
+        name = f"{kind}{len(positions)}_{self.passes}"
+        folder = Path(self.capture["capture_dir"], "dp0", name)
+        for module, values in self.model.decoder.outputs.items():
+            is_asked = any(re.fullmatch(it, f"model.{module}") for it in self.capture["modules"])
+            if is_asked and values.dim() == 3:
+                (folder / f"model.{module}").mkdir(parents=True)
+                torch.save(values[0, positions], folder / f"model.{module}/rank0.pt")
+        meta = {"req_ids": [request.req_id], "positions": positions, "dp_rank": 0}
+        (folder / f"{name}_meta.json").write_text(json.dumps(meta))
 
     def _sample(self, logits, requests):
         if not self.device_sampler:

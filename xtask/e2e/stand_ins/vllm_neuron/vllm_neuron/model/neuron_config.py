@@ -13,6 +13,7 @@ class NeuronConfig:
     on_device_sampling_config: OnDeviceSamplingConfig | None = None
     max_logprobs: int = 0
     fp8_packed_kv: bool = False
+    tensor_capture: dict | None = None
     quantization: str | None = None
     num_seqs_buckets: list[int] | None = None
     num_batched_tokens_buckets: list[int] | None = None

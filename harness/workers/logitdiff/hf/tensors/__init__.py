@@ -1,0 +1,1 @@
+"""Finds the modules at fault from a device's tensors, which are matched by value."""
