@@ -29,6 +29,7 @@ def regions(binary, tmp_path, cache_dir, monkeypatch):
         lengths = {"seq_len": 96} if scenario == "sweep" else {}
         flags = {"batch": [1], "search_budget": 0, "quiet": True, **lengths, **flags}
         report = ld.run(engine, scenario, model=engine.model.name_or_path, out=tmp_path, **flags)
+        run.findings = report.data["findings"]
         return [finding["region"] for finding in report.data["findings"]]
 
     return run
@@ -64,6 +65,11 @@ def test_a_prompt_that_shares_part_of_an_earlier_one(regions, model, scenario):
 def test_end_of_text_or_the_pad_id_in_a_prompt(regions, model, scenario, token):
     [region] = regions(triggered.TakenForPadding(model, token), scenario)
     assert holds(region["special_tokens"], 1) and not holds(region["special_tokens"], 0)
+
+
+def test_no_kind_is_suspected_of_a_fault_that_needs_a_special_token(regions, model):
+    regions(triggered.TakenForPadding(model, 0), "nightly", search_budget=1_000_000)
+    assert [(it["cause"], it["suspected"]) for it in regions.findings] == [(None, None)]
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

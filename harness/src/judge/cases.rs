@@ -6,8 +6,8 @@ use super::faults::{Fault, GROSS};
 use super::judgement::Judgement;
 use super::{aligned, symptom};
 use crate::data::{
-    ALLOWANCE, Diagnosis, Evidence, Feature, Finding, Flag, FlaggedRow, Measured, Question, Scope,
-    Sign, level,
+    ALLOWANCE, Diagnosis, Evidence, Feature, FeatureValue, Finding, Flag, FlaggedRow, Measured,
+    Question, Scope, Sign, level,
 };
 use crate::support::median;
 
@@ -107,7 +107,15 @@ impl Inquiry<'_, '_> {
             place_onset(&self.rows[flag.row], flag, diagnosis.onsets.get(&flag.row));
         }
         self.judgement.widen(&mut fault);
-        Case { fault, diagnosis: diagnosis.clone(), direction: None }
+        let mut diagnosis = diagnosis.clone();
+        // No kind of fault waits for a special token, so one that partly fits does so by chance.
+        let special = fault.region.get(&Feature::SpecialTokens);
+        if special.is_some_and(|term| !term.holds(&FeatureValue::Number(0)))
+            && diagnosis.suspected.take().is_some()
+        {
+            diagnosis.reason = None;
+        }
+        Case { fault, diagnosis, direction: None }
     }
 
     /// A fault below the noise, among `rows`.
