@@ -108,3 +108,14 @@ fn damage_that_is_no_edit_is_placed_in_its_block_and_gets_no_cause() {
     assert!(unsearched["location"].is_null());
     assert!(unsearched["evidence"].to_string().contains("gains on modules"), "{unsearched}");
 }
+
+#[test]
+fn one_scale_for_two_fused_matrices_is_found_in_several_layers() {
+    let scaled = [("0.mlp.up", 1.15), ("1.mlp.gate", 1.97), ("2.mlp.up", 1.87)];
+    let divide = |device: Device, (name, by): (&str, f32)| {
+        device.times(&format!("model.layers.{name}_proj.weight"), 1.0 / by)
+    };
+    let finding = scaled.into_iter().fold(Device::new("llama"), divide).finding("");
+    let summary = finding["location"]["summary"].as_str().unwrap_or_default();
+    assert!(summary.contains("`model.layers.1.mlp.gate_proj` by 0.5"), "{finding}");
+}
