@@ -121,6 +121,14 @@ def test_a_layers_gain_is_named_though_the_next_norm_undoes_it(run, deep):
     assert run(model, deep("gpt2")).findings[0].location.module == "transformer.h.1"
 
 
+def test_another_layers_tensors_do_not_explain_a_wrong_activation(run, deep):
+    model = load(deep("gpt2"), "float32")
+    act = model.transformer.h[0].mlp.act
+    act.register_forward_hook(lambda _, __, output: drawn.OF_OUTPUTS["columns rolled"](output))
+    location = run(model, deep("gpt2"), "f32").findings[0].location
+    assert location.module == location.device_module == "transformer.h.0.mlp.act"
+
+
 def test_angles_are_named_though_the_first_layer_does_not_read_them(run, deep, tmp_path):
     folder = families.write("qwen3_next", tmp_path / "model", deep())
     model = load(folder, "float32")

@@ -172,7 +172,10 @@ class Search:
         known = {**self._matches(later, trial), **self.grafts}
         for point in (it for it in later if it.name in known):
             cut = known[point.name]
-            # A point that merely passes the graft on proves nothing.
+            # A point that merely passes the graft on proves nothing. Nor does an activation
+            # function, which turns any layer's input into that layer's output.
+            if point.module in self.stages.weightless and not point.is_input:
+                continue
             if not any(_overlap(cut, it) for it in trial.values()):
                 now, then = point.ratio(cut), before.points[point.name].ratio(cut)
                 if now <= LIMIT < then and HEALING * now < then:

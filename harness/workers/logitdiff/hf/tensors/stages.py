@@ -103,6 +103,9 @@ class Stages:
     def __init__(self, exact: Any, twin: Any, tokens: list[int], undo: ExitStack) -> None:
         self.sides = [_Side(model, tokens, undo) for model in dict.fromkeys([exact, twin])]
         self.layers, self.count = self.sides[0].names, len(self.sides[0].names) + 1
+        self.weightless = {
+            name for name, it in exact.named_modules() if not any(True for _ in it.parameters())
+        }
         self.epsilon = torch.finfo(twin.dtype).eps
         summation = SUMMATION_FLOOR * (1 + torch.arange(len(tokens)) / FLOOR_DOUBLES_AT)
         self.floor = summation.clamp(min=ROUNDING_FLOOR * self.epsilon)
