@@ -185,3 +185,11 @@ def test_the_real_server_passes_until_its_rows_reach_a_fault(
         assert report["backend"]["facts"]["server.cache_dtype"] == "auto"
         assert flagged(run("short long", 1), "prompt") == {("long",)}
         assert flagged(run("short longest", 1), "prompt", "symptom") == {("longest", "non-finite")}
+
+
+@SLOW
+def test_hooks_name_the_attention_that_reads_a_neighbours_block(run, scenario, logitdiff):
+    fault = {"STAND_IN_FAULT": "neighbours-block"}
+    run(scenario(), 4, env=fault, **WHOLE_PROMPTS).expect(1)
+    answer = logitdiff("layers", "run", "--json", env=vllm_cpu.vllm().env | fault).expect(0).json
+    assert answer["location"]["module"] == "model.layers.*.self_attn"
