@@ -12,6 +12,8 @@ use crate::support::median;
 
 /// The evidence that a row needs of its own to share in spikes or wrong tokens that are shown by others.
 const OWN_EVIDENCE: f32 = 3.0;
+/// As a multiple of the limit.
+const PLAINLY_WRONG: f32 = 1.6;
 /// Each round takes the best region, and the next looks at what is left.
 const MOST_ROUNDS: usize = 6;
 
@@ -126,6 +128,11 @@ impl<'a> Test<'a> {
         let channel = stretches.iter().position(|it| it.evidence >= 0.7 * most).unwrap_or(0);
         let (Stretch { onset, rival, .. }, heights) =
             (stretches[channel], &self.channels[channel].0.heights[row]);
+        // A fault that builds up begins with the plainly wrong steps that lead to its stretch.
+        let leads_up = |&step: &usize| {
+            heights[step] > Some(PLAINLY_WRONG) && !self.rows[row].steps[step].is_fragile()
+        };
+        let onset = (0..onset).rev().take_while(leads_up).last().unwrap_or(onset);
         let steps = || (onset..heights.len()).filter(|&step| heights[step].is_some());
         let lasting = median(steps().filter_map(|step| heights[step])).unwrap_or(0.0);
         // Where most steps are right, the level is that of the others.
