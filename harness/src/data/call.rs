@@ -27,6 +27,8 @@ pub struct Call {
     /// The server ended the row at a stop string, or the client cut it off. So no step is missing,
     /// and its text may end before its tokens do.
     pub was_cut: bool,
+    /// It was the server that would not send the rest, so those steps are still owed.
+    pub was_withheld: bool,
     /// The text of the same request when it was streamed, if that is another.
     pub streamed_text: Option<String>,
     /// Set where the server was sent messages, and made the prompt itself.

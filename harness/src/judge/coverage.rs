@@ -78,7 +78,8 @@ fn missing_steps(rows: &[&Measured], planned: &[usize]) -> usize {
         let needs_logits = gives_logits[usize::from(row.row.sampling.is_greedy())];
         let is_thin = |step: &&Step| needs_logits && step.errors.is_none() && !step.non_finite;
         let has_parted = given.last().is_some_and(|step| step.parts);
-        let is_whole = has_parted || row.row.call.was_cut || stops_legitimately(row);
+        let was_ended = row.row.call.was_cut && !row.row.call.was_withheld;
+        let is_whole = has_parted || was_ended || stops_legitimately(row);
         let owed = if is_whole { given.len() } else { planned };
         owed.saturating_sub(given.len() - given.iter().filter(is_thin).count())
     };

@@ -28,6 +28,11 @@ fn healthy_rows(bench: &Bench) -> Vec<(Value, Vec<u32>)> {
 
 /// Runs against a server whose tokens are the healthy ones after `damage`.
 fn run(damage: fn(&mut [u32], &tokenizers::Tokenizer)) -> crate::bench::Outcome {
+    run_up_to(STEPS, damage)
+}
+
+/// The server refuses to make more than `most` tokens, as llama.cpp does at invalid UTF-8.
+fn run_up_to(most: usize, damage: fn(&mut [u32], &tokenizers::Tokenizer)) -> crate::bench::Outcome {
     let bench = Bench::new("llama");
     let rows = healthy_rows(&bench);
     let tokenizer = tokenizers::Tokenizer::from_file(bench.path("model/tokenizer.json")).unwrap();
@@ -42,8 +47,12 @@ fn run(damage: fn(&mut [u32], &tokenizers::Tokenizer)) -> crate::bench::Outcome 
             tokens.truncate(request["max_tokens"].as_u64().unwrap_or(0) as usize);
             let choice = json!({"text": tokenizer.decode(&tokens, true).unwrap()});
             let usage = json!({"completion_tokens": tokens.len()});
-            let body = json!({"choices": [choice], "usage": usage}).to_string();
-            write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+            let (status, body) = match tokens.len() <= most {
+                true => ("200 OK", json!({"choices": [choice], "usage": usage})),
+                false => ("500 Error", json!({"error": {"message": "Failed to parse input"}})),
+            };
+            let body = body.to_string();
+            write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {}\r\n\r\n{body}", body.len())
                 .unwrap();
         }
     });
@@ -63,6 +72,11 @@ fn a_server_whose_text_turns_to_one_symbol_is_wrong_from_there() {
     let outcome = run(|tokens, tokenizer| tokens[4..].fill(tokenizer.token_to_id("!").unwrap()));
     let onsets = outcome.expect(1).flagged(["step"]);
     assert!(onsets.iter().all(|&[step]| (4..=5).contains(&step)), "{onsets:?}");
+}
+
+#[test]
+fn a_server_that_withholds_most_steps_is_inconclusive() {
+    run_up_to(STEPS / 4, |_, _| {}).expect(4);
 }
 
 #[test]

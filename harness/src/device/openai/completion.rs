@@ -51,7 +51,7 @@ impl Server {
             completion.outputs.push(Output { scores, token: Some(0), ..Output::default() });
         } else {
             self.leave_unchecked(INVALID_TEXT);
-            completion.call.was_cut = true;
+            (completion.call.was_cut, completion.call.was_withheld) = (true, true);
         }
         Ok(completion)
     }

@@ -128,7 +128,9 @@ impl Spelling {
             }
             let mut top: Vec<(u32, f32)> = Vec::new();
             for (name, value) in step.usable_top() {
-                let is_chosen = top.is_empty() && Some(value) == step.logprob;
+                // vLLM may name a chosen byte by a letter that is another token.
+                let may_be_chosen = top.is_empty() || matches!(name, Name::Text(_));
+                let is_chosen = may_be_chosen && Some(value) == step.logprob;
                 let id = if is_chosen { Some(token) } else { only_id(name) };
                 top.extend(id.filter(|id| top.iter().all(|(seen, _)| seen != id)).zip(Some(value)));
             }

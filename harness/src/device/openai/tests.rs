@@ -226,6 +226,14 @@ fn sglang_names_part_of_a_character_as_if_it_were_latin_1() {
 }
 
 #[test]
+fn a_chosen_byte_that_is_named_by_a_letter_is_no_rival_to_itself() {
+    let reply = json!({"choices": [{"text": "\u{fffd}", "token_ids": [4], "logprobs": {
+        "tokens": ["c"], "token_logprobs": [-0.5], "top_logprobs": [{"c": -0.5}]}}]});
+    let outputs = byte_level_spelling().outputs(&api::replies(&reply)[0], Some(Sampling::PLAIN));
+    assert_eq!(outputs[0].scores, Scores::Logprob { id: 4, value: -0.5, under: Sampling::PLAIN });
+}
+
+#[test]
 fn a_refusal_to_send_nan_is_nan_at_the_first_step_that_is_refused() {
     let refusal = "Out of range float values are not JSON compliant: nan";
     for (status, healthy) in [(400, 2), (500, 2), (400, 0)] {
