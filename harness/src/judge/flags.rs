@@ -14,6 +14,8 @@ use crate::support::median;
 const OWN_EVIDENCE: f32 = 3.0;
 /// As a multiple of the limit.
 const PLAINLY_WRONG: f32 = 1.6;
+/// A step this many times better than the next is a healthy spike before a cliff.
+const STEEPEST_RISE: f32 = 16.0;
 /// Each round takes the best region, and the next looks at what is left.
 const MOST_ROUNDS: usize = 6;
 
@@ -130,7 +132,9 @@ impl<'a> Test<'a> {
             (stretches[channel], &self.channels[channel].0.heights[row]);
         // A fault that builds up begins with the plainly wrong steps that lead to its stretch.
         let leads_up = |&step: &usize| {
-            heights[step] > Some(PLAINLY_WRONG) && !self.rows[row].steps[step].is_fragile()
+            let least =
+                heights[step + 1].map_or(0.0, |next| next / STEEPEST_RISE).max(PLAINLY_WRONG);
+            heights[step] > Some(least) && !self.rows[row].steps[step].is_fragile()
         };
         let onset = (0..onset).rev().take_while(leads_up).last().unwrap_or(onset);
         let steps = || (onset..heights.len()).filter(|&step| heights[step].is_some());
