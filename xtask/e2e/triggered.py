@@ -110,3 +110,15 @@ class BroadcastOverHeads(Cached):
             if layer.values.shape[1] == self.batch:
                 layer.values = (layer.values * scales[:, None, None] / scales[slot]).bfloat16()
         return logits
+
+
+class RoundedLastIndex(Cached):
+    """The index of each row's last token in the flattened, padded prefill is rounded to bf16."""
+
+    def prefill(self, rows: list[logitdiff.Admission]) -> list[Any]:
+        super().prefill(rows)
+        width = max(32, 1 << (max(len(it.prompt) for it in rows) - 1).bit_length())
+        ids = torch.tensor([[*it.prompt, *[0] * (width - len(it.prompt))] for it in rows])
+        flat = self.model(ids).logits.flatten(0, 1)
+        last = torch.tensor([at * width + len(it.prompt) - 1 for at, it in enumerate(rows)])
+        return list(flat[last.bfloat16().long().clamp(max=len(flat) - 1)])

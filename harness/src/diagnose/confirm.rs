@@ -74,7 +74,8 @@ impl<'p, 'a> Rule<'p, 'a> {
         let is_plain = borne.iter().any(|(_, it)| it.fit.is_striking());
         let is_most = 2 * borne.len() + usize::from(is_plain) > testing.len();
         // What is barely above an uneven fault may be that fault, which many replays are somewhat like.
-        let is_faint = median(borne.iter().map(|(_, it)| it.fit.ratios[0])) < Some(CLEARLY_ON_TOP);
+        let is_faint = !is_plain
+            && median(borne.iter().map(|(_, it)| it.fit.ratios[0])) < Some(CLEARLY_ON_TOP);
         if !is_most || self.scope == Scope::Local && (left > Some(MOST) || is_faint) {
             return Ok(striking);
         }

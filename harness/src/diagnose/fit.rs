@@ -192,20 +192,34 @@ impl Probe {
         self.onset > 2 && after > if before < 2.0 { 9.0 } else { 100.0 * before }
     }
 
-    /// Whether a replay's first steps rule it out: it is far off where the device is right, or
-    /// unrelated to the error where the device is wrong.
-    pub fn refutes(&self, effect: &Effect) -> bool {
-        let (is_sudden, mut is_tested, mut is_related) = (self.has_sudden_onset(), false, false);
+    /// Where the error jumps at the onset, so must the effect of what caused it.
+    pub fn starts_like(&self, effect: &Effect) -> bool {
+        let (before, after) = effect.split_at(self.onset.min(effect.len()));
+        let largest = |steps: &[Vec<f32>]| steps.iter().map(|it| dot(it, it)).fold(0.0, f32::max);
+        !self.has_sudden_onset() || largest(after) > 9.0 * largest(before)
+    }
+
+    /// The best cosine of a replay's first steps where the device is wrong, or 0 if it is far off
+    /// where the device is right. None if they tell nothing.
+    pub fn likeness(&self, effect: &Effect) -> Option<f32> {
+        let (is_sudden, mut best) = (self.has_sudden_onset(), None);
         for (seen, effect) in self.seen.iter().filter_map(|it| Some((it, effect.get(it.step)?))) {
             let power = dot(effect, effect);
             if seen.step < self.onset && is_sudden && power > 16.0 * (seen.power + seen.noise) {
-                return true;
+                return Some(0.0);
             } else if seen.step >= self.onset && seen.power > 9.0 * seen.noise {
-                is_tested = true;
-                is_related |= dot(effect, &seen.error).abs() > 0.15 * (power * seen.power).sqrt();
+                let cosine = dot(effect, &seen.error).abs() / (power * seen.power).sqrt();
+                best = Some(cosine.max(best.unwrap_or(0.0)));
             }
         }
-        is_tested && !is_related
+        best
+    }
+
+    /// The onset is far off and most later steps are clean, as under a router that is wrong for some tokens.
+    fn comes_and_goes(&self) -> bool {
+        let later =
+            || self.seen.iter().filter(|it| it.step >= self.onset).map(|it| it.power / it.noise);
+        later().next() > Some(100.0) && median(later()) < Some(4.0)
     }
 
     /// Judges the steps that `effect` covers.
@@ -221,10 +235,14 @@ impl Probe {
         let first = self.held_out_of(effect.len());
         let steps: Vec<_> =
             self.seen.iter().filter(|seen| seen.step >= first).filter_map(powers).collect();
-        let typical = |of: fn([f32; 4]) -> f32| {
-            let faulty = steps.iter().filter(|(step, _)| *step >= self.onset);
-            median(faulty.map(|(_, powers)| of(*powers))).unwrap_or(f32::NAN)
-        };
+        let mut faulty =
+            Vec::from_iter(steps.iter().filter(|it| it.0 >= self.onset).map(|it| it.1));
+        if self.comes_and_goes() {
+            // A step at which neither the device nor the replay errs says nothing.
+            faulty.retain(|&[error, own, _, noise]| error.max(own) > 9.0 * noise);
+        }
+        let typical =
+            |of: fn([f32; 4]) -> f32| median(faulty.iter().copied().map(of)).unwrap_or(f32::NAN);
         let gain = |&(_, [error, _, left, noise]): &(usize, [f32; 4])| {
             let floor = 0.1 * noise + 1e-5 * error;
             ((left + floor) / (error + floor)).ln().min(20.0)
@@ -235,8 +253,7 @@ impl Probe {
                 left / (NOISE_LEFT * noise + ERROR_LEFT * error)
             }),
             cosine: typical(cosine),
-            closest: (steps.iter().filter(|(step, _)| *step >= self.onset))
-                .map(|(_, powers)| cosine(*powers).abs())
+            closest: (faulty.iter().map(|powers| cosine(*powers).abs()))
                 .filter(|cosine| *cosine <= 1.001)
                 .fold(0.0, f32::max),
             size: typical(|[error, own, ..]| (own / error).sqrt()),
@@ -268,6 +285,11 @@ impl Fit {
     /// The effect takes away nearly all of a large error.
     pub fn is_striking(&self) -> bool {
         self.ratios[0] > 8.0 * self.ratios[1]
+    }
+
+    /// The effect takes away most of the error, and leaves no room for undeclared rounding.
+    pub fn leaves_no_doubt(&self) -> bool {
+        self.is_striking() || self.is_exact() && self.ratios[0] > 3.0 * self.ratios[1]
     }
 
     /// The effect has nearly the error's direction and size, whatever it leaves.

@@ -35,6 +35,7 @@ pub use replay::Replayer;
 pub use rounding::varying_share;
 
 use crate::data::{Diagnosis, Direction, Evidence, Flag, Measured, Question, Scope, Sign};
+use crate::judge::has_control;
 use crate::support::Result;
 
 pub fn answer(replayer: &mut Replayer, question: Question, evidence: &mut Evidence) -> Result<()> {
@@ -123,7 +124,7 @@ fn diagnose(replayer: &mut Replayer, flags: &[Flag]) -> Result<Diagnosis> {
     // Its own replay speaks against a kind, unless the same prompts are clean in other rows.
     let is_refuted = |name| tried.contains(name) && !untried.contains(name);
     let suggestion = pattern::suggestion(rows, flags, window)
-        .filter(|it| !is_refuted(it.kind.name) || pattern::has_control(rows, flags));
+        .filter(|it| !is_refuted(it.kind.name) || has_control(rows, flags));
     let guess = by_pattern.or(outcome.nearest).or(suggestion);
     let (tried, untried) = (tried.difference(untried).count(), untried.iter().copied().collect());
     Ok(Diagnosis { tried, untried, ..diagnosis(guess) })
@@ -133,7 +134,7 @@ fn confirmed(replayer: &mut Replayer, flags: &[Flag], found: winner::Found) -> R
     let winner::Found { kind, explanation, location, reason } = found;
     // All rows and steps share their weights, so a loader's mistake spares none.
     let spares_some = |from: usize| {
-        from > 0 || flags[0].scope != Scope::Uniform && pattern::has_control(replayer.rows, flags)
+        from > 0 || flags[0].scope != Scope::Uniform && has_control(replayer.rows, flags)
     };
     let is_no_loader = matches!(&explanation, Some(explanation::Explanation::Edit(edited, from)) if edited.place.tensor.is_some() && spares_some(*from));
     let kind = kind.filter(|_| !is_no_loader);

@@ -90,13 +90,6 @@ pub fn suggestion(rows: &[Measured], flags: &[Flag], window: Option<usize>) -> O
     Some(Match::guess(kind, evidence))
 }
 
-/// Whether some prompt is wrong in one row and clean in another.
-pub fn has_control(rows: &[Measured], flags: &[Flag]) -> bool {
-    let hit = Pattern::new(rows, flags).hit;
-    let prompts = HashSet::<_>::from_iter(hit.iter().map(|&row| &rows[row].row.prompt_tokens));
-    (0..rows.len()).any(|row| !hit.contains(&row) && prompts.contains(&rows[row].row.prompt_tokens))
-}
-
 /// Whether one limit on the reference's attention scores tells the NaN steps from all others.
 pub fn overflow(
     replayer: &mut Replayer,

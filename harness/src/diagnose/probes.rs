@@ -39,6 +39,8 @@ pub struct Probes<'a> {
     pub is_plain: bool,
     pub is_large: bool,
     pub is_gross: bool,
+    /// Of the error's power.
+    pub share_above_noise: f32,
     /// The steps before the onsets are clean, so the fault acts only from there on.
     is_late: bool,
     /// The position at which all rows go wrong that reach it by decoding.
@@ -89,6 +91,7 @@ impl<'a> Probes<'a> {
                 Some(step.errors?.head.error / step.spread)
             })
         });
+        let noises = probes.iter().flat_map(Probe::faulty).map(|seen| seen.noise / seen.power);
         let mut late = all
             .iter()
             .filter(|flag| flag.onset > 1)
@@ -102,6 +105,7 @@ impl<'a> Probes<'a> {
             is_plain: all.iter().any(is_plain),
             is_large: median(all.iter().filter_map(|flag| flag.ratio)) > Some(LARGE),
             is_gross: median(sizes) > Some(GROSS),
+            share_above_noise: 1.0 - median(noises).unwrap_or(0.0).min(0.75),
             is_late: 2 * probes.iter().filter(|it| it.starts_clean()).count() > probes.len(),
             edge,
             flags,

@@ -60,6 +60,7 @@ fn amount(term: &Term, unit: &str) -> String {
         (Some(from), Some(to), _) if from < to => format!("{from}-{to}{unit}"),
         (Some(only), Some(_), _) | (None, Some(only @ 0), _) => format!("{only}{unit}"),
         (Some(from), None, _) => format!("{from}{unit} or more"),
+        (None, Some(1), _) => format!("at most 1{}", unit.trim_end_matches('s')),
         (None, Some(to), _) => format!("{to}{unit} or fewer"),
         (None, None, _) => words::list(words::runs(&numbers(term))) + unit,
     }

@@ -26,6 +26,8 @@ const MORE_STEPS: usize = 32;
 const LONGEST_PROMPT: usize = 1024;
 /// Where there are prompts shorter than this, only those are replayed.
 const SHORT_PROMPT: usize = 256;
+/// A level that is within the limit, and may still hold a faint fault.
+const SOMEWHAT_HIGH: f32 = 1.1;
 
 /// A fault's direction, and the least share of it that rounding cannot account for.
 #[derive(Clone)]
@@ -72,6 +74,21 @@ fn candidates(candle: &Candle, outline: &Outline) -> Vec<Candidate> {
         Some(Candidate { explanation: Explanation::Edit(edited, 0), least })
     };
     faults.chain(edits::config::candidates(outline).into_iter().filter_map(edit)).collect()
+}
+
+/// Quantised matrices have scales, and noise enough to hide a wrong one. Each is suspected once the
+/// error is somewhat high, since they are many.
+fn wrong_scales(candle: &Candle, outline: &Outline, rows: &[Measured]) -> Vec<Candidate> {
+    const GAIN: f32 = 0.7;
+    /// Rounding to 4 bits shrinks a product by a few percent.
+    const LEAST_CHANGE: f32 = 0.15;
+    let is_suspect = candle.recipe.is_quantised() && level(rows) > Some(SOMEWHAT_HIGH);
+    let matrices = outline.parts.iter().filter(|it| it.layer.is_some() && !it.is_norm());
+    let scaled = |part| Candidate {
+        explanation: Explanation::Edit(edits::tensors::gained(outline, &[part], GAIN).into(), 0),
+        least: LEAST_CHANGE / (1.0 - GAIN),
+    };
+    matrices.filter(|_| is_suspect).map(scaled).collect()
 }
 
 /// Rows that can be replayed at little cost.
@@ -123,7 +140,7 @@ pub fn fainter_rows(
     let is_open = |&row: &usize| {
         let reached =
             explanation.onset(&rows[row].row).is_some_and(|at| at + 2 < rows[row].steps.len());
-        !hit.contains(&row) && reached && level([&rows[row]]) > Some(1.1)
+        !hit.contains(&row) && reached && level([&rows[row]]) > Some(SOMEWHAT_HIGH)
     };
     let open = within(rows, &usable(replayer, (0..rows.len()).filter(is_open)), MORE_TOKENS);
     Ok(align(
@@ -163,7 +180,8 @@ pub fn direction(
     let effort = if rows[order[0]].steps.iter().any(Step::is_lone) { 2 } else { 1 };
     let first: Vec<usize> = distinct.take(effort * FIRST_ROWS).collect();
 
-    let candidates = candidates(candle, replayer.reference.outline()?);
+    let outline = replayer.reference.outline()?;
+    let candidates = [candidates(candle, outline), wrong_scales(candle, outline, rows)].concat();
     let nominees = align(replayer, &candidates, &first, effort * FIRST_STEPS)?;
     let nominees = candidates.iter().zip(&nominees);
     let scored = nominees.filter_map(|(candidate, rows)| {

@@ -11,11 +11,12 @@ use super::probes::{Depth, Probes};
 use super::replay::Replayer;
 use super::survey::Survey;
 use super::suspects::{self, Round, Suspect};
-use super::trial::{Tally, Trial, not_refuted, try_out};
+use super::trial::{Tally, Trial, most_promising, try_out};
 use super::winner::{self, Found, Standing};
 use super::{gains, rounding, sizes};
 use crate::data::outline::in_any_layer;
 use crate::data::{Diagnosis, Flag, Outline, Part, ROUNDING, Scope, Sign, Timeline};
+use crate::judge::has_control_by;
 use crate::reference::fault::{Hypothesis, Kind, Portion, Stretch, kinds};
 use crate::support::Result;
 
@@ -24,7 +25,7 @@ const NARROWED: usize = 4;
 const PROMISING: f32 = 0.25;
 /// A replay that takes away less than half of the error's power suggests nothing.
 const SUGGESTIVE_LOSS: f32 = -0.7;
-/// The share of the error's power that gains must explain for several to be fitted together.
+/// The share of the fault's power that gains must explain for several to be fitted together.
 const MOSTLY_GAINS: f32 = 0.75;
 /// How many of the survey's blocks get their tensors edited at once, and how many in each later turn.
 const FIRST_BLOCKS: usize = 2;
@@ -53,6 +54,8 @@ struct Search<'s, 'a> {
     /// Every row that a suspect may be tried on.
     tried_on: Vec<Probe>,
     maybe_prefill: bool,
+    /// Rows that share their config differ, so a key only stands in for what has the same effect.
+    doubts_keys: bool,
     standing: Vec<Standing>,
     /// Known faults with their best cosine at any step.
     promising: Vec<(f32, Suspect<'s>)>,
@@ -69,6 +72,7 @@ pub fn search(replayer: &mut Replayer, flags: &[Flag]) -> Result<Outcome> {
     let mut search = Search {
         outline: replayer.reference.outline()?,
         maybe_prefill: suspects::maybe_prefill(Timeline(replayer.rows), &tried_on),
+        doubts_keys: has_control_by(replayer.rows, flags, |row| row.batch),
         rule: Rule::new(&probes, flags[0].scope),
         replayer,
         flags,
@@ -81,8 +85,13 @@ pub fn search(replayer: &mut Replayer, flags: &[Flag]) -> Result<Outcome> {
         tally: Tally::default(),
     };
     let place = search.run()?;
-    if search.is_rounding()? {
+    if place.is_none() && search.is_rounding()? {
         return Ok(Outcome { numerics: search.numerics.flatten(), ..Outcome::default() });
+    }
+    let is_of_module =
+        |it: &Standing| it.explanation.edited().is_some() && !it.is_key() && !it.is_rough;
+    if search.doubts_keys && search.standing.iter().any(is_of_module) {
+        search.standing.retain(|it| !it.is_key());
     }
     let found = place.or_else(|| winner::choose(&search.standing, search.outline));
     let nearest = if found.is_none() { search.suspicion()? } else { None };
@@ -98,12 +107,13 @@ impl<'s, 'a> Search<'s, 'a> {
         let is_in_model = !self.probes.is_long && self.tried_on.iter().all(|it| it.onset == 0);
         if (!is_in_model || !self.standing.is_empty()) && self.is_rounding()? {
             return Ok(None);
-        } else if !is_in_model {
+        }
+        // An explanation that fits few rows may only be like the start of a fault that a scan finds.
+        if !is_in_model || !self.is_open() {
             if self.probes.is_long {
                 self.narrowed(None)?;
             }
-            self.faults(Round::Scans)?;
-            self.narrowed(None)?;
+            self.scans()?;
         }
         let is_wanted = self.replayer.wants(kinds::weight_mapping::KIND.name)
             && self.flags[0].sign != Sign::NonFinite;
@@ -116,8 +126,7 @@ impl<'s, 'a> Search<'s, 'a> {
             self.tally.untried.insert(GAINS);
         }
         if is_in_model {
-            self.faults(Round::Scans)?;
-            self.narrowed(None)?;
+            self.scans()?;
         }
         Ok(None)
     }
@@ -130,29 +139,41 @@ impl<'s, 'a> Search<'s, 'a> {
         };
         let (first, rest) = blocks.split_at(FIRST_BLOCKS);
         self.tensors(&each_alone(first), true)?;
-        if self.is_rounding()? {
+        if !self.is_open() && self.is_rounding()? {
             return Ok(None);
         } else if survey.layer().is_some() {
             self.narrowed(survey.layer())?;
         }
-        if self.is_open() && survey.explained > MOSTLY_GAINS {
+        let (outline, mut seen) = (self.outline, HashSet::new());
+        let mut kinds = (blocks.iter().filter(|parts| seen.insert(in_any_layer(&parts[0].block))))
+            .map(|parts| Vec::from_iter(parts.iter().map(|part| outline.peers(part).collect())));
+        // One gain in every layer is plainer than several, and what stands unsettled has it to beat.
+        let is_of_gains = survey.explained > MOSTLY_GAINS * self.probes.share_above_noise;
+        if is_of_gains || !self.is_open() {
+            let mut everywhere = kinds.next().unwrap_or_default();
+            let edits = self.standing.iter().filter_map(|it| it.explanation.edited());
+            let named =
+                Vec::from_iter(edits.filter_map(|it| it.place.tensor.as_deref().map(in_any_layer)));
+            let is_named =
+                |part: &Part| named.iter().any(|it| it.starts_with(&in_any_layer(&part.name)));
+            everywhere.retain(|parts: &Vec<&Part>| named.is_empty() || is_named(parts[0]));
+            self.tensors(&everywhere, true)?;
+        }
+        if is_of_gains && winner::choose(&self.standing, outline).is_none() {
             let several = gains::several(self.replayer, self.probes, survey)?;
             self.edits(GAINS, several.map(Candidate::fixed))?;
         }
+        // Rounding is spread over all blocks, and costs more to try than all that came before.
         if self.is_open()
             && let Some(place) = survey.block(self.replayer, &mut self.rule)?
         {
             return Ok(Some(place));
+        } else if self.is_rounding()? {
+            return Ok(None);
         }
-        // What stands without being settled has only its own kind of block, in all layers, to beat.
-        let (outline, mut seen) = (self.outline, HashSet::new());
-        let kinds = blocks.iter().filter(|parts| seen.insert(in_any_layer(&parts[0].block)));
-        for (rank, parts) in kinds.enumerate() {
-            if rank == 0 || self.is_open() {
-                self.tensors(
-                    &Vec::from_iter(parts.iter().map(|part| outline.peers(part).collect())),
-                    true,
-                )?;
+        for everywhere in kinds {
+            if self.is_open() {
+                self.tensors(&everywhere, true)?;
             }
         }
         if is_in_model {
@@ -172,7 +193,7 @@ impl<'s, 'a> Search<'s, 'a> {
     /// tried unless something leaves next to nothing. They cost more than the first rounds together.
     fn is_rounding(&mut self) -> Result<bool> {
         let is_open = self.flags[0].scope == Scope::Uniform
-            && !self.standing.iter().any(Standing::is_striking);
+            && !self.standing.iter().any(Standing::rules_out_rounding);
         if self.numerics.is_none() && is_open && self.replayer.wants(ROUNDING) {
             self.numerics = Some(rounding::recognise(self.replayer, &mut self.rule)?);
         }
@@ -185,11 +206,16 @@ impl<'s, 'a> Search<'s, 'a> {
     }
 
     fn is_settled(&self) -> bool {
-        self.standing.iter().any(Standing::is_settled)
+        self.standing.iter().any(|it| it.is_settled() && !(self.doubts_keys && it.is_key()))
+    }
+
+    fn scans(&mut self) -> Result<()> {
+        self.faults(Round::Scans)?;
+        self.narrowed(None)
     }
 
     fn faults(&mut self, round: Round) -> Result<()> {
-        if !self.is_open() {
+        if self.standing.iter().any(|it| !it.explanation.is_ambiguous() && !it.is_partial) {
             return Ok(());
         }
         let (time, mut suspects) = (Timeline(self.replayer.rows), Vec::new());
@@ -205,8 +231,13 @@ impl<'s, 'a> Search<'s, 'a> {
             suspects = suspects.into_iter().map(Suspect::in_prefill).collect();
         }
         let rows = if self.probes.is_long || round != Round::Usual { 1 } else { 2 };
-        let trials = self.round(&suspects, &self.probes.choosing(rows, Depth::Fit))?;
-        for trial in sizes::leaders(trials.iter(), |trial| -trial.closest()) {
+        let choosing = self.probes.choosing(rows, Depth::Fit);
+        let trials = self.round(&suspects, &choosing)?;
+        let starts_right = |trial: &&Trial| {
+            let mut own = choosing.iter().zip(&trial.best);
+            own.any(|(probe, it)| it.as_ref().is_some_and(|it| probe.starts_like(&it.effect)))
+        };
+        for trial in sizes::leaders(trials.iter().filter(starts_right), |trial| -trial.closest()) {
             // Unreported padding may be hundreds of tokens, and seldom hits every row alike.
             let is_costly =
                 |it| matches!(it, Hypothesis::Padded(..)) && self.flags[0].scope == Scope::Uniform;
@@ -317,7 +348,7 @@ impl<'s, 'a> Search<'s, 'a> {
         let (replayer, tally) = (&mut *self.replayer, &mut self.tally);
         let mut asked = suspects::first_sizes(suspects);
         if self.probes.is_long {
-            asked = not_refuted(replayer, suspects, asked, &choosing[0], tally)?;
+            asked = most_promising(replayer, suspects, asked, &choosing[0], tally)?;
         }
         let trials = sizes::fit(replayer, suspects, &asked, choosing, tally)?;
         let mut finalists = sizes::finalists(&trials);
@@ -342,7 +373,16 @@ impl<'s, 'a> Search<'s, 'a> {
             if !fits.is_empty() {
                 let [own, other] = [choosing, &testing].map(|it| it.len() as f32);
                 let loss = (own * chosen.loss() + other * tested.loss()) / (own + other);
-                self.standing.push(Standing { kind, explanation, fits, loss, is_rough });
+                let explained = chosen.each().chain(tested.each()).filter(|it| it.explains());
+                let is_partial = 2 * explained.count() <= choosing.len() + testing.len();
+                self.standing.push(Standing {
+                    kind,
+                    explanation,
+                    fits,
+                    loss,
+                    is_rough,
+                    is_partial,
+                });
             } else if is_telling
                 && tested.loss() < self.nearest.as_ref().map_or(SUGGESTIVE_LOSS, |it| it.1.loss())
             {

@@ -13,7 +13,7 @@ use crate::support::Result;
 const FINALISTS: usize = 5;
 const FITTING_ROUNDS: usize = 4;
 /// The cosine that a suspect needs to be fitted, and to be fitted once another has explained the rows.
-const RELATED: f32 = 0.15;
+pub const RELATED: f32 = 0.15;
 const RIVALLING: f32 = 0.5;
 /// The cosine that an edit needs to be tested.
 const NEAR: f32 = 0.7;

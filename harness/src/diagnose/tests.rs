@@ -1,8 +1,10 @@
 use super::fit::Probe;
+use super::lanes::{LaneBuilder, compute};
 use super::pattern;
 use super::suspects::{Round, line_up};
-use crate::data::{Errors, Flag, Gauge, Measured, Padding, Row, Sign, Step, Timeline};
+use crate::data::{Errors, Flag, Gauge, Measured, Padding, Recipe, Row, Sign, Step, Timeline};
 use crate::model::{Model, tiny};
+use crate::reference::decoder::Decoder;
 use crate::support::Silent;
 
 /// Four rows of twelve steps, whose error at a step is `ratio(slot, step)` times the noise.
@@ -55,6 +57,43 @@ fn a_replay_explains_an_error_only_in_its_direction_and_at_its_size() {
             && !explains(&|at| -error(at))
             && !explains(&|at| error(at * at))
     );
+}
+
+#[test]
+fn a_fault_that_comes_and_goes_is_explained_by_a_replay_that_errs_at_the_same_steps() {
+    let mut rows = rows(|_, _| 1.0);
+    let fault = |wrong: &[usize], step, at: usize| {
+        if wrong.contains(&step) { (at as f32).sin() * 9.0 } else { 0.0 }
+    };
+    let error =
+        |(step, at)| half::bf16::from_f32(fault(&[2, 7], step, at) + 0.1 * (at as f32).cos());
+    rows[0].residuals = ndarray::Array2::from_shape_fn((12, 32), error);
+    let probe = Probe::new(&rows, 0, 2, 12, 32);
+    let explains = |wrong: &[usize]| {
+        let of_step = |step| (0..32).map(|at| fault(wrong, step, at)).collect();
+        probe.fit(&(0..12).map(of_step).collect()).is_exact()
+    };
+    assert!(explains(&[2, 7]) && !explains(&[2, 4, 5, 9]) && !explains(&[]));
+}
+
+#[test]
+fn replays_that_share_a_long_cache_give_what_each_gives_afresh() {
+    for family in ["llama", "gpt2", "gemma3"] {
+        let dir = tempfile::tempdir().unwrap();
+        tiny::write(dir.path(), family, 0).unwrap();
+        let model = Model::load(dir.path().to_str().unwrap(), None, &Silent).unwrap();
+        let network = model.network().unwrap();
+        let decoder = Decoder::new(network, Recipe::EXACT);
+        let mut rows = rows(|_, _| 1.0);
+        rows[0].row.prompt_tokens = (0..200).map(|at| at * 7 % 250).collect();
+        let lanes = LaneBuilder { config: &network.config, rows: &rows, recipe: Recipe::EXACT };
+        let whole = compute(&decoder, vec![lanes.fresh(0, 12, None, false)]).unwrap().remove(0);
+        let starts = [200, 200, 205].map(|from| lanes.resumed(0, 12, from, &whole));
+        for resumed in compute(&decoder, starts.into()).unwrap() {
+            let right = whole.hidden.slice(ndarray::s![12 - resumed.hidden.nrows().., ..]);
+            approx::assert_abs_diff_eq!(resumed.hidden, right, epsilon = 1e-3);
+        }
+    }
 }
 
 #[test]

@@ -5,9 +5,13 @@ use std::collections::{BTreeSet, HashMap};
 use super::explanation::{Explanation, Replay};
 use super::fit::{Effect, Fit, Probe};
 use super::replay::Replayer;
+use super::sizes::RELATED;
 use super::suspects::Suspect;
 use crate::reference::fault::Hypothesis;
 use crate::support::Result;
+
+/// How many suspects are followed past their first step on a long row.
+const FOLLOWED: usize = 16;
 
 /// A suspect's index, and a size of its fault.
 pub type Asked = (usize, f32);
@@ -162,8 +166,8 @@ pub fn try_out(
     Ok(trials)
 }
 
-/// Drops what the first step that it changes refutes. On a long row, each further step is costly.
-pub fn not_refuted(
+/// Keeps those whose first changed step is most like the error. On a long row, each further step is costly.
+pub fn most_promising(
     replayer: &mut Replayer,
     suspects: &[Suspect],
     mut asked: Vec<Asked>,
@@ -189,9 +193,16 @@ pub fn not_refuted(
             }
         }
     }
+    let mut likeness = Vec::new();
     for (_, effect, trial) in run(replayer, wanted, tally)? {
-        is_open[trial] |= !probe.refutes(&effect);
+        match probe.likeness(&effect) {
+            Some(cosine) => likeness.push((cosine, trial)),
+            None => is_open[trial] = true,
+        }
     }
+    likeness.retain(|it| it.0 > RELATED);
+    likeness.sort_by(|a, b| b.0.total_cmp(&a.0));
+    likeness.iter().take(FOLLOWED).for_each(|it| is_open[it.1] = true);
     let mut is_open = is_open.into_iter();
     asked.retain(|_| is_open.next() == Some(true));
     Ok(asked)

@@ -27,6 +27,8 @@ pub struct Standing {
     pub loss: f32,
     /// As in [`Confirmation`](super::confirm::Confirmation).
     pub is_rough: bool,
+    /// It fits no more than half of the rows that it was tried on.
+    pub is_partial: bool,
 }
 
 pub struct Found {
@@ -43,8 +45,16 @@ impl Standing {
         [0, 1].map(|side| median(self.fits.iter().map(|fit| fit.ratios[side])).unwrap_or(f32::NAN))
     }
 
-    pub fn is_striking(&self) -> bool {
+    fn is_striking(&self) -> bool {
         !self.is_rough && self.fits.iter().any(Fit::is_striking)
+    }
+
+    pub fn rules_out_rounding(&self) -> bool {
+        !self.is_rough && self.fits.iter().any(Fit::leaves_no_doubt)
+    }
+
+    pub fn is_key(&self) -> bool {
+        self.explanation.edited().is_some_and(|it| it.place.config.is_some())
     }
 
     /// No edit that is still untried could explain the rows better.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::faults::{Fault, GROSS};
+use super::faults::{Fault, GROSS, has_control};
 use super::judgement::Judgement;
 use super::{aligned, symptom};
 use crate::data::{
@@ -35,7 +35,12 @@ impl Inquiry<'_, '_> {
             let is_placed = |it: &Case| {
                 it.flags()[0].scope == Scope::Uniform && it.diagnosis.location.is_some()
             };
-            let case = match cases.iter().any(is_placed) && fault.flags.iter().all(is_by_prompt) {
+            let is_mild = || fault.flags.iter().all(is_mildly_on_top);
+            let is_of_prompts = || {
+                fault.flags.iter().all(is_by_prompt)
+                    || is_mild() && !has_control(self.rows, &fault.flags)
+            };
+            let case = match cases.iter().any(is_placed) && is_of_prompts() {
                 true => {
                     Case { fault: fault.clone(), diagnosis: Diagnosis::default(), direction: None }
                 }
@@ -146,7 +151,11 @@ impl Inquiry<'_, '_> {
 
 /// Whether a row on top of a uniform error may only have a prompt that shows more of that error.
 fn is_by_prompt(flag: &Flag) -> bool {
-    flag.scope == Scope::Local && flag.onset == 0 && flag.ratio.is_some_and(|it| it < 2.0 * GROSS)
+    flag.onset == 0 && is_mildly_on_top(flag)
+}
+
+fn is_mildly_on_top(flag: &Flag) -> bool {
+    flag.scope == Scope::Local && flag.ratio.is_some_and(|it| it < 2.0 * GROSS)
 }
 
 /// A faint fault takes some steps to show, but its mechanism says where it began.

@@ -1,10 +1,13 @@
 //! Groups flagged rows into faults, each with its region.
 
 use std::collections::{BTreeMap, HashSet};
+use std::hash::Hash;
 
 use super::describe::{CERTAIN, Marks};
 use super::flags::Test;
-use crate::data::{ALLOWANCE, Feature, Features, Flag, Region, Scope, Sign, TYPICAL_DRAW, Term};
+use crate::data::{
+    ALLOWANCE, Feature, Features, Flag, Measured, Region, Row, Scope, Sign, TYPICAL_DRAW, Term,
+};
 use crate::support::median;
 
 /// An error of this many times its control is gross: any one step shows whether it is there.
@@ -218,6 +221,19 @@ impl Survey<'_> {
         };
         region.iter().filter(|(_, term)| term.from.or(term.to).is_some()).map(bracket).collect()
     }
+}
+
+/// Whether some prompt is wrong in one row and clean in another.
+pub fn has_control(rows: &[Measured], flags: &[Flag]) -> bool {
+    has_control_by(rows, flags, |_| ())
+}
+
+/// As [`has_control`], among rows that are alike in `key`.
+pub fn has_control_by<K: Eq + Hash>(rows: &[Measured], flags: &[Flag], key: fn(&Row) -> K) -> bool {
+    let hit = HashSet::<_>::from_iter(flags.iter().map(|flag| flag.row));
+    let key = |row: usize| (key(&rows[row].row), &rows[row].row.prompt_tokens);
+    let wrong = HashSet::<_>::from_iter(hit.iter().map(|&row| key(row)));
+    (0..rows.len()).any(|row| !hit.contains(&row) && wrong.contains(&key(row)))
 }
 
 /// A lone error is one normal draw, so even under a gross fault it may be small.

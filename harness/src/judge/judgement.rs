@@ -6,13 +6,13 @@ use std::sync::OnceLock;
 
 use super::accepted::{self, Held};
 use super::control::{self, Control};
-use super::faults::{Fault, GROSS, Survey};
+use super::faults::{Fault, GROSS, Survey, has_control};
 use super::flags::{self, Test};
 use super::scan::Regions;
 use super::sensitivity;
 use crate::data::{
-    Accepted, Edge, Feature, Features, Flag, Known, Level, Measured, Scope, Sensitivity, Sign,
-    Step, Term,
+    ALLOWANCE, Accepted, Edge, Feature, Features, Flag, Known, Level, Measured, Scope, Sensitivity,
+    Sign, Step, Term, level,
 };
 use crate::support::{median, words};
 
@@ -21,6 +21,8 @@ const FEWEST_TOKENS_ALONE: usize = 8;
 /// A run is no pass if it could miss an error in every row that is as large as the logits' own
 /// spread, and this many times the noise.
 const GROSS_ERROR: f32 = 64.0;
+/// Nor is it one at twice the limit. No healthy run has been seen above 1.9.
+const DOUBTFUL: f32 = 2.0 * ALLOWANCE;
 
 /// Under rounding, the typical row errs less than this many times as much as the best sixth.
 const UNEVEN_PROMPTS: f32 = 1.6;
@@ -198,6 +200,12 @@ impl<'r> Judgement<'r> {
                 it.region.keys().any(|it| !matches!(it, Feature::PromptLength | Feature::Position))
             });
         }
+        // Where each slot had a prompt of its own, a slot that is a little worse shows only its prompt.
+        faults.retain(|it| {
+            let is_mild = median(it.flags.iter().filter_map(|flag| flag.ratio)) <= Some(GROSS);
+            let is_by_prompt = !has_control(self.rows, &it.flags);
+            !(typical > GROSS && is_mild && is_by_prompt && it.region.contains_key(&Feature::Slot))
+        });
         let onsets: HashMap<usize, usize> =
             faults.iter().flat_map(|it| &it.flags).map(|it| (it.row, it.onset)).collect();
         let is_spared = |flag: &&Flag| !onsets.contains_key(&flag.row);
@@ -242,6 +250,14 @@ impl<'r> Judgement<'r> {
         let usual = median(self.control.levels.iter().map(|it| it.decode[0])).unwrap_or(1.0);
         let spread =
             median(self.rows.iter().flat_map(|row| &row.steps).map(|it| it.spread)).unwrap_or(0.0);
+        // In few prompts, other experts could explain even this, so it is no finding either.
+        let is_high = |it: &f32| self.faults.is_empty() && *it > DOUBTFUL * usual;
+        if let Some(level) = level(self.rows).filter(is_high) {
+            return Some(format!(
+                "Whether an error of {}x the rounding noise is chance: run more prompts",
+                words::times(level)
+            ));
+        }
         match sensitivity {
             Some(it) => (it.in_every_row > (GROSS_ERROR * usual).max(spread / it.noise)).then(|| {
                 let times = words::times(it.in_every_row);

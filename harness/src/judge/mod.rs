@@ -24,7 +24,7 @@ mod sensitivity;
 mod symptom;
 
 pub use cases::Case;
-pub use faults::Fault;
+pub use faults::{Fault, has_control, has_control_by};
 pub use judgement::{Judgement, Policy};
 pub use ruling::{Ruling, rule};
 pub use scan::is_above_limit;

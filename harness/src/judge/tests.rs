@@ -207,6 +207,16 @@ fn a_fault_that_grows_with_the_prompt_is_one_fault() {
 }
 
 #[test]
+fn slots_that_are_a_little_worse_are_a_second_fault_only_if_their_prompts_do_better_elsewhere() {
+    let mut rows = run(0, 8, 24, |slot, _| 30.0 * when([1, 2, 4].contains(&slot), 3.5));
+    assert_eq!(faults(&rows).len(), 1);
+    let prompts = rows.iter().map(|it| it.row.prompt_tokens.clone());
+    let alike = Vec::from_iter(prompts.take(4).cycle().take(8));
+    rows.iter_mut().zip(alike).for_each(|(it, prompt)| it.row.prompt_tokens = prompt);
+    assert_eq!(faults(&rows).len(), 2);
+}
+
+#[test]
 fn one_spike_is_harmless_and_repeated_ones_add_up() {
     assert!(!fails(&run(1, 8, 40, |slot, step| when((slot, step) == (3, 17), 12.0))));
     let every =
@@ -274,6 +284,16 @@ fn a_run_that_could_miss_a_gross_error_is_no_pass() {
     let (verdict, words) = verdict_and_words(&experts.resample(0, 1, 1, |_, _| 1.0));
     assert!(verdict == Verdict::Inconclusive && words.contains("Errors below"), "{words}");
     assert_eq!(verdict_and_words(&experts.resample(0, 8, 16, |_, _| 1.0)).0, Verdict::Pass);
+}
+
+#[test]
+fn no_error_of_several_times_the_limit_passes_in_few_prompts() {
+    for (seed, engine) in (0..).zip(ENGINES.iter()) {
+        for times in [5.0, 10.0, 20.0] {
+            let verdict = verdict_and_words(&engine.resample(seed, 2, 8, |_, _| times)).0;
+            assert_ne!(verdict, Verdict::Pass, "{} at {times}", engine.name);
+        }
+    }
 }
 
 #[test]

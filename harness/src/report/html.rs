@@ -95,7 +95,7 @@ fn finding(report: &Report, index: usize, finding: &Finding, features: &Features
     });
     let rows = finding.rows.iter().take(ROWS_LISTED).map(|row| {
         json!({
-            "place": format!("Batch {}, slot {}", row.batch, row.slot), "row": row.row,
+            "place": words::capitalised(&phrases::seat(row)), "row": row.row,
             "prompt": row.prompt, "step": row.step, "position": row.position,
             "ratio": row.ratio.map(words::times), "symptom": row.symptom,
         })

@@ -104,7 +104,10 @@ fn details(report: &Report, finding: &Finding, batch: usize) -> String {
     lines.extend(rows.iter().take(ROWS_LISTED).map(|row| {
         let pass = row.pass.map_or_else(String::new, |pass| format!(", {}", pass.in_words()));
         let prompt = terminal_line(&row.prompt);
-        format!("  slot {}, prompt {prompt}{pass}: from step {}", row.slot, row.step)
+        // A log's rows are named after their lines, and have no known slots.
+        let seat =
+            if row.line.is_some() { String::new() } else { format!("slot {}, prompt ", row.slot) };
+        format!("  {seat}{prompt}{pass}: from step {}", row.step)
     }));
     if rows.len() > ROWS_LISTED {
         lines.push(format!("  and {} more", rows.len() - ROWS_LISTED));

@@ -152,7 +152,18 @@ pub fn example(report: &Report, finding: usize) -> Option<(Contrast, &FlaggedRow
 
 /// `prompt` is the row's prompt's name, quoted for the format.
 pub fn place(row: &FlaggedRow, prompt: String) -> String {
-    format!("batch {}, slot {}, prompt {prompt}", row.batch, row.slot)
+    match row.line {
+        Some(_) => format!("the request at {}", seat(row)),
+        None => format!("{}, prompt {prompt}", seat(row)),
+    }
+}
+
+/// "batch 4, slot 2". A log's requests have lines, and no known slots.
+pub fn seat(row: &FlaggedRow) -> String {
+    match row.line {
+        Some(line) => format!("line {line}"),
+        None => format!("batch {}, slot {}", row.batch, row.slot),
+    }
 }
 
 /// Consecutive failures of the backend that have the same message.

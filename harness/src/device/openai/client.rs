@@ -235,6 +235,11 @@ fn diagnose(status: u16, said: &str) -> (FailureKind, String) {
         500.. if said.to_lowercase().contains("out of memory") => {
             (FailureKind::OutOfMemory, "use a smaller --batch or fewer --steps")
         }
+        // llama-server's slots share one context, unless it is told how many there are.
+        500.. if said.contains("Context size has been exceeded") => (
+            FailureKind::OutOfMemory,
+            "the rows in flight share the server's context: raise its -c, or lower --batch or --seq-len",
+        ),
         500.. => (FailureKind::Crash, "read the server's log"),
         _ => (FailureKind::Protocol, "the server must take token ids, and rows of this length"),
     };

@@ -76,10 +76,7 @@ impl BuiltIn for OpenAiOptions {
             None => tokenizers::Tokenizer::new(tokenizers::models::bpe::BPE::default()),
         });
         let mut backend = OpenAi::connect(setup, key.as_deref(), spelling)?;
-        // These choose long RoPE's factors by the length that they are set to serve.
-        let chooses_once = |name: &&String| ["vllm", "llamacpp"].contains(&name.as_str());
-        let length =
-            backend.description.facts.get("server").filter(chooses_once).and(backend.context);
+        let length = backend.context.filter(|_| backend.chooses_rope_once);
         if let Some((length, switch)) = length.zip(model.rope_switch()) {
             let long_rope =
                 Some(if length as usize > switch { LongRope::Long } else { LongRope::Short });
@@ -101,6 +98,8 @@ struct OpenAi<'m> {
     description: Description,
     /// The most tokens in a row, where the server says.
     context: Option<u64>,
+    /// It chooses long RoPE's factors by that length, for all rows.
+    chooses_rope_once: bool,
     _launched: Option<Launched>,
 }
 
@@ -155,7 +154,8 @@ impl OpenAi<'_> {
             ..Description::default()
         };
         let context = card["max_model_len"].as_u64().or(card["meta"]["n_ctx"].as_u64());
-        Ok(Self { model: None, server, description, context, _launched })
+        let chooses_rope_once = ["vllm", "llamacpp"].contains(&owner);
+        Ok(Self { model: None, server, description, context, chooses_rope_once, _launched })
     }
 }
 

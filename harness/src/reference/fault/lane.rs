@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ndarray::Array2;
 use rayon::prelude::*;
 
 use super::cells::{KvCache, Overwrite};
@@ -14,12 +13,14 @@ use super::rotary::Rotation;
 use super::softmax;
 use crate::data::{Extent, Padding, Recipe};
 use crate::model::Config;
-use crate::reference::decoder::{Attention, Qkv};
-use crate::support::{Result, kernels::axpy, kernels::largest};
+use crate::support::{kernels::axpy, kernels::largest};
+
+/// From this many cells on, lanes that resume from one cache read it together.
+const LONG_CACHE: usize = 128;
 
 #[derive(Clone)]
 pub struct Lane<'m> {
-    config: &'m Config,
+    pub(super) config: &'m Config,
     recipe: Recipe,
     fault: Option<AttentionFault>,
     prompt_len: usize,
@@ -47,9 +48,6 @@ pub struct Work {
     pub prefill: bool,
     pub decode: Range<usize>,
 }
-
-/// Lanes side by side, as the decoder's attention.
-pub struct Lanes<'a, 'm>(pub Vec<(&'a mut Lane<'m>, Work)>);
 
 impl<'m> Lane<'m> {
     pub fn new(
@@ -107,7 +105,7 @@ impl<'m> Lane<'m> {
         self.largest_scores[step] = self.largest_scores[step].max(score);
     }
 
-    fn prefill_columns(&self, work: &Work) -> usize {
+    pub(super) fn prefill_columns(&self, work: &Work) -> usize {
         usize::from(work.prefill) * (self.padding.left + self.prompt_len + self.padding.right)
     }
 
@@ -117,7 +115,7 @@ impl<'m> Lane<'m> {
     }
 
     /// The position that each column of `work` is computed at.
-    fn positions(&self, work: &Work) -> Vec<f32> {
+    pub(super) fn positions(&self, work: &Work) -> Vec<f32> {
         let in_prefill =
             |column: usize| match (column.checked_sub(self.padding.left), self.change(true)) {
                 (None, _) if self.pads_are_counted() => column as f32 - self.padding.left as f32,
@@ -137,7 +135,7 @@ impl<'m> Lane<'m> {
         prefill.chain(work.decode.clone().map(in_decode)).collect()
     }
 
-    fn attend(&mut self, layer: usize, work: &Work, tensors: [&mut [f32]; 4]) {
+    pub(super) fn attend(&mut self, layer: usize, work: &Work, tensors: [&mut [f32]; 4]) {
         let (fault, origin) = (self.fault, self.origin.clone());
         self.fault = fault.filter(|_| self.portion.has(layer));
         if let Some((cache, kept)) = &origin {
@@ -150,11 +148,34 @@ impl<'m> Lane<'m> {
         self.fault = fault;
     }
 
+    /// The long cache that it resumes from and how many of its cells, if it reads `layer` as any lane would.
+    pub(super) fn shared_cache(
+        &self,
+        layer: usize,
+        work: &Work,
+    ) -> Option<(Arc<[KvCache]>, usize)> {
+        let is_sound = !self.portion.has(layer)
+            || self.fault.is_none() && self.overwrites.is_empty() && self.stale.is_empty();
+        let sees_all = self.config.window(layer).is_none() && self.config.sink(layer, 0).is_none();
+        let (cache, kept) = self.origin.clone().filter(|_| is_sound && sees_all)?;
+        let is_long = (LONG_CACHE..=cache[layer].count(self.width())).contains(&kept);
+        (is_long && kept == work.decode.start && self.recipe == Recipe::EXACT)
+            .then_some((cache, kept))
+    }
+
+    /// For a lane with a [`Self::shared_cache`]. It is left with the cells that it added.
+    pub(super) fn add_cells(&mut self, layer: usize, work: &Work, [q, k, v]: [&mut [f32]; 3]) {
+        let fault = self.fault.take();
+        self.cache[layer] = self.rotated(layer, work, [q, k, v]);
+        self.fault = fault;
+    }
+
     fn stale(&self, layer: usize) -> KvCache {
         self.stale.get(layer).filter(|_| self.portion.has(layer)).cloned().unwrap_or_default()
     }
 
-    fn attend_in_turn(&mut self, layer: usize, work: &Work, [q, k, v, out]: [&mut [f32]; 4]) {
+    /// Rotates `q` in place, and gives the new cells.
+    fn rotated(&self, layer: usize, work: &Work, [q, k, v]: [&mut [f32]; 3]) -> KvCache {
         let (width, wide) = (self.width(), self.config.heads * self.config.head_dim);
         let prefill = self.prefill_columns(work);
         let tokens =
@@ -163,7 +184,12 @@ impl<'m> Lane<'m> {
             let decoded = column.checked_sub(prefill).map(|index| work.decode.start + index);
             self.rotate(layer, position, decoded, [q, k, v]);
         }
-        let fresh = KvCache { keys: k.to_vec(), values: v.to_vec() };
+        KvCache { keys: k.to_vec(), values: v.to_vec() }
+    }
+
+    fn attend_in_turn(&mut self, layer: usize, work: &Work, [q, k, v, out]: [&mut [f32]; 4]) {
+        let (width, wide) = (self.width(), self.config.heads * self.config.head_dim);
+        let (prefill, fresh) = (self.prefill_columns(work), self.rotated(layer, work, [q, k, v]));
         let (prefill_out, decode_out) = out.split_at_mut(prefill * wide);
         if work.prefill {
             self.prefill(layer, q, fresh.slice(0..prefill, width), prefill_out);
@@ -373,43 +399,5 @@ impl<'m> Lane<'m> {
     /// Leaves NaN in every hidden cell.
     pub fn poison_masked(&mut self) {
         self.masked.iter_mut().for_each(|cells| cells.values.fill(f32::NAN));
-    }
-}
-
-impl Lanes<'_, '_> {
-    /// For learned position embeddings, which have no fractions.
-    pub fn whole_positions(&self) -> Vec<usize> {
-        let positions = self.0.iter().flat_map(|(lane, work)| lane.positions(work));
-        positions.map(|position| position.ceil().max(0.0) as usize).collect()
-    }
-}
-
-impl Attention for Lanes<'_, '_> {
-    fn prefills(&self) -> Vec<Range<usize>> {
-        let mut end = 0;
-        let prefill = |(lane, work): &(&mut Lane, Work)| {
-            let (start, columns) = (end, lane.prefill_columns(work));
-            end += columns + work.decode.len();
-            start..start + columns
-        };
-        self.0.iter().map(prefill).collect()
-    }
-
-    fn attend(&mut self, layer: usize, Qkv { mut q, mut k, mut v }: Qkv) -> Result<Array2<f32>> {
-        let mut out = Array2::zeros(q.raw_dim());
-        let mut rest = [&mut q, &mut k, &mut v, &mut out].map(|matrix| {
-            let width = matrix.ncols();
-            (matrix.as_slice_mut().expect("the decoder gives standard layouts"), width)
-        });
-        let mut shares = Vec::new();
-        for (lane, work) in &mut self.0 {
-            let columns = lane.prefill_columns(work) + work.decode.len();
-            let share = rest.each_mut().map(|(values, width)| {
-                values.split_off_mut(..columns * *width).expect("the lanes cover the tokens")
-            });
-            shares.push((lane, &*work, share));
-        }
-        shares.into_par_iter().for_each(|(lane, work, share)| lane.attend(layer, work, share));
-        Ok(out)
     }
 }
