@@ -6,6 +6,8 @@ use crate::data::{Edge, Feature, FeatureValue, Pass, Term};
 use crate::judge::Fault;
 use crate::support::words;
 
+const FROM_DECODE: &str = "from the first decode step";
+
 pub struct Phrases {
     /// The rows, as the subject of a sentence. None where they are all rows.
     pub who: Option<String>,
@@ -35,6 +37,10 @@ pub fn phrases(fault: &Fault, edges: &[Edge], last_slot: usize) -> Phrases {
             .zip(term.from)
             .filter(|_| matches!(feature, Feature::Position | Feature::PromptLength));
         clean.extend(crossed.and_then(|(below, from)| edge_between(edges, below, from)));
+    }
+    if times.len() > 1 && fault.region.get(&Feature::Step) == Some(&Term::range(Some(1), None)) {
+        times.retain(|it| it != FROM_DECODE);
+        times[0].insert_str(0, "in decode ");
     }
     let rest = subjects.iter().skip(1).map(|[_, modifier]| format!(", {modifier}"));
     let who = subjects.first().map(|[noun, _]| noun.clone() + &rest.collect::<String>());
@@ -123,7 +129,7 @@ fn time(feature: Feature, term: &Term) -> String {
         (Some(only), ..) => format!("at {noun} {only} alone"),
         (.., Some((every, first))) => format!("at {noun}s {first}, {} and so on", first + every),
         (_, Some(from), Some(to), _) => format!("at {noun}s {from}-{to}"),
-        (_, Some(1), ..) => "from the first decode step".into(),
+        (_, Some(1), ..) => FROM_DECODE.into(),
         (_, Some(from), ..) => format!("from {noun} {from}"),
         (_, None, to, _) => format!("up to {noun} {}", to.unwrap_or(0)),
     }

@@ -33,8 +33,9 @@ pub struct Replayer<'a> {
 
 enum Runner<'a> {
     Candle(Box<InCandle<'a>>),
-    /// It can replay only edits. With each row's unedited logits.
-    Worker(&'a Workers<'a>, HashMap<usize, Array2<f32>>),
+    /// It can replay only edits. With the unedited logits, by row and the position at which an edit
+    /// starts, since going on from the library's cache may change them too.
+    Worker(&'a Workers<'a>, HashMap<(usize, usize), Array2<f32>>),
 }
 
 impl<'a> Replayer<'a> {
@@ -183,16 +184,17 @@ impl<'a> Replayer<'a> {
         let of_replay = |replay @ &Replay { row, steps, of_twin, .. }: &Replay| {
             let (context, prompt_len) = (self.rows[row].row.context(), self.rows[row].position(0));
             let sequence = Sequence { tokens: &context[..prompt_len + steps - 1], prompt_len };
-            if unedited.get(&row).is_none_or(|it| it.nrows() < steps) {
-                let Some(logits) = workers.edited(sequence, &Edit::default(), 0, false)? else {
+            let from = replay.explanation.first_position(&self.rows[row].row);
+            if unedited.get(&(row, from)).is_none_or(|it| it.nrows() < steps) {
+                let Some(logits) = workers.edited(sequence, &Edit::default(), from, false)? else {
                     return Ok(None);
                 };
-                unedited.insert(row, logits);
+                unedited.insert((row, from), logits);
             }
-            let right = unedited[&row].slice(s![..steps, ..]);
+            let right = unedited[&(row, from)].slice(s![..steps, ..]);
             let replayed = match &replay.explanation {
-                Explanation::Edit(edited, from) => {
-                    workers.edited(sequence, &edited.edit, *from, of_twin)?
+                Explanation::Edit(edited, _) => {
+                    workers.edited(sequence, &edited.edit, from, of_twin)?
                 }
                 Explanation::NoHead => Some(Array2::zeros(right.raw_dim())),
                 Explanation::Fault(..) => None,

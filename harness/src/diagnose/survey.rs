@@ -29,6 +29,8 @@ const MARGIN: f32 = 2.5;
 /// Gross damage is somewhat like any gain, and any error of the context like one in all attention.
 const WIDE_MARGIN: f32 = 5.0;
 const SURVEY_MARGIN: f32 = 1.8;
+/// A wider lead in the survey lowers the margin on the testing prompts, by at most this factor.
+const MOST_CREDIT: f32 = 1.5;
 /// The least share of the error, as a cosine, and in standard deviations of chance.
 const LEAST_SHARE: f32 = 0.12;
 const LEAST_SIGMAS: f32 = 7.0;
@@ -152,6 +154,13 @@ impl<'a> Survey<'a> {
         self.ranking[0].1 > SURVEY_MARGIN * self.ranking[1].1
     }
 
+    /// The next two blocks are of the leader's kind and far above all others, as under a fault in every layer.
+    fn is_spread(&self) -> bool {
+        let kind = |at: usize| in_any_layer(&self.ranking[at].0[0].block);
+        let other = (1..self.ranking.len()).find(|&at| kind(at) != kind(0));
+        other.is_some_and(|at| at > 2 && self.ranking[2].1 > SURVEY_MARGIN * self.ranking[at].1)
+    }
+
     fn finer_gains(&self, parts: &'a [Part]) -> impl Iterator<Item = (&'a Part, f32)> {
         let is_lever = |part: &Part| self.levers.iter().any(|lever| lever.part.name == part.name);
         let gains = move |part: &'a Part| {
@@ -164,7 +173,7 @@ impl<'a> Survey<'a> {
 
     /// The leading block, if it also beats its nearest rivals on the testing prompts.
     pub fn block(&self, replayer: &mut Replayer, rule: &mut Rule) -> Result<Option<Found>> {
-        if !self.has_a_leader() {
+        if !self.has_a_leader() || self.is_spread() {
             return Ok(None);
         }
         let mut places = Vec::new();
@@ -181,7 +190,9 @@ impl<'a> Survey<'a> {
         places
             .push(leader.map(|lever| (others(lever), 0.7)).filter(|it| !it.0.is_empty()).collect());
         let name = &self.ranking[0].0[0].block;
-        let Some(reason) = test(replayer, rule, &places, name)? else {
+        let credit = (self.ranking[0].1 / self.ranking[1].1 / SURVEY_MARGIN).min(MOST_CREDIT);
+        let margin = if rule.probes.is_gross { WIDE_MARGIN } else { MARGIN / credit };
+        let Some(reason) = test(replayer, rule, &places, name, margin)? else {
             return Ok(None);
         };
         Ok(Some(self.found(format!("The error enters at `{name}`."), name, reason)))
@@ -210,7 +221,9 @@ impl<'a> Survey<'a> {
             });
         }
         let places = Vec::from_iter(places.into_iter().map(|place| place.1));
-        let Some(reason) = test(replayer, rule, &places, &name)? else { return Ok(None) };
+        let Some(reason) = test(replayer, rule, &places, &name, WIDE_MARGIN)? else {
+            return Ok(None);
+        };
         Ok(Some(self.found(
             format!("The error enters at `{name}`, in several layers."),
             &name,
@@ -225,6 +238,7 @@ fn test(
     rule: &mut Rule,
     places: &[Vec<(Vec<&Part>, f32)>],
     name: &str,
+    margin: f32,
 ) -> Result<Option<String>> {
     let probes = rule.probes.testing(Depth::Share);
     let Some(effects) = effects_of(replayer, rule.probes, &probes, &places.concat())? else {
@@ -238,7 +252,6 @@ fn test(
     let regression = Regression::new(&probes, &effects, Weighting::Directions);
     let shares = regression.own_shares(&groups);
     let (own, rival) = (shares[0], shares[1..].iter().copied().fold(0.0, f32::max));
-    let margin = if rule.probes.is_gross || name.contains('*') { WIDE_MARGIN } else { MARGIN };
     let least = LEAST_SHARE.max(LEAST_SIGMAS / (regression.size as f32).sqrt());
     Ok((own >= least && own > margin * rival).then(|| {
         format!(

@@ -91,7 +91,7 @@ fn replays_that_share_a_long_cache_give_what_each_gives_afresh() {
         let starts = [200, 200, 205].map(|from| lanes.resumed(0, 12, from, &whole));
         for resumed in compute(&decoder, starts.into()).unwrap() {
             let right = whole.hidden.slice(ndarray::s![12 - resumed.hidden.nrows().., ..]);
-            approx::assert_abs_diff_eq!(resumed.hidden, right, epsilon = 1e-3);
+            assert!((&resumed.hidden - &right).iter().all(|it| it.abs() < 1e-3), "{family}");
         }
     }
 }

@@ -205,6 +205,7 @@ impl<'r> Judgement<'r> {
             let is_mild = median(it.flags.iter().filter_map(|flag| flag.ratio)) <= Some(GROSS);
             let is_by_prompt = !has_control(self.rows, &it.flags);
             !(typical > GROSS && is_mild && is_by_prompt && it.region.contains_key(&Feature::Slot))
+                || it.flags.len() == 1
         });
         let onsets: HashMap<usize, usize> =
             faults.iter().flat_map(|it| &it.flags).map(|it| (it.row, it.onset)).collect();

@@ -208,7 +208,8 @@ fn a_fault_that_grows_with_the_prompt_is_one_fault() {
 
 #[test]
 fn slots_that_are_a_little_worse_are_a_second_fault_only_if_their_prompts_do_better_elsewhere() {
-    let mut rows = run(0, 8, 24, |slot, _| 30.0 * when([1, 2, 4].contains(&slot), 3.5));
+    let mut rows = run(0, 8, 24, |slot, _| 30.0 * when([1, 4].contains(&slot), 3.0));
+    rows.iter_mut().for_each(|it| it.row.prompt_tokens.truncate(3));
     assert_eq!(faults(&rows).len(), 1);
     let prompts = rows.iter().map(|it| it.row.prompt_tokens.clone());
     let alike = Vec::from_iter(prompts.take(4).cycle().take(8));

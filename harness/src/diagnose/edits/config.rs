@@ -25,6 +25,8 @@ const ACTIVATIONS: &[&str] = &["silu", "gelu", "gelu_pytorch_tanh", "relu"];
 const ROUTER_SCORES: &[&str] = &["softmax", "sigmoid", "none"];
 /// A config that lists sliding layers must have a window.
 const UNLIMITED: u32 = 1 << 24;
+/// A smaller whole number may stand for a real one, which rounding would change too much.
+const LEAST_ROUNDED: f64 = 16.0;
 /// Logarithms of a number's ratio to the right one.
 const RATIOS: &[f32] = &[-0.6, 0.6, -2.3, 2.3];
 const RATIOS_OF_THETA: &[f32] = &[-0.6, 0.6, -2.3, 2.3, -4.6, 4.6];
@@ -105,7 +107,10 @@ fn fitted<'a>(outline: &'a Outline, key: Key<'a>) -> Option<Candidate<'a>> {
     Some(Candidate::sized(sizes, move |size| {
         let value = right * f64::from(size).exp();
         let words = format!("`{}` were about {}", key.dotted(), about(value));
-        Edited { words, ..edited(outline, &key.path, Some(json!(value))) }
+        // transformers refuses a fraction where it declares a whole number.
+        let is_whole = key.value.is_u64() && value >= LEAST_ROUNDED;
+        let value = if is_whole { json!(value.round() as u64) } else { json!(value) };
+        Edited { words, ..edited(outline, &key.path, Some(value)) }
     }))
 }
 
