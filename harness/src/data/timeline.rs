@@ -121,7 +121,7 @@ impl<'r> Timeline<'r> {
 
     /// The row that had this one's slot before it.
     pub fn predecessor(self, index: usize) -> Option<usize> {
-        let own = self.row(index);
-        self.earlier(index).find(|&other| own.reused_slot && self.row(other).slot == own.slot)
+        let own = Some(self.row(index)).filter(|it| it.reused_slot)?;
+        self.earlier(index).find(|&other| self.row(other).slot == own.slot)
     }
 }

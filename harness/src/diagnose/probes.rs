@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::fit::Probe;
 use super::replay::Replayer;
-use crate::data::{Flag, Measured, timeline};
+use crate::data::{Flag, Measured, Timeline, timeline};
 use crate::reference::fault::Stretch;
 use crate::support::median;
 
@@ -56,7 +56,8 @@ impl<'a> Probes<'a> {
     pub fn new(replayer: &Replayer<'a>, all: &[Flag]) -> Option<Self> {
         let (rows, vocabulary) = (replayer.rows, replayer.reference.model.config.vocabulary);
         let mut flags = all.to_vec();
-        flags.sort_by_key(|flag| {
+        let hit = HashSet::<_>::from_iter(all.iter().map(|flag| flag.row));
+        flags.sort_by_cached_key(|flag| {
             let (row, length) = (&rows[flag.row].row, rows[flag.row].position(flag.onset));
             let call = timeline::call(row, flag.onset) / 8;
             (
@@ -64,6 +65,7 @@ impl<'a> Probes<'a> {
                 length / 48,
                 !is_plain(flag),
                 flag.pooled,
+                Timeline(rows).predecessor(flag.row).is_some_and(|it| hit.contains(&it)),
                 call,
                 length / 4,
             )

@@ -200,12 +200,12 @@ impl<'r> Judgement<'r> {
                 it.region.keys().any(|it| !matches!(it, Feature::PromptLength | Feature::Position))
             });
         }
-        // Where each slot had a prompt of its own, a slot that is a little worse shows only its prompt.
+        // Where each slot had a prompt of its own, slots that are a little worse show only their prompts.
         faults.retain(|it| {
             let is_mild = median(it.flags.iter().filter_map(|flag| flag.ratio)) <= Some(GROSS);
-            let is_by_prompt = !has_control(self.rows, &it.flags);
-            !(typical > GROSS && is_mild && is_by_prompt && it.region.contains_key(&Feature::Slot))
-                || it.flags.len() == 1
+            let is_scattered = it.flags.len() > 1
+                && (it.region.is_empty() || it.region.contains_key(&Feature::Slot));
+            !(typical > GROSS && is_mild && is_scattered) || has_control(self.rows, &it.flags)
         });
         let onsets: HashMap<usize, usize> =
             faults.iter().flat_map(|it| &it.flags).map(|it| (it.row, it.onset)).collect();

@@ -11,7 +11,13 @@ const DECLARE_IT: &str =
     "A device that is known to quantise can be declared: see `logitdiff numerics`.";
 const RUN_LAYERS: &str = "Run `logitdiff layers` on this run to find where the error enters.";
 
-pub fn of(case: &Case, rows: &[Measured], manifest: &Manifest, reference: &str) -> Option<String> {
+pub fn of(
+    case: &Case,
+    rows: &[Measured],
+    manifest: &Manifest,
+    reference: &str,
+    is_gguf: bool,
+) -> Option<String> {
     let (is_capture, advice) =
         (manifest.backend.name == "capture", case.diagnosis.advice.as_deref());
     let is_open = case.is_in_forward_pass() && advice.is_none();
@@ -21,7 +27,7 @@ pub fn of(case: &Case, rows: &[Measured], manifest: &Manifest, reference: &str) 
     let is_about_picks =
         case.diagnosis.cause == Some(sampler_pick::KIND.name) || is_open && level(rows).is_none();
     let has_layers = case.flags().iter().any(|flag| flag.sign != Sign::Tokens)
-        && can_follow(&manifest.backend, manifest.numerics(), reference);
+        && can_follow(&manifest.backend, manifest.numerics(), reference, is_gguf);
     let is_greedy = rows.iter().all(|row| row.row.sampling.is_greedy());
     let parts = [
         (is_capture && is_greedy && is_about_picks).then_some(DECLARE_SAMPLING),
@@ -43,12 +49,13 @@ pub fn after_layers(advice: &str, is_placed: bool) -> Option<String> {
 }
 
 /// Whether `layers` can start the backend, and compare what that shows.
-fn can_follow(backend: &Description, recipe: Recipe, reference: &str) -> bool {
+fn can_follow(backend: &Description, recipe: Recipe, reference: &str, is_gguf: bool) -> bool {
     let Recipe { dtype, tp, stochastic_rounding, long_rope, .. } = recipe;
     let has_twin = recipe == Recipe { tp, stochastic_rounding, long_rope, ..Recipe::plain(dtype) };
     let is_compared = |shown: &Shown| match shown {
         Shown::HiddenStates => reference == "candle",
-        Shown::Tensors => has_twin && reference != "exec",
+        // Only transformers matches tensors, and it does not read GGUF.
+        Shown::Tensors => has_twin && reference != "exec" && !is_gguf,
     };
     !backend.facts.contains_key("in_process") && backend.shows.iter().flatten().any(is_compared)
 }
@@ -86,12 +93,13 @@ mod tests {
         };
         let (states, tensors) = (showing(&[Shown::HiddenStates]), showing(&[Shown::Tensors]));
         let plain = Recipe::plain(Dtype::Bf16);
-        assert!(can_follow(&states, plain, "candle"));
-        assert!(can_follow(&tensors, plain, "transformers"));
-        assert!(!can_follow(&tensors, plain, "exec"));
-        assert!(!can_follow(&showing(&[]), plain, "candle"));
-        assert!(!can_follow(&Description::default(), plain, "candle"));
+        assert!(can_follow(&states, plain, "candle", false));
+        assert!(can_follow(&tensors, plain, "transformers", false));
+        assert!(!can_follow(&tensors, plain, "exec", false));
+        assert!(!can_follow(&tensors, plain, "candle", true));
+        assert!(!can_follow(&showing(&[]), plain, "candle", false));
+        assert!(!can_follow(&Description::default(), plain, "candle", false));
         let facts = [("in_process".into(), "Mine".into())].into();
-        assert!(!can_follow(&Description { facts, ..tensors }, plain, "candle"));
+        assert!(!can_follow(&Description { facts, ..tensors }, plain, "candle", false));
     }
 }

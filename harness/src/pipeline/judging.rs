@@ -187,7 +187,7 @@ pub fn examine(
         })
     });
     let (mut replayers, mut budget) = ([None, None], budget);
-    let mut is_announced = false;
+    let (mut is_announced, is_gguf) = (false, reference.is_some_and(|it| it.model.dir.is_file()));
     loop {
         let Ruling { mut report, cases, open } = judge::rule(manifest, &judgement, &evidence);
         let is_local =
@@ -195,7 +195,7 @@ pub fn examine(
         let mut findings = std::mem::take(&mut report.findings);
         for (case, finding) in cases.iter().zip(&mut findings) {
             diagnose::explain(rows, case, policy, &report, finding);
-            finding.advice = advice::of(case, rows, manifest, &report.reference.name);
+            finding.advice = advice::of(case, rows, manifest, &report.reference.name, is_gguf);
         }
         report.findings = findings;
         reports::add_meanings(&mut report);
