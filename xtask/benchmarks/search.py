@@ -41,6 +41,7 @@ def wrong_tensors(bench: Bench) -> None:
     faults = {
         "a transposed matrix": changed("20.self_attn.o_proj", lambda it: it.T),
         "a matrix's rows rolled": changed("14.mlp.up_proj", lambda it: it.roll(7, 0)),
+        "noise in a matrix": changed("9.mlp.up_proj", lambda it: it + 0.3 * it.flip(0, 1)),
     }
     compare(bench, [*REPORT], 32, faults)
 
