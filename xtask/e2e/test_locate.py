@@ -51,6 +51,12 @@ def test_a_norm_that_adds_one_twice_is_named(logitdiff):
     assert (found["location"]["tensor"], found["cause"]) == (name, "weight-mapping")
 
 
+def test_a_scaled_weight_beside_a_bias_is_not_blamed_on_the_norm_before_it(logitdiff):
+    name = "gpt_neox.layers.1.mlp.dense_h_to_4h.weight"
+    found = finding(logitdiff, "gpt_neox", lambda model: model.get_parameter(name).mul_(0.5))
+    assert found["location"]["module"] == "gpt_neox.layers.1.mlp"
+
+
 @pytest.mark.slow
 def test_damage_that_is_no_edit_is_placed(logitdiff):
     def roll(model):

@@ -48,7 +48,7 @@ def _model(bench: Bench, name: str) -> str:
 
 
 def measure(bench: Bench, name: str, family: str, number: int) -> Json:
-    job, model = f"{family}-{name}-draw-{number}", _model(bench, name)
+    job, model = f"{family}-{name}-lot-{number}", _model(bench, name)
     rng = bench.sample.rng(job)
     lot = rng.random()
 
@@ -74,7 +74,13 @@ def measure(bench: Bench, name: str, family: str, number: int) -> Json:
     folder = bench.input(f"located-{job}", write)
     fault = json.loads((folder / "fault.json").read_text())
     flags = ["--reference-python", sys.executable]
-    report = planted.check(bench, folder / "capture.safetensors", model, *flags)
+    try:
+        report = planted.check(bench, folder / "capture.safetensors", model, *flags)
+    except RuntimeError as error:
+        # In a capture, wrongly scaled logits cannot be told from a temperature.
+        if "holds processed scores" not in str(error):
+            raise
+        report = {"verdict": "refused", "findings": [], "batches": [{"level": None}]}
     marks = {mark(fault, finding) for finding in report["findings"]}
     return {
         **outcome(report),

@@ -154,11 +154,12 @@ impl<'a> Survey<'a> {
         self.ranking[0].1 > SURVEY_MARGIN * self.ranking[1].1
     }
 
-    /// The next two blocks are of the leader's kind and far above all others, as under a fault in every layer.
-    fn is_spread(&self) -> bool {
-        let kind = |at: usize| in_any_layer(&self.ranking[at].0[0].block);
-        let other = (1..self.ranking.len()).find(|&at| kind(at) != kind(0));
-        other.is_some_and(|at| at > 2 && self.ranking[2].1 > SURVEY_MARGIN * self.ranking[at].1)
+    /// How many blocks of the leader's kind follow it far above all others, as under a fault in every layer.
+    fn followers(&self) -> usize {
+        let kind = |parts: &[Part]| in_any_layer(&parts[0].block);
+        let other = self.ranking.iter().find(|it| kind(it.0) != kind(self.ranking[0].0));
+        let least = other.map_or(0.0, |it| SURVEY_MARGIN * it.1);
+        self.ranking[1..].iter().take_while(|it| it.1 > least).count()
     }
 
     fn finer_gains(&self, parts: &'a [Part]) -> impl Iterator<Item = (&'a Part, f32)> {
@@ -173,7 +174,7 @@ impl<'a> Survey<'a> {
 
     /// The leading block, if it also beats its nearest rivals on the testing prompts.
     pub fn block(&self, replayer: &mut Replayer, rule: &mut Rule) -> Result<Option<Found>> {
-        if !self.has_a_leader() || self.is_spread() {
+        if !self.has_a_leader() || self.followers() > 1 {
             return Ok(None);
         }
         let mut places = Vec::new();
@@ -191,6 +192,7 @@ impl<'a> Survey<'a> {
             .push(leader.map(|lever| (others(lever), 0.7)).filter(|it| !it.0.is_empty()).collect());
         let name = &self.ranking[0].0[0].block;
         let credit = (self.ranking[0].1 / self.ranking[1].1 / SURVEY_MARGIN).min(MOST_CREDIT);
+        let credit = if self.followers() == 0 { credit } else { 1.0 };
         let margin = if rule.probes.is_gross { WIDE_MARGIN } else { MARGIN / credit };
         let Some(reason) = test(replayer, rule, &places, name, margin)? else {
             return Ok(None);

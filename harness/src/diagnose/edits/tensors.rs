@@ -24,6 +24,10 @@ pub fn gained(outline: &Outline, parts: &[&Part], gain: f32) -> Edited {
     if outline.parts.last().is_some_and(|last| last.layer.is_none() && last.name == parts[0].name) {
         (name, place) = (name + ", or of the head after it,", Place::default());
     }
+    let starts_block = |block: &[Part]| block.len() > 1 && block[0].name == parts[0].name;
+    if parts[0].is_norm() && outline.blocks().any(starts_block) {
+        (name, place.module) = (name + ", or the weights that read it,", place.block.clone());
+    }
     let words = format!("the output of {name} were multiplied by {}", about(gain.into()));
     Edited {
         edit: Outline::gains(parts.iter().map(|&part| (part, gain))),
