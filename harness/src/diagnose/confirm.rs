@@ -23,8 +23,6 @@ const MARGIN: f32 = 2.5;
 const NEARLY: f32 = 0.5;
 /// The cosine from which an edit that leaves more than rounding is still much like the fault.
 const LIKE: f32 = 0.95;
-/// A fault on top of another gets a cause from this many times that one's error.
-const CLEARLY_ON_TOP: f32 = 2.5;
 
 #[derive(Default)]
 pub struct Confirmation {
@@ -73,10 +71,7 @@ impl<'p, 'a> Rule<'p, 'a> {
         let left = median(borne.iter().map(|(_, it)| it.fit.ratios[1] / it.fit.ratios[0]));
         let is_plain = borne.iter().any(|(_, it)| it.fit.is_striking());
         let is_most = 2 * borne.len() + usize::from(is_plain) > testing.len();
-        // What is barely above an uneven fault may be that fault, which many replays are somewhat like.
-        let is_faint = !is_plain
-            && median(borne.iter().map(|(_, it)| it.fit.ratios[0])) < Some(CLEARLY_ON_TOP);
-        if !is_most || self.scope == Scope::Local && (left > Some(MOST) || is_faint) {
+        if !is_most || self.scope == Scope::Local && left > Some(MOST) {
             return Ok(striking);
         }
         let is_whole = left < Some(MOST) && borne.iter().all(|(_, it)| it.fit.is_whole());

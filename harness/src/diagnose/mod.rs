@@ -45,6 +45,8 @@ pub fn answer(replayer: &mut Replayer, question: Question, evidence: &mut Eviden
             evidence.direction = Some(screen::direction(replayer, rows, false_alarm_rate)?);
         }
         Question::Cause(flags) => {
+            let uniform = evidence.diagnoses.iter().find(|it| it.0[0].scope == Scope::Uniform);
+            replayer.beneath = uniform.and_then(|it| it.1.cause);
             let diagnosis = match flags[0].sign {
                 Sign::Picks => diagnosis(sampler::cause(replayer.rows, &flags)),
                 Sign::Text | Sign::Stop | Sign::Template | Sign::Tokenizer => {

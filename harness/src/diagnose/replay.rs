@@ -28,6 +28,8 @@ pub struct Replayer<'a> {
     pub budget: u64,
     /// The one cause to try, if not all of them and a location too.
     pub only: Option<&'a str>,
+    /// The cause of a fault in every row, once one is known.
+    pub beneath: Option<&'static str>,
     runner: Runner<'a>,
 }
 
@@ -53,7 +55,7 @@ impl<'a> Replayer<'a> {
         let config = &reference.model.config;
         let is_small = config.layers * config.hidden < SMALL_MODEL;
         let budget = budget.unwrap_or(DEFAULT_BUDGET * if is_small { 10 } else { 1 });
-        Some(Self { reference, rows, progress, budget, only: None, runner })
+        Some(Self { reference, rows, progress, budget, only: None, beneath: None, runner })
     }
 
     /// The largest attention score at each of a row's first steps. Only our own decoder shows them.

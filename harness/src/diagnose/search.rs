@@ -18,7 +18,7 @@ use crate::data::outline::in_any_layer;
 use crate::data::{Diagnosis, Flag, Outline, Part, ROUNDING, Scope, Sign, Timeline};
 use crate::judge::has_control_by;
 use crate::reference::fault::{Hypothesis, Kind, Portion, Stretch, kinds};
-use crate::support::Result;
+use crate::support::{Result, median};
 
 /// Suspects that are tried again in one phase or some layers, and the cosine that they need for it.
 const NARROWED: usize = 4;
@@ -30,6 +30,8 @@ const MOSTLY_GAINS: f32 = 0.75;
 /// How many of the survey's blocks get their tensors edited at once, and how many in each later turn.
 const FIRST_BLOCKS: usize = 2;
 const LATER_BLOCKS: usize = 6;
+/// A fault on top of another gets a cause of its own from this many times that one's error.
+const CLEARLY_ON_TOP: f32 = 2.5;
 
 const KEYS: &str = "edits of the config";
 const TENSORS: &str = "edits of tensors";
@@ -56,6 +58,7 @@ struct Search<'s, 'a> {
     maybe_prefill: bool,
     /// Rows that share their config differ, so a key only stands in for what has the same effect.
     doubts_keys: bool,
+    is_barely_on_top: bool,
     standing: Vec<Standing>,
     /// Known faults with their best cosine at any step.
     promising: Vec<(f32, Suspect<'s>)>,
@@ -69,10 +72,13 @@ struct Search<'s, 'a> {
 pub fn search(replayer: &mut Replayer, flags: &[Flag]) -> Result<Outcome> {
     let Some(probes) = Probes::new(replayer, flags) else { return Ok(Outcome::default()) };
     let tried_on = [probes.choosing(usize::MAX, Depth::Fit), probes.testing(Depth::Fit)].concat();
+    let ratio =
+        median(tried_on.iter().flat_map(Probe::faulty).map(|it| (it.power / it.noise).sqrt()));
     let mut search = Search {
         outline: replayer.reference.outline()?,
         maybe_prefill: suspects::maybe_prefill(Timeline(replayer.rows), &tried_on),
         doubts_keys: has_control_by(replayer.rows, flags, |row| row.batch),
+        is_barely_on_top: flags[0].scope == Scope::Local && ratio < Some(CLEARLY_ON_TOP),
         rule: Rule::new(&probes, flags[0].scope),
         replayer,
         flags,
@@ -116,7 +122,8 @@ impl<'s, 'a> Search<'s, 'a> {
             self.scans()?;
         }
         let is_wanted = self.replayer.wants(kinds::weight_mapping::KIND.name)
-            && self.flags[0].sign != Sign::NonFinite;
+            && self.flags[0].sign != Sign::NonFinite
+            && !self.is_barely_on_top;
         if is_wanted && !self.is_settled() && !self.outline.parts.is_empty() {
             self.replayer.progress.begin("Looking for the module at fault", 0);
             if let Some(survey) = Survey::new(self.replayer, self.probes)? {
@@ -230,7 +237,7 @@ impl<'s, 'a> Search<'s, 'a> {
         {
             suspects = suspects.into_iter().map(Suspect::in_prefill).collect();
         }
-        let rows = if self.probes.is_long || round != Round::Usual { 1 } else { 2 };
+        let rows = if self.probes.is_long { 1 } else { 2 };
         let choosing = self.probes.choosing(rows, Depth::Fit);
         let trials = self.round(&suspects, &choosing)?;
         let starts_right = |trial: &&Trial| {
@@ -361,13 +368,17 @@ impl<'s, 'a> Search<'s, 'a> {
         for (chosen, tested) in
             finalists.into_iter().zip(try_out(replayer, suspects, &asked, &testing, tally)?)
         {
-            let Confirmation { fits, is_rough } =
-                self.rule.confirms(replayer, chosen, &tested, &testing)?;
             let Some(explanation) = tested.explanation().or(chosen.explanation()).cloned() else {
                 continue;
             };
             let kind =
                 suspects[chosen.suspect].kind.or(explanation.edited().and_then(|it| it.kind));
+            // What is barely above an uneven fault may be that fault, which many replays are somewhat like.
+            if self.is_barely_on_top && kind.is_none_or(|it| Some(it.name) != replayer.beneath) {
+                continue;
+            }
+            let Confirmation { fits, is_rough } =
+                self.rule.confirms(replayer, chosen, &tested, &testing)?;
             let is_telling =
                 !explanation.is_ambiguous() && !explanation.is(Hypothesis::is_rounding);
             if !fits.is_empty() {

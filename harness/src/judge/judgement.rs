@@ -202,7 +202,7 @@ impl<'r> Judgement<'r> {
         }
         // Where each slot had a prompt of its own, slots that are a little worse show only their prompts.
         faults.retain(|it| {
-            let is_mild = median(it.flags.iter().filter_map(|flag| flag.ratio)) <= Some(GROSS);
+            let is_mild = median(it.flags.iter().filter_map(|flag| flag.ratio)) < Some(2.0 * GROSS);
             let is_scattered = it.flags.len() > 1
                 && (it.region.is_empty() || it.region.contains_key(&Feature::Slot));
             !(typical > GROSS && is_mild && is_scattered) || has_control(self.rows, &it.flags)
