@@ -51,10 +51,19 @@ def test_a_norm_that_adds_one_twice_is_named(logitdiff):
     assert (found["location"]["tensor"], found["cause"]) == (name, "weight-mapping")
 
 
-def test_a_scaled_weight_beside_a_bias_is_not_blamed_on_the_norm_before_it(logitdiff):
-    name = "gpt_neox.layers.1.mlp.dense_h_to_4h.weight"
-    found = finding(logitdiff, "gpt_neox", lambda model: model.get_parameter(name).mul_(0.5))
-    assert found["location"]["module"] == "gpt_neox.layers.1.mlp"
+@pytest.mark.parametrize(
+    ("family", "block", "matrix"),
+    [
+        ("gpt_neox", "gpt_neox.layers.1.mlp", "dense_h_to_4h"),
+        ("starcoder2", "model.layers.0.self_attn", "o_proj"),
+    ],
+)
+def test_a_scaled_weight_beside_a_bias_is_not_blamed_on_the_module_before_it(
+    logitdiff, family, block, matrix
+):
+    name = f"{block}.{matrix}.weight"
+    found = finding(logitdiff, family, lambda model: model.get_parameter(name).mul_(0.5))
+    assert found["location"]["module"] == block and matrix in found["location"]["summary"]
 
 
 @pytest.mark.slow

@@ -329,7 +329,7 @@ impl<'s, 'a> Search<'s, 'a> {
         let gains = modules
             .iter()
             .filter(|_| with_gains)
-            .map(|parts| tensors::gain(outline, parts.clone()));
+            .flat_map(|parts| tensors::gains(outline, parts.clone()));
         let candidates = Vec::from_iter(mistakes.chain(gains));
         self.edits(TENSORS, candidates)
     }

@@ -14,8 +14,19 @@ const GAINS: &[f32] = &[-0.4, 0.6, -2.0];
 const RANKS: [usize; 2] = [2, 8];
 
 /// `parts` are one module, in one layer or in all.
-pub fn gain<'a>(outline: &'a Outline, parts: Vec<&'a Part>) -> Candidate<'a> {
-    Candidate::sized(GAINS, move |size| gained(outline, &parts, 1.0 + size))
+pub fn gains<'a>(outline: &'a Outline, parts: Vec<&'a Part>) -> Vec<Candidate<'a>> {
+    let weights =
+        Vec::from_iter(parts.iter().flat_map(|it| &it.weights).filter(|it| !it.is_bias()));
+    let has_bias = (1..parts.iter().map(|it| it.weights.len()).sum()).contains(&weights.len());
+    let whole = Candidate::sized(GAINS, move |size| gained(outline, &parts, 1.0 + size));
+    let with_bias = whole.at.clone();
+    // A scale that belongs to the weights spares the bias.
+    let without_bias = Candidate::sized(GAINS, move |size| {
+        let mut edited = Edited::clone(&with_bias(size));
+        edited.edit.tensors.retain(|name, _| weights.iter().any(|it| it.name == *name));
+        Edited { words: edited.words + " before its bias is added", ..edited }
+    });
+    [whole].into_iter().chain(has_bias.then_some(without_bias)).collect()
 }
 
 pub fn gained(outline: &Outline, parts: &[&Part], gain: f32) -> Edited {
