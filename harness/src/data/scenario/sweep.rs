@@ -203,7 +203,12 @@ impl Generator {
             lengths.into_iter().map(|length| Prefix::new(length, length % PASSAGES)).collect()
         };
         let starts = edges.pieces().map(|edge| edge.length).chain([0]);
-        self.add_small("short", Schedule::Same, prefixes(starts.flat_map(after).collect()));
+        let mut short: Vec<Prefix> = prefixes(starts.flat_map(after).collect());
+        // A passage may open with one token twice, which hides whatever attention does.
+        short.extend((0..PASSAGES).map(|passage| Prefix::new(2, passage)));
+        short.sort();
+        short.dedup();
+        self.add_small("short", Schedule::Same, short);
         if edges.pieces().all(|edge| edge.name != Edge::CHUNK) {
             let long = self.targets.iter().map(|it| it.length).filter(|&it| it <= LONGEST_FILLER);
             let lengths = after(CHUNK).chain([2 * CHUNK]).chain(long.step_by(PASSAGES)).collect();
