@@ -14,6 +14,8 @@ const FIT_LEFT: f32 = 0.002;
 const MAGNIFIED: f32 = 2.0;
 /// Errors of unrelated origin share less of their direction than this.
 const LEAST_COSINE: f32 = 0.45;
+/// The cosine from which a replay is worth following further.
+pub const RELATED: f32 = 0.15;
 /// A replay that leaves this share of the error is only like it.
 pub const MOST: f32 = 0.7;
 

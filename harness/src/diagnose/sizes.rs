@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::fit::Probe;
+use super::fit::{Probe, RELATED};
 use super::replay::Replayer;
 use super::suspects::Suspect;
 use super::trial::{Asked, Tally, Tested, Trial, try_out};
@@ -12,8 +12,7 @@ use crate::support::Result;
 /// Suspects that go on to fitting, and then to the testing prompts.
 const FINALISTS: usize = 5;
 const FITTING_ROUNDS: usize = 4;
-/// The cosine that a suspect needs to be fitted, and to be fitted once another has explained the rows.
-pub const RELATED: f32 = 0.15;
+/// The cosine that a suspect needs to be fitted once another has explained the rows.
 const RIVALLING: f32 = 0.5;
 /// The cosine that an edit needs to be tested.
 const NEAR: f32 = 0.7;

@@ -3,9 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::explanation::{Explanation, Replay};
-use super::fit::{Effect, Fit, Probe};
+use super::fit::{Effect, Fit, Probe, RELATED};
 use super::replay::Replayer;
-use super::sizes::RELATED;
 use super::suspects::Suspect;
 use crate::reference::fault::Hypothesis;
 use crate::support::Result;
